@@ -1,0 +1,181 @@
+"""A chain's state in torch's layout: flat entries for each parameter, and one dict for the rest."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, MutableMapping, Sequence
+from typing import Any, TypeAlias
+
+from torch import Tensor
+
+from gradtx.adapter.parameters import Group, Roster
+from gradtx.core import state as states
+from gradtx.core.form import is_blank
+from gradtx.core.route import Route, Scope, Stage
+from gradtx.core.rule import Rule
+from gradtx.core.state import State
+from gradtx.core.transform import Transform
+from gradtx.core.tree import Leaves
+
+VERSION = 1
+Store: TypeAlias = "MutableMapping[Tensor, dict[str, Any]]"
+
+
+class _step(Rule):
+    """Counts each parameter's gradients, so that every trained parameter has some state."""
+
+    counts = True
+    sparse = True
+
+
+class _Counted(Transform):
+    tx: Transform
+
+    def _route(self, route: Route, scope: Scope) -> None:
+        route.add(_step(), scope)
+        self.tx._route(route, scope)
+
+
+COUNTER = _step.__name__
+
+
+def flat_key(stage: str, name: str) -> str:
+    return "step" if stage == COUNTER else f"{stage}/{name}"
+
+
+def fingerprint(route: Route) -> str:
+    """The chain's structure. The order of a partition's branches plays no part."""
+    stages = sorted(route.stages, key=lambda stage: stage.branch)
+    return ",".join(stage.name for stage in stages if stage.name != COUNTER)
+
+
+def template(route: Route, stage: Stage) -> dict[str, Any]:
+    """The shape and dtype of each entry of a stage's state."""
+    if not stage.rule._opaque:
+        return states.expected(route, stage)
+    return {
+        name: states.form_of(e) if isinstance(e, Tensor) else {p: states.form_of(e[p]) for p in e}
+        for name, e in states.initial_stage(route, stage, stage.members).items()
+    }
+
+
+def _kept(old: Any, form: states.Form) -> Any:
+    # The state follows a model that was cast to another dtype.
+    recast = isinstance(old, Tensor) and old.is_floating_point() and old.dtype != form[1]
+    return old.to(form[1]) if recast else old
+
+
+class Ledger:
+    """Moves state between torch's layout and the functional one. The tensors are not copied."""
+
+    def __init__(self, tx: Transform) -> None:
+        self.tx, self.roster = tx, Roster()
+        #: Entries that events set before the first step, by path. An optimizer's `state` must stay
+        #: empty until then, or distributed checkpoints would take it for complete.
+        self.early: dict[str, dict[str, Tensor]] = {}
+
+    def route(self, groups: Sequence[Group], store: Collection[Tensor]) -> Route:
+        return Route(_Counted(self.tx), self.roster.leaves(groups, store))
+
+    def header(self, route: Route, shared: dict[str, Any]) -> dict[str, Any]:
+        """`shared`, with the format's version and whatever first values it lacks."""
+        first = {
+            flat_key(stage.name, key): tensor
+            for stage in route.running(())
+            for key, tensor in states.initial_shared(stage, route.leaves.device).items()
+        }
+        return {**first, **shared, "version": VERSION, "chain": fingerprint(route)}
+
+    def stages_with_state(self, store: Store, shared: dict[str, Any], route: Route) -> set[str]:
+        keys = {*shared, *(key for entries in store.values() for key in entries)}
+        return {s.name for s in route.stages if any(key.startswith(f"{s.name}/") for key in keys)}
+
+    def gather(
+        self, route: Route, stages: Sequence[Stage], store: Store, shared: dict[str, Any]
+    ) -> State:
+        """The functional state of some stages, with first values for what is not there yet."""
+        leaves, state = route.leaves, {}
+        entries = {
+            path: {**self.early.get(path, {}), **store.get(param, {})}
+            for path, param in zip(leaves.paths, leaves.tensors, strict=True)
+        }
+        for stage in stages:
+            forms = template(route, stage)
+            keys = [flat_key(stage.name, name) for name, f in forms.items() if isinstance(f, dict)]
+            lacking = [i for i in stage.members if not entries[leaves.paths[i]].keys() >= {*keys}]
+            held = states.initial_stage(
+                route, stage, stage.members if stage.rule._opaque else lacking
+            )
+            for name, form in forms.items():
+                key = flat_key(stage.name, name)
+                if isinstance(form, dict):
+                    held[name] = {
+                        path: _kept(entries[path][key], f)
+                        if key in entries[path]
+                        else held[name][path]
+                        for path, f in form.items()
+                    }
+                elif key in shared:
+                    held[name] = _kept(shared[key], form)
+            if held:
+                state[stage.name] = held
+        return state
+
+    def publish(self, route: Route, state: State, store: Store, shared: dict[str, Any]) -> None:
+        """Put a complete functional state into torch's layout."""
+        param_of = dict(zip(route.leaves.paths, route.leaves.tensors, strict=True))
+        for stage, held in state.items():
+            for name, entry in held.items():
+                key = flat_key(stage, name)
+                if isinstance(entry, Tensor):
+                    shared[key] = entry
+                    continue
+                for path, tensor in entry.items():
+                    store.setdefault(param_of[path], {})[key] = tensor
+        self.early.clear()
+
+    def shared_state(self, route: Route, shared: dict[str, Any]) -> State:
+        """The part of the functional state that belongs to no leaf."""
+        state = {}
+        for stage in route.stages:
+            prefix = f"{stage.name}/"
+            state[stage.name] = {
+                k[len(prefix) :]: v for k, v in shared.items() if k.startswith(prefix)
+            }
+        return {name: held for name, held in state.items() if held}
+
+    def metrics(self, shared: dict[str, Any]) -> dict[str, Tensor]:
+        route = Route(self.tx, Leaves({}))
+        return states.metrics(route, self.shared_state(route, shared))
+
+    def observe(
+        self, groups: Sequence[Group], store: Store, shared: dict[str, Any], events: dict[str, Any]
+    ) -> None:
+        """Apply events to the stored state, in place where possible."""
+        route = self.route(groups, store)
+        listening = [s for s in route.running(()) if any(e in events for e in s.rule.events)]
+        for name in {name for stage in listening for name in stage.rule.events} & set(events):
+            if not (events[name] is None or isinstance(events[name], (int, float, Tensor))):
+                events = {**events, name: self.roster.by_path(events[name], groups, f"the {name}")}
+        before = {
+            **self.shared_state(route, shared),
+            **self.gather(route, listening, store, shared),
+        }
+        param_of = dict(zip(route.leaves.paths, route.leaves.tensors, strict=True))
+        for stage, held in states.observe(route, before, events).items():
+            for name, entry in held.items():
+                key, old = flat_key(stage, name), before[stage][name]
+                if isinstance(entry, Tensor):
+                    _overwrite(shared, key, entry, old)
+                    continue
+                for path, tensor in entry.items():
+                    home = store.get(param_of[path]) or self.early.setdefault(path, {})
+                    _overwrite(home, key, tensor, old[path])
+
+
+def _overwrite(home: dict[str, Any], key: str, new: Tensor, old: Tensor) -> None:
+    if new is old:
+        return
+    if home.get(key) is old and not is_blank(old) and not is_blank(new):
+        old.copy_(new)  # So the engine's layout stays valid.
+    else:
+        home[key] = new

@@ -1,0 +1,176 @@
+"""`Optimizer`: a chain that goes wherever a `torch.optim.Optimizer` does."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from gradtx.adapter import settings
+from gradtx.adapter.checkpoint import LoadReport, Match, header_of
+from gradtx.adapter.driver import Driver
+from gradtx.adapter.parameters import paths_in
+from gradtx.core.transform import Transform, clean_transform
+
+if TYPE_CHECKING:
+    from gradtx.core.describe import Table
+
+
+class Optimizer(torch.optim.Optimizer):
+    """A `torch.optim.Optimizer` that runs a chain.
+
+    Args:
+        params: A module, `named_parameters()`, `parameters()`, or group dicts. Without group dicts
+            there is one group for each learning rate. A given group's `lr`, `betas`, `momentum`
+            and `weight_decay` replace the chain's number for its parameters, never its mask.
+        tx: The chain.
+        fused: Run the chain as compiled kernels, which the first step builds.
+
+    >>> model = torch.nn.Linear(3, 1)
+    >>> opt = gtx.Optimizer(model, gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adamw(1e-3)))
+    >>> model(torch.ones(3)).sum().backward()
+    >>> opt.step()
+    >>> float(opt.metrics()["grad_norm"])
+    2.0
+    """
+
+    def __init__(self, params: Any, tx: Transform, *, fused: bool = False) -> None:
+        driver = Driver(clean_transform(tx, "Optimizer: tx"), fused)
+        groups, given = driver.ledger.roster.groups_of(params)
+        if not given or len(groups) == 1:
+            driver.ledger.roster.order = paths_in(groups)
+        if not given:
+            groups = settings.by_rate(driver.ledger.route(groups, ()), groups[0])
+        super().__init__(groups, {})
+        self._driver = driver
+        route = driver.adopt_groups(self, 0)
+        if given:
+            settings.warn_if_decay_is_zeroed(route, self.param_groups)
+
+    @property
+    def tx(self) -> Transform:
+        """The chain."""
+        return self._driver.ledger.tx
+
+    def __getstate__(self) -> dict[str, Any]:
+        # As torch does, leave out hooks and what schedulers patch in; but keep a subclass's own.
+        patched = ("step", "_opt_called")
+        kept = self.__dict__.items()
+        return {k: v for k, v in kept if k not in patched and not k.startswith("_optimizer_")}
+
+    def __repr__(self) -> str:
+        hidden = ("params", "param_names", "gradtx")
+        lines = [f"{self.tx!r},", f"fused={self._driver.fused},"]
+        for n, group in enumerate(self.param_groups):
+            values = ", ".join(f"{k}={v!r}" for k, v in group.items() if k not in hidden)
+            lines.append(f"group {n}: {len(group['params'])} parameters, {values}")
+        return f"{type(self).__name__}(\n" + "".join(f"    {line}\n" for line in lines) + ")"
+
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add a group. What it does not set comes from the chain."""
+        if not hasattr(self, "_driver"):  # torch's constructor, with groups that are clean.
+            super().add_param_group(param_group)
+            return
+        groups = self.param_groups
+        group = self._driver.ledger.roster.cleaned([param_group], groups, as_named=False)[0]
+        if not all(param.is_leaf for param in group["params"]):
+            raise ValueError("can't optimize a non-leaf Tensor")
+        groups.append(group)
+        try:
+            self._driver.adopt_groups(self, len(groups) - 1)
+        except Exception:
+            groups.pop()
+            raise
+
+    def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:  # type: ignore[override]
+        """Run `closure`, step on the gradients, and return what `closure` returned.
+
+        `inputs` go to the stages. A stage that needs `loss` gets the closure's result.
+        """
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+            if loss is not None and "loss" in self._driver.inputs:
+                inputs.setdefault("loss", loss)
+        with torch.no_grad():
+            self._driver.step(self, inputs)
+        return loss
+
+    @torch.no_grad()
+    def observe(self, **events: Any) -> None:
+        """Tell the chain news between steps, such as `anchor=model` or `metric=value`."""
+        driver, groups = self._driver, self.param_groups
+        route, dials, shared = driver.survey(self)
+        dials.guard(groups, driver.ledger.shared_state(route, shared))
+        driver.ledger.observe(groups, self.state, shared, events)
+        driver.share(groups, shared)
+        (driver.dials or dials).write(groups, driver.ledger.shared_state(route, shared))
+
+    def metrics(self) -> dict[str, Tensor]:
+        """What the last step recorded: `lr`, `grad_norm` (each per label), `skipped_steps`."""
+        return self._driver.ledger.metrics(header_of(self.param_groups) or {})
+
+    def describe(self, *, max_names: int = 12) -> Table:
+        """A table of which parameters get which treatment, with the groups' present numbers."""
+        from gradtx.core.describe import describe
+
+        route, dials, _ = self._driver.survey(self)
+        replaced = {}
+        for key, stages in dials.users.items():
+            values = dials.values(self.param_groups, key)
+            own = {i: values[n] for i, n in enumerate(dials.group_of) if values[n] is not None}
+            replaced.update({(stage.name, key): own for stage in stages})
+        return describe(route, max_names, route.running(())[1:], replaced)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The checkpoint, in torch's layout. As in torch, its tensors are the live ones."""
+        if self._driver.ledger.early:  # An anchor set before the first step belongs in it too.
+            self._driver.start(self)
+        saved = super().state_dict()
+        header = dict(header_of(self.param_groups) or {})  # Distributed loading writes into this.
+        for group in saved.get("param_groups", ()):
+            group.update({"gradtx": header} if "gradtx" in group else {})
+        return saved
+
+    @torch.no_grad()
+    def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> LoadReport:  # type: ignore[override]
+        """Load a copy of a checkpoint, matched by name where there are names.
+
+        One from another chain or model is refused, and changes nothing. With `strict=False`,
+        what matches is loaded and the rest is reported.
+        """
+        loaded: list[Any] = []
+
+        def plan(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
+            match = Match(saved, self.param_groups, self._driver.ledger)
+            route = match.route()
+            header = header_of(saved["param_groups"])
+            if header is None:
+                raise ValueError("the checkpoint is not from a gradtx.Optimizer")
+            groups = match.group_values(route)
+            loaded.extend([match.report, *match.state(route, header, match.entries())])
+            if strict:
+                match.report.refuse()
+            # torch would cast the state to each parameter's dtype, so it gets only the groups.
+            ids = settings.spans(groups)
+            groups = [
+                {**group, "params": list(span)} for group, span in zip(groups, ids, strict=True)
+            ]
+            return {"state": {}, "param_groups": groups}
+
+        def install(_: Any) -> None:
+            self.state.update(loaded[1])
+            self._driver.ledger.early.clear()
+            self._driver.share(self.param_groups, loaded[2])
+            self._driver.refresh(self)
+
+        # As the last hook before and the first after, so that the user's keep their meaning.
+        with (
+            self.register_load_state_dict_pre_hook(plan),
+            self.register_load_state_dict_post_hook(install, prepend=True),
+        ):
+            super().load_state_dict(state_dict)
+        return loaded[0]  # type: ignore[no-any-return]

@@ -1,0 +1,180 @@
+"""Hyperparameters as parameter groups hold them: `lr`, `betas`, `momentum`, `weight_decay`."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.adapter.parameters import Group
+from gradtx.core.hyper import is_scheduled, is_zero
+from gradtx.core.record import same
+from gradtx.core.route import Route, Stage
+
+# Keys that torch's optimizers act on. A group's value for one must never be silently ignored.
+_TORCH_KEYS = {"lr", "betas", "momentum", "weight_decay", "eps", "dampening"}
+_TORCH_KEYS |= {"amsgrad", "nesterov", "maximize", "centered", "decoupled_weight_decay"}
+
+
+def spans(groups: Sequence[Group]) -> list[range]:
+    """The leaf indices of each group."""
+    ranges, start = [], 0
+    for group in groups:
+        ranges.append(range(start, start + len(group["params"])))
+        start += len(group["params"])
+    return ranges
+
+
+def users(route: Route) -> dict[str, list[Stage]]:
+    """For each key that a group may set, the stages that it goes to."""
+    found: dict[str, list[Stage]] = {}
+    for stage in route.stages:
+        for key, spec in stage.rule._specs.items():
+            if spec.group:
+                found.setdefault(key, []).append(stage)
+
+    def outranks(a: Stage, b: Stage, key: str) -> bool:
+        # A preset's spare decay at 0 must not double a decay that stands beside it.
+        stronger = not is_zero(getattr(a.rule, key)) or a.index > b.index
+        return (
+            is_zero(getattr(b.rule, key)) and stronger and not set(a.offered).isdisjoint(b.offered)
+        )
+
+    return {
+        key: [b for b in stages if not any(outranks(a, b, key) for a in stages if a is not b)]
+        for key, stages in found.items()
+    }
+
+
+def by_rate(route: Route, group: Group) -> list[Group]:
+    """One group for each of the chain's learning rates."""
+    places: dict[tuple[int, int], list[int]] = {}
+    for i, stage in route.rates.items():
+        places.setdefault((stage.index, stage.label_of.get(i, 0)), []).append(i)
+    rateless = [i for i in range(len(route.leaves)) if i not in route.rates]
+    moving = [i for i in rateless if i not in route.frozen and i not in route.leaves.dormant]
+    named = [(_name(route.stages[s], k), members) for (s, k), members in sorted(places.items())]
+    if moving or not named:
+        named.append(("other" if named else "", rateless))
+    else:
+        named[0][1].extend(rateless)
+    if len(named) == 1 and not named[0][0]:
+        return [group]
+    names = [name or "default" for name, _ in named]
+    return [
+        {
+            "params": [route.leaves.tensors[i] for i in sorted(members)],
+            "param_names": [route.leaves.paths[i] for i in sorted(members)],
+            "name": name if names.count(name) == 1 else f"{name}_{n}",
+        }
+        for n, (name, (_, members)) in enumerate(zip(names, named, strict=True))
+    ]
+
+
+def _name(stage: Stage, label: int) -> str:
+    return "/".join([*stage.branch, *([stage.labels[label]] if stage.labelled else [])])
+
+
+def _number(value: Any) -> Any:
+    """A constant as a group holds it. The user's tensor is not for schedulers to write to."""
+    if isinstance(value, tuple):
+        return tuple(map(_number, value))
+    return value.item() if isinstance(value, Tensor) else value
+
+
+def _distinct(values: Sequence[Any]) -> list[Any]:
+    found: list[Any] = []
+    for value in values:
+        if not any(same(value, other) for other in found):
+            found.append(value)
+    return found
+
+
+def defaults_of(route: Route) -> dict[str, Any]:
+    """The optimizer's `defaults`: the keys that the chain really uses, which schedulers look for."""
+    defaults: dict[str, Any] = {}
+    for key, stages in users(route).items():
+        given = [getattr(stage.rule, key) for stage in stages]
+        values = [v for g in given for v in (g.values() if isinstance(g, dict) else [g])]
+        constants = [_number(value) for value in values if not is_scheduled(value)]
+        defaults.update({key: constants[0]} if constants else {})
+    return {"lr": 1.0, **defaults}
+
+
+def fill(route: Route, groups: Sequence[Group], first: int, defaults: dict[str, Any]) -> None:
+    """Check the groups from index `first` on, and give them the chain's numbers that they lack."""
+    stages_of = users(route)
+    chosen = {stage: set(stage.chosen) for stage in route.stages}
+    offered = {stage: set(stage.offered) for stage in route.stages}
+    for n, (group, span) in list(enumerate(zip(groups, spans(groups), strict=True)))[first:]:
+        where = f"parameter group {group.get('name', n)!r}"
+        moving = [i for i in span if i not in route.frozen]
+        reached = [s for s in route.stages if not moving or not offered[s].isdisjoint(moving)]
+        for key in [key for key in group if key not in ("params", "param_names", "name")]:
+            if not any(stage in reached for stage in stages_of.get(key, ())):
+                _refuse_unused(key, group[key], reached, where)
+        for key, stages in stages_of.items():
+            values = [s.given(key, i) for s in stages for i in span if i in chosen[s]]
+            values = _distinct([_number(value) for value in values])
+            if group.get(key) is not None:
+                group[key] = checked(stages[0], key, group[key], where, copy=True)
+                if key == "lr" and any(map(is_scheduled, values)):
+                    raise two_owners(where, group[key])
+            elif key == "lr" and len(values) > 1:
+                raise ValueError(
+                    f"{where} has no lr and spans several of the chain's rates, {values}; give it "
+                    "an lr, split it, or pass the model and let gradtx make the groups"
+                )
+            elif len(values) == 1 and not is_scheduled(values[0]):
+                group[key] = values[0]
+            elif values and key in defaults:
+                group[key] = None  # Each leaf keeps what the chain gives it.
+        for key, value in defaults.items():
+            group.setdefault(key, value)
+
+
+def warn_if_decay_is_zeroed(route: Route, groups: Sequence[Group]) -> None:
+    """Hugging Face's Trainer puts `weight_decay=0` in every group unless told otherwise."""
+    asked = [s for s in users(route).get("weight_decay", ()) if not s.idle and s.members]
+    if asked and all(is_zero(group.get("weight_decay")) for group in groups if group["params"]):
+        warnings.warn(
+            f"every parameter group sets weight_decay=0, which turns off the chain's "
+            f"{asked[0].rule!r}. Leave the key out of the groups; with Hugging Face's Trainer, set "
+            "TrainingArguments(weight_decay=...) or pass the model as the keyword 'params'",
+            stacklevel=4,
+        )
+
+
+def _refuse_unused(key: str, value: Any, stages: Sequence[Stage], where: str) -> None:
+    fields = [getattr(stage.rule, key) for stage in stages if key in stage.rule._fields]
+    if fields and key != "eps":
+        ignored = not any(same(field, value) for field in fields)
+    else:
+        parts = value if isinstance(value, (list, tuple)) else [value]
+        ignored = key in _TORCH_KEYS and any(parts)
+    if ignored:
+        raise ValueError(
+            f"{where} sets {key}={value!r}, which no stage of the chain would use for its "
+            "parameters; remove it, or put the option in the chain (partition() gives leaves "
+            "different chains)"
+        )
+
+
+def checked(stage: Stage, key: str, value: Any, where: str, copy: bool = False) -> Any:
+    """A group's value, if it is a valid constant for the stage."""
+    if isinstance(value, Tensor) and value.numel() == 1:
+        value = value.detach().reshape(()).clone() if copy else value.reshape(())
+    value = stage.rule._specs[key].clean(value, f"{where}: {key}")
+    if is_scheduled(value) or isinstance(value, dict):
+        raise TypeError(f"{where}: {key} must be a number; a schedule goes in the chain")
+    return value
+
+
+def two_owners(where: str, value: Any) -> ValueError:
+    return ValueError(
+        f"{where} got lr={value!r} from outside, but a schedule or plateau in the chain sets that "
+        "rate. Drop one of the two: give the chain a constant rate, or drop the outside lr or "
+        "scheduler (gradtx.PassiveLR serves trainers that insist on one)"
+    )

@@ -1,0 +1,84 @@
+"""Wrappers that decide whether their transform steps."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyper import Spec, whole
+from gradtx.core.maths import Norm
+from gradtx.core.rule import Gate, Step
+
+
+class accumulate(Gate):
+    """Steps `tx` on the mean of `every` gradients, and emits zeros in between.
+
+    The input `weight=` weights a gradient in the mean, for example by its number of tokens.
+    `flush=True` ends the window early. A missing gradient counts as zeros in the mean, and a leaf
+    with none in the whole window is skipped. `tx`'s schedules count applied updates.
+
+    >>> tx = gtx.accumulate(gtx.adamw(1e-3), every=4)
+    """
+
+    every: int = whole()
+
+    inputs: ClassVar = {"weight": 1.0, "flush": False}
+    sparse = True
+    _input_specs: ClassVar = {"weight": Spec()}
+    _fills = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"sum": 0.0}
+
+    def tallies(self) -> Mapping[str, bool]:
+        return {"seen": False}
+
+    def shared(self) -> Mapping[str, float | int]:
+        return {"taken": 0, "weight_sum": 0.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        # A flush without gradients only ends the window: it is not one more batch in the mean.
+        bare_flush = x.flush & (x.total(x.present) == 0)
+        weight_sum = x.weight_sum + torch.where(bare_flush, 0.0, x.weight)
+        done, seen = x.flush | (x.taken + 1 >= self.every), x.seen | x.present
+        return {
+            "open": done & (weight_sum > 0),
+            "present": seen,
+            "done": done,
+            "share": 1 / torch.where(weight_sum > 0, weight_sum, 1.0),
+            "seen": seen & ~done,
+            "taken": torch.where(done, 0, x.taken + 1),
+            "weight_sum": torch.where(done, 0.0, weight_sum),
+        }
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        total = x.sum + g * x.weight
+        # Multiplying by 0 instead would keep a NaN for good.
+        return total * x.share, {"sum": torch.where(x.done, 0.0, total)}
+
+
+class skip_nonfinite(Gate):
+    """Skips a step whose gradients hold a NaN or inf: no parameter or state of `tx` changes.
+
+    The metric `skipped_steps` counts them. Around `accumulate` it drops one micro-batch; inside,
+    the whole window.
+
+    >>> tx = gtx.skip_nonfinite(gtx.adamw(1e-3))
+    """
+
+    reports = ("skipped_steps",)
+    sparse = True
+
+    def shared(self) -> Mapping[str, int]:
+        return {"skipped_steps": 0}
+
+    def measure(self, g: Tensor, x: Any) -> dict[str, Norm]:
+        return {"largest": Norm(g, math.inf)}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        finite = x.largest < math.inf
+        return {"open": finite, "skipped_steps": x.skipped_steps + ~finite}

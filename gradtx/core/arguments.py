@@ -1,0 +1,83 @@
+"""Checks on what a step is given, made before anything is computed or overwritten."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core.form import is_sharded
+from gradtx.core.hyper import as_scalar
+from gradtx.core.route import Route, Stage
+from gradtx.core.tree import is_trainable, listing
+
+
+def check_gradients(route: Route, stages: list[Stage], grads: Sequence[Tensor | None]) -> None:
+    """Raise unless each gradient fits its parameter."""
+    leaves = route.leaves
+    for i, (path, param, grad) in enumerate(zip(leaves.paths, leaves.tensors, grads, strict=True)):
+        if grad is None:
+            continue
+        if not is_trainable(param):
+            raise TypeError(
+                f"{path!r} is {param.dtype}, which cannot be trained; give it a gradient of None, "
+                "or leave it out of params"
+            )
+        if grad.shape != param.shape:
+            raise ValueError(
+                f"the gradient of {path!r} has shape {tuple(grad.shape)}, but the parameter has "
+                f"shape {tuple(param.shape)}"
+            )
+        if grad.dtype not in (param.dtype, torch.promote_types(param.dtype, torch.float32)):
+            raise TypeError(
+                f"the gradient of {path!r} is {grad.dtype}, but the parameter is {param.dtype}; "
+                "cast the gradient"
+            )
+        if grad.device != param.device or is_sharded(grad) != is_sharded(param):
+            raise ValueError(
+                f"the gradient of {path!r} is a {type(grad).__name__} on {grad.device}, but the "
+                f"parameter is a {type(param).__name__} on {param.device}; move the gradient"
+            )
+        for stage in stages if grad.layout != torch.strided else ():
+            if i in stage.members and not stage.rule.sparse:
+                raise TypeError(
+                    f"the gradient of {path!r} is sparse, which {stage.name} does not take; build "
+                    "the embedding with sparse=False, or send it to sgd without decay through "
+                    "partition()"
+                )
+
+
+def taken(route: Route) -> list[str]:
+    """The names of the inputs that the chain takes."""
+    names = [name for stage in route.stages for name in stage.rule._takes()]
+    return names + (["only"] if route.branches else [])
+
+
+def check_inputs(route: Route, inputs: dict[str, Any]) -> None:
+    """Raise if no stage uses one of the inputs."""
+    known = taken(route) if inputs else []
+    for name in inputs:
+        if name not in known:
+            takes = listing(sorted(set(known))) or "no inputs"
+            raise TypeError(f"no stage uses the input {name!r}; this chain takes {takes}")
+
+
+def missing_input(stage: Stage, name: str) -> TypeError:
+    closure = ", or give step a closure that returns it" if name == "loss" else ""
+    return TypeError(f"{stage.name} needs the input {name!r}; pass {name}= with each step{closure}")
+
+
+def scalar_inputs(stage: Stage, inputs: dict[str, Any], device: torch.device) -> dict[str, Tensor]:
+    """A rule's inputs as 0-d tensors: bool where the default is, else float64."""
+    values = {}
+    for name, default in stage.rule.inputs.items():
+        value = default if inputs.get(name) is None else inputs[name]
+        if value is None:
+            raise missing_input(stage, name)
+        if name in stage.rule._input_specs and isinstance(value, (int, float)):
+            stage.rule._input_specs[name].check(value, f"the input {name}")
+        number = as_scalar(value, device, f"the input {name}")
+        values[name] = number != 0 if isinstance(default, bool) else number
+    return values

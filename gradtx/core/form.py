@@ -1,0 +1,86 @@
+"""The form in which rules see a tensor: dense, real, local to this rank, float32 at least."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def is_sharded(tensor: Tensor) -> bool:
+    """Whether this is a DTensor. Duck-typed, since importing the class takes a second."""
+    return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
+
+
+def bare(tensor: Tensor) -> Tensor:
+    """The real numbers that this rank holds, in the same memory. Complex gains a last axis of 2."""
+    if is_sharded(tensor):
+        tensor = tensor.to_local()  # type: ignore[attr-defined]
+    return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+def working_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The real dtype of the arithmetic on a leaf."""
+    return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
+
+
+def working(tensor: Tensor) -> Tensor:
+    """A tensor as rules see it."""
+    return bare(tensor).to(working_dtype(tensor.dtype))
+
+
+def sharded_like(local: Tensor, param: Any) -> Tensor:
+    """`local` as a shard laid out like `param`, if that is sharded."""
+    if not is_sharded(param):
+        return local
+    from torch.distributed.tensor import DTensor
+
+    mesh, placements = param.device_mesh, param.placements
+    return DTensor.from_local(local, mesh, placements, shape=param.shape, stride=param.stride())
+
+
+def dressed(values: Tensor, param: Tensor) -> Tensor:
+    """The inverse of `bare`: complex if `param` is, sharded if `param` is."""
+    if param.is_complex():
+        values = torch.view_as_complex(values.contiguous())
+    return sharded_like(values, param)
+
+
+def placed_like(tensor: Any, like: Any) -> Any:
+    """A whole or sharded tensor, sharded as `like` is. Every rank must call this."""
+    if not is_sharded(like):
+        return tensor.full_tensor()
+    if is_sharded(tensor):
+        same = tensor.placements == like.placements
+        return tensor if same else tensor.redistribute(placements=like.placements)
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def dense_gradient(grad: Tensor, param: Tensor) -> Tensor:
+    """A gradient with the layout and placements of its parameter."""
+    if grad.layout != torch.strided:
+        return grad.to_dense()
+    return placed_like(grad, param) if is_sharded(grad) else grad
+
+
+def blank(like: Tensor) -> Tensor:
+    """Zeros of this shape that take the memory of one element."""
+    if is_sharded(like):
+        return torch.zeros_like(like)
+    return like.new_zeros(()).expand(like.shape)
+
+
+def is_blank(tensor: Tensor) -> bool:
+    """Whether all the elements of this tensor are one number in memory."""
+    return tensor.numel() > 1 and not any(tensor.stride())
+
+
+def copy_of(tensor: Tensor, device: torch.device | None = None) -> Tensor:
+    """A detached copy that shares nothing with the original. A blank stays small."""
+    tensor = tensor.detach()
+    if is_blank(tensor):
+        return tensor[(0,) * tensor.ndim].to(device, copy=True).expand(tensor.shape)
+    return tensor.to(device, copy=True)

@@ -1,0 +1,184 @@
+"""One stage, run plainly on whole leaves."""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradtx.core import scalars as sc
+from gradtx.core.arguments import missing_input
+from gradtx.core.form import bare, dressed, sharded_like, working, working_dtype
+from gradtx.core.maths import Sum
+from gradtx.core.route import Route, Stage
+from gradtx.core.view import View, checked_step
+
+#: For each leaf, its update so far in working form, or None.
+Stream: TypeAlias = "list[Tensor | None]"
+
+
+def as_operand(name: str, value: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """A scalar as `measure` and `apply` get it: numbers in the leaf's dtype, flags as they are."""
+    numeric = value.is_floating_point() or name in ("count", "step")
+    return value.to(device, dtype if numeric else value.dtype)
+
+
+def probe_stats(stage: Stage, scalars: sc.Scalars, device: torch.device) -> dict[str, Sum]:
+    """What a stage measures, found on a stand-in leaf: a step may have no gradient at all."""
+    leaf = torch.ones(2, 2, dtype=torch.float64, device=device)
+    slots = stage.rule.slots(leaf)
+
+    def lookup(name: str) -> Any:
+        if name in slots:
+            return slots[name] if isinstance(slots[name], Tensor) else leaf
+        if (stage.name, name) in scalars:
+            return as_operand(name, scalars[stage.name, name].new_ones(()), leaf.dtype, device)
+        return leaf if name == "param" or name in stage.taps else None
+
+    return dict(stage.rule.measure(leaf, View(stage, lookup)))
+
+
+class Leafwise:
+    """Runs a stage's `measure` and `apply` on each leaf that has an update."""
+
+    def __init__(
+        self,
+        route: Route,
+        stage: Stage,
+        held: dict[str, Any],
+        scalars: sc.Scalars,
+        streams: dict[int, Stream],
+    ) -> None:
+        self.leaves, self.stage, self.held, self.scalars = route.leaves, stage, held, scalars
+        self.stream = streams[stage.index]
+        self.tapped = {name: streams[index] for name, index in stage.taps.items()}
+        self.busy = [i for i in stage.members if self.stream[i] is not None]
+        self.slots = [k for k, v in held.items() if isinstance(v, dict) and k not in stage.tallies]
+        self._operands: dict[Any, Any] = {}
+
+    def _scalar(self, key: sc.Key, i: int) -> Any:
+        param = self.leaves.tensors[i]
+        cached = (key, working_dtype(param.dtype), param.device)
+        if cached not in self._operands:
+            value = as_operand(key[1], self.scalars[key], cached[1], param.device)
+            self._operands[cached] = value.unbind() if value.ndim else [value] * len(self.leaves)
+        return self._operands[cached][i]
+
+    def _view(self, i: int) -> View:
+        path = self.leaves.paths[i]
+
+        def lookup(name: str) -> Any:
+            if name in self.slots and path in self.held[name]:
+                return bare(self.held[name][path])
+            if (self.stage.name, name) in self.scalars:
+                return self._scalar((self.stage.name, name), i)
+            if name in self.tapped:
+                return self.tapped[name][i]
+            return working(self.leaves.tensors[i]) if name == "param" else None
+
+        return View(self.stage, lookup)
+
+    def _gate(self, key: sc.Key, i: int, value: Tensor, otherwise: Any) -> Tensor:
+        # At the root, the leaves without a gradient are not here at all.
+        if not key[0] or key not in self.scalars:
+            return value
+        return torch.where(self._scalar(key, i), value, otherwise)
+
+    def measure(self) -> dict[str, Sum]:
+        """Put each leaf's part of each statistic among the scalars, and return what they are."""
+        device = self.leaves.device
+        stats: dict[str, Sum] = {}
+        parts: dict[str, dict[int, Tensor]] = {}
+        for i in self.busy:
+            stats = dict(self.stage.rule.measure(self.stream[i], self._view(i)))  # type: ignore[arg-type]
+            for name, stat in stats.items():
+                terms = stat.terms(self.leaves.tensors[i].is_complex())
+                part = terms.amax() if stat.by_max and terms.numel() else terms.sum()
+                parts.setdefault(name, {})[i] = part.to(device, torch.float64)
+        stats = stats or probe_stats(self.stage, self.scalars, device)
+        zero = torch.zeros((), dtype=torch.float64, device=device)
+        for name in stats:
+            column = [parts.get(name, {}).get(i, zero) for i in range(len(self.leaves))]
+            vector = torch.stack(column) if column else zero.new_zeros(0)
+            self.scalars[self.stage.name, sc.part(name)] = vector
+        self._operands = {}  # derive may replace a scalar that measure has read.
+        return stats
+
+    def apply(self, inputs: dict[str, Any]) -> tuple[Stream, dict[str, Any]]:
+        """The updates after this stage, and the entries of its state that change."""
+        if self.stage.rule.elementwise:
+            return self._apply_each()
+        # Autocast would run matrix products in 16 bits.
+        kind = self.leaves.device.type
+        with torch.autocast(kind if kind != "meta" else "cpu", enabled=False):
+            return self._apply_tree(inputs) if self.stage.rule._opaque else self._apply_each()
+
+    def _apply_each(self) -> tuple[Stream, dict[str, Any]]:
+        stage, out = self.stage, list(self.stream)
+        changed: dict[str, Any] = {}
+        for i in self.busy:
+            g: Any = self.stream[i]
+            path, param = self.leaves.paths[i], self.leaves.tensors[i]
+            update, slots = checked_step(stage, stage.rule.apply(g, self._view(i)), self.slots)
+            out[i] = self._finished(i, update)
+            for name, value in slots.items():
+                old = bare(self.held[name][path])
+                value = self._fitted(f"{name!r} for {path!r}", value, old)
+                # The caller may go on to overwrite its gradient or parameter.
+                if value is g or value is param:
+                    value = value.clone()
+                value = self._gate(sc.activity(stage), i, value, old)
+                changed.setdefault(name, {})[path] = sharded_like(value, param)
+        return out, changed
+
+    def _fitted(self, what: str, value: Any, like: Tensor) -> Tensor:
+        if not isinstance(value, Tensor) or value.shape != like.shape:
+            got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            raise ValueError(
+                f"{self.stage.name} returned {got} as {what}; it must have shape {tuple(like.shape)}"
+            )
+        return value.to(like.dtype)
+
+    def _finished(self, i: int, update: Any) -> Tensor:
+        update = self._fitted(f"the update of {self.leaves.paths[i]!r}", update, self.stream[i])  # type: ignore[arg-type]
+        return self._gate(sc.outflow(self.stage), i, update, 0.0)
+
+    def _apply_tree(self, inputs: dict[str, Any]) -> tuple[Stream, dict[str, Any]]:
+        stage, leaves, out = self.stage, self.leaves, list(self.stream)
+        rule: Any = stage.rule
+        for name, required in rule._takes().items():
+            if required and name not in inputs:
+                raise missing_input(stage, name)
+        if not self.busy:
+            return out, {}
+        busy = {leaves.paths[i]: i for i in self.busy}
+        grads = {p: dressed(self.stream[i], leaves.tensors[i]) for p, i in busy.items()}  # type: ignore[arg-type]
+        params = {p: leaves.tensors[i].to(grads[p].dtype) for p, i in busy.items()}
+        state = {
+            name: {p: t for p, t in entry.items() if p in busy}
+            if isinstance(entry, dict)
+            else entry
+            for name, entry in self.held.items()
+        }
+        mine = {name: inputs[name] for name in rule._takes() if name in inputs}
+        updates, after = rule._update_tree(grads, state, params, mine)
+        for path, i in busy.items():
+            update = updates.get(path)
+            out[i] = self._finished(i, bare(update) if isinstance(update, Tensor) else update)
+
+        live = self.scalars.get((stage.level, sc.LIVE))
+        changed: dict[str, Any] = {}
+        for name, entry in self.held.items():
+            if not isinstance(entry, dict):
+                value = self._fitted(repr(name), after.get(name), entry)
+                changed[name] = value if live is None else torch.where(live, value, entry)
+                continue
+            changed[name] = {}
+            for path in [path for path in entry if path in busy]:
+                old = entry[path]
+                value = self._fitted(f"{name!r} for {path!r}", after.get(name, {}).get(path), old)
+                if any(value is tensor for tensor in (grads[path], params[path])):
+                    value = value.clone()
+                changed[name][path] = self._gate(sc.activity(stage), busy[path], value, old)
+        return out, changed

@@ -1,0 +1,66 @@
+"""What rules share: reductions, and roots whose derivatives stay finite."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from gradtx.core.torch_private import is_transformed
+
+
+def safe_pow(x: Tensor, exponent: float | Tensor) -> Tensor:
+    """`x ** exponent` for a positive exponent, with derivatives of 0 rather than inf at `x == 0`."""
+    if not (x.requires_grad or is_transformed()):
+        return _power(x, exponent)
+    zero = x == 0
+    return torch.where(zero, 0.0, _power(torch.where(zero, 1.0, x), exponent))
+
+
+def _power(x: Tensor, exponent: float | Tensor) -> Tensor:
+    return x.sqrt() if isinstance(exponent, float) and exponent == 0.5 else x**exponent
+
+
+def safe_sqrt(x: Tensor) -> Tensor:
+    """`x.sqrt()`, with derivatives of 0 rather than inf at 0. The values are the same."""
+    return safe_pow(x, 0.5)
+
+
+class Sum:
+    """Returned by `Rule.measure`: the sum of `values` over the group, or over each leaf."""
+
+    #: Partial results combine by their maximum, not their sum.
+    by_max = False
+
+    def __init__(self, values: Tensor, *, per_leaf: bool = False) -> None:
+        self.values, self.per_leaf = values, per_leaf
+
+    def terms(self, pairs: bool) -> Tensor:
+        """What each element contributes. With `pairs`, neighbours are one complex number."""
+        return self.values
+
+    def finish(self, total: Tensor) -> Tensor:
+        """The statistic, from the combined terms."""
+        return total
+
+
+class Norm(Sum):
+    """Returned by `Rule.measure`: the `p`-norm of `values` over the group, or over each leaf."""
+
+    def __init__(self, values: Tensor, p: float = 2.0, *, per_leaf: bool = False) -> None:
+        self.values, self.per_leaf = values, per_leaf
+        self.p, self.by_max = p, p == math.inf
+
+    def terms(self, pairs: bool) -> Tensor:
+        x = self.values
+        if self.p == 2:
+            return x * x
+        if pairs:
+            size = safe_sqrt(x[..., 0::2] ** 2 + x[..., 1::2] ** 2)
+        else:
+            size = x.abs()
+        return size if self.p == 1 or self.by_max else safe_pow(size, self.p)
+
+    def finish(self, total: Tensor) -> Tensor:
+        return total if self.p == 1 or self.by_max else safe_pow(total, 1 / self.p)

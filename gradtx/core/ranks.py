@@ -1,0 +1,49 @@
+"""Reductions across processes."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradtx.core.form import is_sharded
+from gradtx.core.maths import Sum
+from gradtx.core.route import Stage
+from gradtx.core.tree import Leaves
+
+
+def _all_reduce(values: Tensor, group: Any, by_max: bool) -> Tensor:
+    # Backends differ on whether MAX keeps a NaN.
+    values = values.nan_to_num(math.inf, math.inf) if by_max else values.clone()
+    dist.all_reduce(values, dist.ReduceOp.MAX if by_max else dist.ReduceOp.SUM, group)
+    return values
+
+
+def over_shards(leaves: Leaves, members: list[int], values: Tensor, by_max: bool) -> Tensor:
+    """Complete each sharded leaf's entry, with one collective for each mesh dimension in use."""
+    split: dict[Any, list[bool]] = {}
+    for i in members:
+        tensor: Any = leaves.tensors[i]
+        for dim, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
+            if not placement.is_replicate():
+                group = tensor.device_mesh.get_group(dim)
+                split.setdefault(group, [False] * len(leaves))[i] = True
+    for group, flags in split.items():
+        sharded = torch.tensor(flags, device=values.device)
+        values = torch.where(sharded, _all_reduce(values, group, by_max), values)
+    return values
+
+
+def over_group(stage: Stage, values: Tensor, stat: Sum) -> Tensor:
+    """Combine the totals of ranks that hold different leaves, if the rule has a process group."""
+    group = getattr(stage.rule, "process_group", None)
+    return values if group is None else _all_reduce(values, group, stat.by_max)
+
+
+def is_distributed(leaves: Leaves, stage: Stage) -> bool:
+    """Whether a stage's statistics need a collective."""
+    grouped = getattr(stage.rule, "process_group", None) is not None
+    return grouped or any(is_sharded(leaves.tensors[i]) for i in stage.members)

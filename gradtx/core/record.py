@@ -1,0 +1,101 @@
+"""Immutable data that prints as the call that made it."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from typing_extensions import dataclass_transform
+
+
+@dataclass_transform(frozen_default=True, eq_default=False)
+class Record:
+    """Subclasses declare fields as a frozen dataclass does, with no decorator.
+
+    They do not pass `dataclasses.is_dataclass`, because OmegaConf takes such objects apart
+    wherever Hydra puts one in a list or dict.
+    """
+
+    _fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
+
+    def __init_subclass__(cls) -> None:
+        bases: list[Any] = [base for base in cls.__bases__ if issubclass(base, Record)]
+        bases = [base for base in bases if base._fields]
+        for base in bases:
+            base.__dataclass_fields__ = base._fields
+        try:
+            init = "__init__" not in cls.__dict__
+            dataclasses.dataclass(init=init, frozen=True, eq=False, repr=False)(cls)
+        finally:
+            for base in bases:
+                del base.__dataclass_fields__
+        cls._fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        for name in ("__dataclass_fields__", "__setattr__", "__delattr__"):
+            delattr(cls, name)
+
+    def __post_init__(self) -> None:
+        for name, field in self._fields.items():
+            if "clean" in field.metadata:
+                where = f"{type(self).__name__}: {name}"
+                object.__setattr__(self, name, field.metadata["clean"](getattr(self, name), where))
+        self.validate()
+
+    def validate(self) -> None:
+        """Raise if the fields do not go together. Called on construction."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        raise dataclasses.FrozenInstanceError(
+            f"cannot set {name!r}: {type(self).__name__} is immutable; build a new one"
+        )
+
+    def __delattr__(self, name: str) -> None:
+        self.__setattr__(name, None)
+
+    def __eq__(self, other: object) -> bool:
+        return type(other) is type(self) and all(
+            same(getattr(self, name), getattr(other, name))
+            for name, field in self._fields.items()
+            if field.compare
+        )
+
+    def __hash__(self) -> int:
+        values = (getattr(self, name) for name, field in self._fields.items() if field.compare)
+        return hash((type(self), *(v for v in values if isinstance(v, (int, float, str, Record)))))
+
+    def __repr__(self) -> str:
+        args, kwargs = [], {}
+        for name, field in self._fields.items():
+            value = getattr(self, name)
+            if field.default is dataclasses.MISSING and not field.kw_only:
+                args.append(value)
+            elif not same(value, field.default):
+                kwargs[name] = value
+        return call_text(type(self).__name__, args, kwargs)
+
+
+def cleaned(clean: Any, default: Any = dataclasses.MISSING, **metadata: Any) -> Any:
+    """A field whose value goes through `clean(value, where)` on construction."""
+    return dataclasses.field(default=default, metadata={"clean": clean, **metadata})
+
+
+def call_text(name: str, args: Any, kwargs: Mapping[str, Any]) -> str:
+    """The source text of a call."""
+    parts = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
+    return f"{name}({', '.join(parts)})"
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equality that also covers tensors, by value, inside tuples and dicts."""
+    if a is b:
+        return True
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        both = isinstance(a, Tensor) and isinstance(b, Tensor)
+        return both and a.device == b.device and torch.equal(a, b)
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(a, dict) and isinstance(b, dict):
+        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+    return bool(a == b)

@@ -1,0 +1,104 @@
+"""The pure update: each stage in turn, on whole leaves. The engine is tested against this."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core import scalars as sc
+from gradtx.core.arguments import check_gradients, check_inputs, scalar_inputs
+from gradtx.core.form import dense_gradient, dressed, working
+from gradtx.core.leafwise import Leafwise, Stream
+from gradtx.core.route import Route, Stage, key_of
+from gradtx.core.state import State, check
+
+
+def update(
+    route: Route, grads: Sequence[Tensor | None], state: State, inputs: dict[str, Any]
+) -> tuple[list[Tensor | None], State, sc.Scalars]:
+    """Each leaf's update, the next state, and the step's scalars."""
+    leaves = route.leaves
+    stages = check(route, state)
+    check_gradients(route, stages, grads)
+    check_inputs(route, inputs)
+    included = route.included(inputs.get("only"))
+
+    stream: Stream = []
+    for i, (grad, param) in enumerate(zip(grads, leaves.tensors, strict=True)):
+        skipped = grad is None or (included is not None and i not in included)
+        stream.append(None if skipped else working(dense_gradient(grad, param)))
+    scalars: sc.Scalars = {}
+    if any(g is None for g in stream):
+        present = torch.tensor([g is not None for g in stream], device=leaves.device)
+        scalars["", sc.PRESENT] = scalars["", sc.ACTIVE] = present
+
+    after = {
+        name: {
+            key: dict(entry) if isinstance(entry, dict) else entry for key, entry in held.items()
+        }
+        for name, held in state.items()
+    }
+    running = {stage.index for stage in stages if sc.steps(stage, included)}
+    tapped = {index for stage in stages for index in stage.taps.values()}
+    streams: dict[int, Stream] = {}
+    for stage in route.stages:
+        streams = {index: kept for index, kept in streams.items() if index in tapped}
+        streams[stage.index] = stream
+        if stage.index not in running:
+            continue
+        held = state.get(stage.name, {})
+        if stage.rule._fills:
+            stream = streams[stage.index] = list(stream)
+            for i in [i for i in stage.members if stream[i] is None]:
+                stream[i] = torch.zeros_like(working(leaves.tensors[i]))
+        _load(route, stage, held, inputs, scalars)
+        sc.prepare(route, stage, scalars)
+        leafwise = Leafwise(route, stage, held, scalars, streams)
+        if stage.rule._measures():
+            sc.total(route, stage, scalars, leafwise.measure())
+        sc.derive(route, stage, scalars, included)
+        stream, changed = leafwise.apply(inputs)
+        _store(route, stage, after.get(stage.name, {}), scalars, changed)
+
+    updates = [
+        None if u is None or i in route.frozen else dressed(u, leaves.tensors[i])
+        for i, u in enumerate(stream)
+    ]
+    return updates, after, scalars
+
+
+def _load(
+    route: Route, stage: Stage, held: dict[str, Any], inputs: dict[str, Any], scalars: sc.Scalars
+) -> None:
+    leaves, me = route.leaves, stage.name
+    for name, given in stage.hypers().items():
+        values = sc.hyper_by_label(route, stage, name, given, held)
+        scalars[me, name] = sc.spread(route, stage, values)
+    for name, value in scalar_inputs(stage, inputs, leaves.device).items():
+        scalars[me, name] = value
+    for name in [*stage.tallies, *stage.shared]:
+        scalars[me, sc.held(name)] = sc.gather(route, stage, held, name)
+
+
+def _store(
+    route: Route, stage: Stage, held: dict[str, Any], scalars: sc.Scalars, changed: dict[str, Any]
+) -> None:
+    for name, entry in changed.items():
+        held[name] = {**held[name], **entry} if isinstance(entry, dict) else entry
+    for name in [*stage.tallies, *stage.shared]:
+        value = scalars.get((stage.name, sc.new(name)))
+        if value is None:
+            continue
+        if name in stage.tallies:
+            parts = value.unbind()
+            for i in stage.members:
+                held[name][route.leaves.paths[i]] = parts[i]
+        elif stage.labelled:
+            for group, part in zip(stage.labels, value.unbind(), strict=True):
+                held[key_of(name, group)] = part
+        else:
+            # A reported hyperparameter may be the caller's own tensor.
+            held[name] = value.clone() if name in stage.rule.reports else value

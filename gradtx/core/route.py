@@ -1,0 +1,235 @@
+"""Routing: a transform and some leaves become a flat list of stages, each with its leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from gradtx.core.form import is_sharded
+from gradtx.core.hyper import is_scheduled, is_zero
+from gradtx.core.select import assign, label, select
+from gradtx.core.tree import Leaves, is_trainable, listing
+
+if TYPE_CHECKING:
+    from gradtx.core.rule import Rule
+    from gradtx.core.transform import Transform
+
+
+class Scope:
+    """Where in the nest of combinators a stage stands."""
+
+    def __init__(
+        self, members: list[int], branch: tuple[str, ...] = (), gates: tuple[str, ...] = ()
+    ) -> None:
+        self.members, self.branch, self.gates = members, branch, gates
+
+    def narrowed(self, members: list[int], *branch: str) -> Scope:
+        return Scope(members, self.branch + branch, self.gates)
+
+    def behind(self, gate: Stage) -> Scope:
+        return Scope(self.members, self.branch, (*self.gates, gate.name))
+
+
+class Stage:
+    """One rule at one place in a chain."""
+
+    def __init__(self, name: str, index: int, rule: Rule, scope: Scope, opens: bool) -> None:
+        self.name, self.index, self.rule, self.opens = name, index, rule, opens
+        self.branch, self.gates = scope.branch, scope.gates
+        #: The innermost gate around the stage, or "".
+        self.level = scope.gates[-1] if scope.gates else ""
+        #: The leaves that reach the stage; those that its mask picks; those of them in training.
+        self.offered: list[int] = []
+        self.chosen: list[int] = []
+        self.members: list[int] = []
+        #: The stage's groups. `[None]` if it has no labels.
+        self.labels: list[Any] = [None]
+        self.label_of: dict[int, int] = {}
+        #: Earlier points of the chain whose updates the rule reads, as `{name: stage index}`.
+        self.taps: dict[str, int] = {}
+
+        values = [getattr(rule, name) for name in rule._specs]
+        self.clocked = rule.clocked or rule._role == "rate" or is_scheduled(tuple(values))
+        #: A hyperparameter of 0 turns the stage off.
+        self.idle = any(s.off and is_zero(getattr(rule, k)) for k, s in rule._specs.items())
+        self.tallies = {**({"count": 0} if rule.counts else {}), **rule.tallies()}
+        self.shared: dict[str, Any] = {
+            **({"step": 0} if self.clocked else {}),
+            **{name: 0.0 for name in rule.reports},
+            **rule.shared(),
+        }
+
+    @property
+    def labelled(self) -> bool:
+        return getattr(self.rule, "labels", None) is not None
+
+    def hypers(self) -> dict[str, Any]:
+        """The hyperparameters as given, with a tuple's parts as `betas.0`, `betas.1`."""
+        flat = {}
+        for name, spec in self.rule._specs.items():
+            value = getattr(self.rule, name)
+            if spec.size is None:
+                flat[name] = value
+            else:
+                flat.update({f"{name}.{i}": part for i, part in enumerate(value)})
+        return flat
+
+    def given(self, name: str, leaf: int) -> Any:
+        """The field `name` as the chain gives it to one leaf."""
+        value = getattr(self.rule, name)
+        return value[self.labels[self.label_of[leaf]]] if isinstance(value, dict) else value
+
+    def by_label(self, included: Collection[int] | None = None) -> list[list[int]]:
+        """The members of each group."""
+        groups: list[list[int]] = [[] for _ in self.labels]
+        for i in self.members:
+            if included is None or i in included:
+                groups[self.label_of.get(i, 0)].append(i)
+        return groups
+
+
+def key_of(name: str, group: str | None) -> str:
+    """The state key of a shared value."""
+    return name if group is None else f"{name}/{group}"
+
+
+class Route:
+    """The stages of a transform, in order, for one set of leaves."""
+
+    def __init__(self, tx: Transform, leaves: Leaves) -> None:
+        self.leaves = leaves
+        self.stages: list[Stage] = []
+        self.frozen: set[int] = set()
+        #: The leaves of each labelled branch of a partition.
+        self.branches: dict[str, list[int]] = {}
+        #: The stage that gave each leaf its learning rate.
+        self.rates: dict[int, Stage] = {}
+        self._sealed: dict[int, Stage] = {}
+        self._finishing: dict[int, Stage] = {}
+        self._repeats: dict[str, int] = {}
+        tx._route(self, Scope([i for i, t in enumerate(leaves.tensors) if is_trainable(t)]))
+
+    def unfrozen(self, members: list[int]) -> list[int]:
+        return [i for i in members if i not in self.frozen] if self.frozen else members
+
+    def add(self, rule: Rule, scope: Scope, opens: bool = False) -> Stage:
+        """Append a stage."""
+        name = ":".join((*scope.branch, type(rule).__name__))
+        self._repeats[name] = self._repeats.get(name, 0) + 1
+        if self._repeats[name] > 1:
+            name = f"{name}_{self._repeats[name]}"
+        stage = Stage(name, len(self.stages), rule, scope, opens)
+        stage.offered = self.unfrozen(scope.members)
+        stage.chosen = select(getattr(rule, "mask", None), self.leaves, stage.offered)
+        if stage.labelled:
+            self._label(stage)
+        stage.members = [i for i in stage.chosen if i not in self.leaves.dormant]
+        self._check_order(stage)
+        for i in stage.members:
+            self._accept(stage, self.leaves.paths[i], self.leaves.tensors[i])
+        self.stages.append(stage)
+        return stage
+
+    def seal(self, gate: Stage) -> None:
+        """Let no later stage have the gate's leaves."""
+        self._sealed.update({i: gate for i in gate.chosen})
+
+    def assign(
+        self, labels: Any, members: list[int], valued: Mapping[str, Collection[str]]
+    ) -> dict[int, str]:
+        """The label of each leaf, which must be among the keys of everything in `valued`."""
+        assigned = assign(labels, self.leaves, members)
+        for what, keys in valued.items():
+            for i, name in list(assigned.items()):
+                if name in keys:
+                    continue
+                if i not in self.leaves.dormant:
+                    raise ValueError(
+                        f"{self.leaves.paths[i]!r} has the label {name!r}, but {what} has values "
+                        f"only for {listing(list(keys))}; add one for {name!r}"
+                    )
+                del assigned[i]
+        return assigned
+
+    def _label(self, stage: Stage) -> None:
+        labels = getattr(stage.rule, "labels")  # noqa: B009
+        hypers = stage.hypers().items()
+        valued = {f"{stage.name}'s {k}": v for k, v in hypers if isinstance(v, dict)}
+        assigned = self.assign(labels, stage.chosen, valued)
+        if valued:
+            maps = list(valued.values())
+            stage.labels = [name for name in maps[0] if all(name in other for other in maps)]
+        elif isinstance(labels, label):
+            stage.labels = labels.declared()
+        else:
+            stage.labels = list({name: None for name in assigned.values()})
+        position = {name: k for k, name in enumerate(stage.labels)}
+        stage.label_of = {i: position[name] for i, name in assigned.items()}
+        stage.chosen = list(assigned)
+
+    def _check_order(self, stage: Stage) -> None:
+        role, paths = stage.rule._placement(), self.leaves.paths
+        for i in stage.chosen if self._sealed or role else ():
+            if i in self._sealed:
+                gate = self._sealed[i].name
+                raise ValueError(
+                    f"{stage.name} comes after {gate} for {paths[i]!r}, so it would step on the "
+                    f"zeros that {gate} emits when idle; move it inside {gate}"
+                )
+            if role == "rate" and i in self.rates:
+                raise ValueError(
+                    f"{paths[i]!r} has two learning rates, from {self.rates[i].name} and "
+                    f"{stage.name}, and their signs would cancel; keep one. Presets such as adam "
+                    "include theirs"
+                )
+            if role == "penalty" and i in self.rates:
+                raise ValueError(
+                    f"{stage.name} comes after {self.rates[i].name} for {paths[i]!r}, so it would "
+                    "push the wrong way; move it before the learning rate (for decay that the rate "
+                    "does not scale, pass after_lr=True)"
+                )
+            if role == "rate" and i in self._finishing:
+                raise ValueError(
+                    f"{self._finishing[i].name} works on finished updates, but {stage.name} comes "
+                    f"after it for {paths[i]!r}; move it after the learning rate"
+                )
+            if role == "finish":
+                self._finishing[i] = stage
+            if role == "rate":
+                self.rates[i] = stage
+
+    @staticmethod
+    def _accept(stage: Stage, path: str, param: Tensor) -> None:
+        rule = stage.rule
+        if not rule.elementwise and not rule._opaque:
+            if is_sharded(param) or param.is_complex():
+                kind = "complex" if param.is_complex() else "sharded"
+                raise ValueError(
+                    f"{stage.name} works on whole real leaves, but {path!r} is {kind}; send that "
+                    "leaf to an elementwise rule with partition()"
+                )
+        rule.accept(path, param)
+
+    def running(self, held: Collection[str]) -> list[Stage]:
+        """The stages that run: all but those that are 0 and not named in `held`."""
+        return [stage for stage in self.stages if not stage.idle or stage.name in held]
+
+    def included(self, only: Any) -> set[int] | None:
+        """The leaves that the input `only=` steps, or None for all."""
+        if only is None:
+            return None
+        names = [only] if isinstance(only, str) else list(only)
+        for name in names:
+            if name not in self.branches:
+                known = listing(list(self.branches)) or "none, as the chain has no partition"
+                raise ValueError(f"only={name!r} names no branch; the branches are {known}")
+        included = {i for name in names for i in self.branches[name]}
+        for stage in self.stages:
+            if stage.rule._fills and len({i in included for i in stage.members}) > 1:
+                raise ValueError(
+                    f"only={only!r} would split the window of {stage.name}; put one in each branch "
+                    "of the partition instead"
+                )
+        return included

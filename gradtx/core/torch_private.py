@@ -1,0 +1,110 @@
+"""Every private torch API that gradtx uses, so that a torch upgrade has one file to check."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
+
+import torch
+import torch.utils._cxx_pytree  # Shows classes registered with torch's pytree to optree.
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def constant_when_compiled(fn: F) -> F:
+    """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
+    fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return fn
+
+
+def never_compiled(fn: F) -> F:
+    """`torch.compiler.disable`, put off until the first call."""
+    return torch._disable_dynamo(fn)  # type: ignore[return-value]
+
+
+def is_transformed() -> bool:
+    """Whether torch.func, forward-mode autograd or torch.compile is watching tensor operations."""
+    return (
+        torch.compiler.is_compiling()
+        or torch._C._are_functorch_transforms_active()
+        or torch.autograd.forward_ad._current_level >= 0
+    )
+
+
+def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """`target.copy_(source)` for each pair, in one call."""
+    if targets:
+        torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    """Whether two tensors have one storage."""
+    return torch._C._is_alias_of(a, b)  # type: ignore[attr-defined,no-any-return]
+
+
+def version_of(tensor: Tensor) -> int:
+    """A number that grows whenever the tensor is written."""
+    return tensor._version
+
+
+def mutates(op: Any) -> bool:
+    """Whether an ATen operator writes to an argument."""
+    return bool(op._schema.is_mutable)
+
+
+class Spy(TorchDispatchMode):
+    """While active, hands each ATen call to `on_call(op, args, kwargs)`, which must run it."""
+
+    def __init__(self, on_call: Callable[[Any, Any, Any], Any]) -> None:
+        super().__init__()
+        self.on_call = on_call
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # The default imports Dynamo.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.on_call(func, args, kwargs or {})
+
+
+def compile_kernel(
+    fn: Callable[..., Any], examples: Sequence[Tensor], dynamic: Collection[int]
+) -> Callable[[list[Tensor]], Any]:
+    """Compile `fn` with Inductor. A first dimension whose example size is in `dynamic` may vary.
+
+    `fn` must be functional up to some final `copy_` calls. The result takes a list, which it
+    empties, and checks nothing: Dynamo's guards and AOTAutograd's wrappers would cost more than a
+    small kernel does.
+    """
+    from torch._dispatch.python import enable_python_dispatcher
+    from torch._guards import TracingContext, tracing
+    from torch._inductor import config
+    from torch._inductor.compile_fx import compile_fx_inner
+    from torch._inductor.decomposition import select_decomp_table
+    from torch._inductor.virtualized import V
+    from torch._subclasses import FakeTensorMode
+    from torch.fx.experimental import symbolic_shapes as shapes
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    mode = FakeTensorMode(shape_env=shapes.ShapeEnv())
+    fakes = []
+    for example in examples:
+        sizes = [shapes.DimDynamic.STATIC] * example.ndim
+        if example.ndim and len(example) in dynamic:
+            sizes[0] = shapes.DimDynamic.DUCK
+        context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
+        fakes.append(mode.from_tensor(example, symbolic_context=context))
+    options = {
+        "size_asserts": False,
+        "assert_indirect_indexing": False,
+        "cpp.dynamic_threads": True,  # Follow torch.set_num_threads, and share the disk cache.
+        "compile_threads": 1,  # One kernel at a time does not repay a pool of workers.
+    }
+    with config.patch(options), tracing(TracingContext(mode)), torch.no_grad():
+        with mode, enable_python_dispatcher():
+            graph = make_fx(fn, select_decomp_table())(*fakes)
+        with V.set_fake_mode(mode):
+            compiled: Any = compile_fx_inner(graph, fakes, is_inference=True)
+    return compiled.current_callable  # type: ignore[no-any-return]

@@ -1,0 +1,173 @@
+"""Pytrees as flat lists of leaves with dotted paths."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Collection, Sequence
+from typing import Any, TypeVar
+
+import optree
+import torch
+from torch import Tensor, nn
+
+from gradtx.core.torch_private import constant_when_compiled
+
+T = TypeVar("T")
+
+# torch's namespace includes optree's global one, and keeps dicts in insertion order.
+NAMESPACE = "torch"
+
+
+def flatten(tree: Any, what: str) -> tuple[dict[str, Any], optree.PyTreeSpec]:
+    """`{path: leaf}`, with `None` as a leaf, and the structure that rebuilds the tree."""
+    leaves, spec = optree.tree_flatten(tree, none_is_leaf=True, namespace=NAMESPACE)
+    paths = [
+        ".".join([str(getattr(entry, "field", entry.entry)) for entry in accessor])
+        for accessor in spec.accessors()
+    ]
+    flat = dict(zip(paths, leaves, strict=True))
+    if len(flat) < len(paths):
+        twice = next(path for path in paths if paths.count(path) > 1)
+        raise ValueError(f"two leaves of {what} have the path {twice!r}; rename one")
+    return flat, spec
+
+
+def flatten_tensors(tree: Any, what: str) -> tuple[dict[str, Any], optree.PyTreeSpec]:
+    """As `flatten`, for a tree whose leaves must be tensors or `None`."""
+    flat, spec = flatten(tree, what)
+    for path, leaf in flat.items():
+        if not (leaf is None or isinstance(leaf, Tensor)):
+            if isinstance(leaf, nn.Module):
+                way_out = "pass gradtx.params_of(model)"
+            else:
+                way_out = (
+                    "use dicts, lists or tuples of tensors, or register the class with optree "
+                    f"under namespace={NAMESPACE!r}"
+                )
+            where = f"{what} at {path!r}" if path else what
+            raise TypeError(f"{where} is a {type(leaf).__name__}, not a tensor; {way_out}")
+    return flat, spec
+
+
+def pair(tree: Any, params: dict[str, Any], what: str) -> dict[str, Tensor | None]:
+    """The leaves of `tree` under the paths of the flat `params`, whatever its containers."""
+    flat, _ = flatten_tensors(tree, what)
+    missing = [path for path, p in params.items() if path not in flat and p is not None]
+    extra = [path for path, leaf in flat.items() if params.get(path) is None and leaf is not None]
+    if missing or extra:
+        problems = [f"lack {listing(missing)} (None skips a leaf)"] if missing else []
+        problems += [f"have {listing(extra)}, which params lack"] if extra else []
+        raise ValueError(f"{what} do not match params: they {' and '.join(problems)}")
+    return {path: flat.get(path) for path in params}
+
+
+def listing(names: Sequence[str], most: int = 8) -> str:
+    """Names for an error message."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join([repr(name) for name in names[:most]]) + more
+
+
+@constant_when_compiled
+def nearest(name: str, names: Sequence[str]) -> str:
+    """The names most like a mistyped one, for an error message."""
+    by_lower = {other.lower(): other for other in names}
+    close = difflib.get_close_matches(name.lower().replace("*", ""), by_lower, 3, cutoff=0)
+    return ", ".join(by_lower[other] for other in close)
+
+
+class Leaves:
+    """The parameters in a fixed order. Everything else refers to a leaf by its index here."""
+
+    def __init__(
+        self,
+        flat: dict[str, Tensor | None],
+        aliases: dict[str, list[str]] | None = None,
+        groups: list[str] | None = None,
+        dormant: Collection[int] = (),
+    ) -> None:
+        self.paths = [path for path, leaf in flat.items() if leaf is not None]
+        self.tensors = [leaf for leaf in flat.values() if leaf is not None]
+        #: All the names of each leaf: several if it is tied.
+        self.names = [[path, *(aliases or {}).get(path, ())] for path in self.paths]
+        #: The label of each leaf's parameter group.
+        self.groups = groups or ["0"] * len(self.paths)
+        #: Leaves that are not being trained: selectors see them, but they need no label or state.
+        self.dormant = dormant
+        self.device = self.tensors[0].device if self.tensors else torch.device("cpu")
+
+    def __len__(self) -> int:
+        return len(self.paths)
+
+    def refuse_repeats(self, keys: Sequence[Any]) -> None:
+        """Raise if two leaves have the same key, which stands for their memory."""
+        first: dict[Any, str] = {}
+        for path, key in zip(self.paths, keys, strict=True):
+            if first.setdefault(key, path) != path:
+                raise ValueError(
+                    f"{first[key]!r} and {path!r} are one tensor, which would be stepped twice; "
+                    "give it once, as gradtx.params_of(model) does"
+                )
+
+
+def is_trainable(tensor: Tensor) -> bool:
+    """Whether a tensor of this dtype can have a gradient."""
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
+def _with_marks(new: Tensor, old: Tensor) -> Tensor:
+    # A label function may read attributes that users put on parameters (p.is_backbone = True).
+    if not torch.compiler.is_compiling() and old.__dict__:
+        new.__dict__.update({k: v for k, v in old.__dict__.items() if not k.startswith("_")})
+    return new
+
+
+def apply_updates(params: T, updates: Any) -> T:
+    """A new tree of `param + update`, in each parameter's dtype. `None` leaves a leaf as it is.
+
+    >>> gtx.apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([0.5, -1.0])})
+    {'w': tensor([1.5000, 0.0000])}
+    """
+    flat, spec = flatten_tensors(params, "params")
+    new = []
+    for path, update in pair(updates, flat, "updates").items():
+        param = flat[path]
+        if update is None:
+            new.append(param)
+            continue
+        if (
+            update.shape != param.shape
+            or not is_trainable(param)
+            or update.is_complex() > param.is_complex()
+        ):
+            raise ValueError(
+                f"the update of {path!r} is {update.dtype} of shape {tuple(update.shape)}, but the "
+                f"parameter is {param.dtype} of shape {tuple(param.shape)}"
+            )
+        new.append(_with_marks((param + update).to(param.dtype), param))
+    return spec.unflatten(new)  # type: ignore[return-value]
+
+
+def params_of(model: nn.Module) -> dict[str, Tensor]:
+    """The trainable parameters, detached, under the names that `functional_call` takes.
+
+    A tied parameter appears once, under its first name. The tensors share memory with the
+    module's, so `inplace_step` on them trains the module itself.
+
+    >>> list(gtx.params_of(torch.nn.Linear(3, 2)))
+    ['weight', 'bias']
+    """
+    named = model.named_parameters()
+    return {name: _with_marks(p.detach(), p) for name, p in named if p.requires_grad}
+
+
+def detach(tree: T) -> T:
+    """The same tree without autograd history.
+
+    >>> gtx.detach({"w": torch.ones(1, requires_grad=True) * 2})
+    {'w': tensor([2.])}
+    """
+    return optree.tree_map(  # type: ignore[return-value]
+        lambda leaf: _with_marks(leaf.detach(), leaf) if isinstance(leaf, Tensor) else leaf,
+        tree,  # type: ignore[arg-type]
+        namespace=NAMESPACE,
+    )

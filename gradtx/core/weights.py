@@ -1,0 +1,69 @@
+"""Weights that come from outside, in whatever form, paired with a chain's leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradtx.core.names import named_tensors, unwrapped
+from gradtx.core.tree import flatten, listing, nearest
+
+
+def as_groups(weights: Any) -> list[list[Any]] | None:
+    """The parameters of each group, if `weights` is torch-style groups or one flat sequence."""
+    if not isinstance(weights, (list, tuple)) or hasattr(weights, "_fields") or not weights:
+        return None
+    if not all(isinstance(group, Mapping) and "params" in group for group in weights):
+        flat = all(isinstance(item, Tensor) or _is_named(item) for item in weights)
+        return [list(weights)] if flat else None
+    groups = []
+    for group in weights:
+        params = [group["params"]] if isinstance(group["params"], Tensor) else list(group["params"])
+        names = group.get("param_names")
+        groups.append(list(zip(names, params, strict=True)) if names else params)
+    return groups
+
+
+def _is_named(item: Any) -> bool:
+    return isinstance(item, tuple) and len(item) == 2 and isinstance(item[0], str)
+
+
+def read(weights: Any, what: str) -> dict[str, Any] | list[list[Tensor]]:
+    """A module, state dict, tree or groups: by name where it has names, else as lists."""
+    if isinstance(weights, nn.Module):
+        found = {**dict(weights.named_parameters(remove_duplicate=False))}
+        return {k: p.detach() for k, p in {**dict(named_tensors(weights)), **found}.items()}
+    weights = list(weights) if isinstance(weights, Iterator) else weights
+    groups = as_groups(weights)
+    if groups is None:
+        return flatten(dict(weights) if isinstance(weights, Mapping) else weights, what)[0]
+    items = [item for group in groups for item in group]
+    return dict(items) if all(map(_is_named, items)) else groups
+
+
+def by_path(weights: Any, paths: Sequence[str], what: str) -> dict[str, Tensor]:
+    """The tensor for each path. Entries with other names, such as buffers, are ignored."""
+    found = read(weights, what)
+    if isinstance(found, list):
+        tensors = [tensor for group in found for tensor in group]
+        found = flatten(weights, what)[0] if isinstance(weights, (list, tuple)) else {}
+        if not all(path in found for path in paths):
+            if len(tensors) != len(paths):
+                raise ValueError(
+                    f"{what} has {len(tensors)} tensors without names, but the stage has "
+                    f"{len(paths)} leaves; pass a module or a dict by name"
+                )
+            found = dict(zip(paths, tensors, strict=True))
+    if not all(path in found for path in paths):
+        bare = dict(zip(unwrapped(list(found)), found.values(), strict=True))
+        pairs = zip(paths, unwrapped(paths), strict=True)
+        found = {**{path: bare[name] for path, name in pairs if name in bare}, **found}
+    missing = [path for path in paths if not isinstance(found.get(path), Tensor)]
+    if missing:
+        raise ValueError(
+            f"{what} has no tensor for {listing(missing)}; nearest: "
+            f"{nearest(missing[0], list(found))}"
+        )
+    return {path: found[path] for path in paths}

@@ -1,0 +1,1 @@
+"""Runs any chain in place, quickly. It knows no rule by name."""

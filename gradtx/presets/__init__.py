@@ -1,0 +1,1 @@
+"""Whole optimizers. Each is only a chain."""

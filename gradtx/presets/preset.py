@@ -1,0 +1,50 @@
+"""What presets are built with."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping, MutableSequence, Sequence
+from typing import ParamSpec
+
+from gradtx.combine.routing import chain
+from gradtx.core.hyper import Hyper
+from gradtx.core.select import Selector
+from gradtx.core.transform import Transform
+from gradtx.transforms.penalties import add_decayed_weights
+from gradtx.transforms.scaling import scale
+
+P = ParamSpec("P")
+Stages = Sequence[Transform | None]
+
+
+def preset(stages: Callable[P, Stages]) -> Callable[P, chain]:
+    """Chain the stages that a function lists, less any `None`. The chain prints as the call."""
+
+    @functools.wraps(stages)
+    def build(*args: P.args, **kwargs: P.kwargs) -> chain:
+        tx = chain(*[stage for stage in stages(*args, **kwargs) if stage is not None])
+        given = tuple([_kept(a) for a in args]), {k: _kept(v) for k, v in kwargs.items()}
+        object.__setattr__(tx, "_call", (stages.__name__, *given))
+        return tx
+
+    return build
+
+
+def _kept(value: object) -> object:
+    # A copy, so that the caller's later edits do not change what the chain prints.
+    if isinstance(value, Mapping):
+        return dict(value)
+    return list(value) if isinstance(value, MutableSequence) else value
+
+
+def ascent(maximize: bool) -> Transform | None:
+    """The first stage of a preset that maximizes."""
+    if maximize not in (False, True):
+        raise ValueError(f"maximize must be True or False; got {maximize!r}")
+    return scale(-1.0) if maximize else None
+
+
+def decayed(rule: Transform, weight_decay: Hyper, mask: Selector, decoupled: bool) -> Stages:
+    """`rule` with decay after it if `decoupled`, else with an L2 penalty before it."""
+    decay = add_decayed_weights(weight_decay, mask)
+    return [rule, decay] if decoupled else [decay, rule]

@@ -1,0 +1,1 @@
+"""Hyperparameters that change as training goes on."""

@@ -1,0 +1,1 @@
+"""The maths, one family a file."""

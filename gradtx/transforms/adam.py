@@ -1,0 +1,50 @@
+"""Adam and its close relatives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.core.hyper import Hyper, flag, hyper
+from gradtx.core.maths import safe_sqrt
+from gradtx.core.rule import Rule, Step
+
+
+class scale_by_adam(Rule):
+    """Adam's direction, as in `torch.optim.Adam`.
+
+        m = b1 m + (1 - b1) g
+        v = b2 v + (1 - b2) g^2
+        u = (m / (1 - b1^t)) / (sqrt(v / (1 - b2^t)) + eps)
+
+    With `amsgrad`, the largest `v` so far stands in the root.
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
+
+    >>> tx = gtx.chain(gtx.scale_by_adam(), gtx.scale_by_lr(1e-3))
+    """
+
+    betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
+    eps: Hyper = hyper(1e-8, group=True)
+    _: KW_ONLY
+    amsgrad: bool = flag()
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"m": 0.0, "v": 0.0, **({"v_max": 0.0} if self.amsgrad else {})}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        b1, b2 = x.betas
+        # Both bias corrections move into scalars, as at the end of the paper's section 2.
+        root = (1 - b2**x.count).sqrt()
+        return {"w1": 1 - b1, "w2": 1 - b2, "gain": root / (1 - b1**x.count), "floor": x.eps * root}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        m, v = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2)
+        slots = {"m": m, "v": v}
+        if self.amsgrad:
+            v = slots["v_max"] = x.v_max.maximum(v)
+        return m / (safe_sqrt(v) + x.floor) * x.gain, slots

@@ -1,0 +1,92 @@
+"""Terms that pull the parameters towards a point."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core.form import blank, is_sharded, placed_like
+from gradtx.core.hyper import Hyper, flag, hyper
+from gradtx.core.rule import Rule, Step
+from gradtx.core.select import Selector, selector_field
+from gradtx.core.weights import by_path
+
+
+class add_decayed_weights(Rule):
+    """Adds `weight_decay * param` to the leaves that `mask` selects.
+
+    Before Adam this is an L2 penalty; after it, decoupled decay. It must come before the learning
+    rate, unless `after_lr=True`, which subtracts a decay that the rate does not scale.
+    Loshchilov and Hutter, "Decoupled Weight Decay Regularization", 2019.
+
+    >>> decay = gtx.add_decayed_weights(0.05, gtx.weight_decay_mask())
+    >>> tx = gtx.chain(gtx.scale_by_adam(), decay, gtx.scale_by_lr(1e-3))
+    """
+
+    weight_decay: Hyper = hyper(group=True, off=True)
+    mask: Selector = selector_field()
+    _: KW_ONLY
+    after_lr: bool = flag()
+
+    def _placement(self) -> str:
+        return "finish" if self.after_lr else "penalty"
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        pull = x.param * x.weight_decay
+        return g - pull if self.after_lr else g + pull, {}
+
+
+class add_proximal_term(Rule):
+    """Adds `mu * (param - anchor)`, the gradient of `mu / 2 * |param - anchor|^2`.
+
+    The anchor starts as a copy of the parameters. `observe(anchor=...)` replaces it with a copy of
+    a tree, module, state dict or torch-style groups; `anchor=None` turns the term off until the
+    next one. Li et al., "Federated Optimization in Heterogeneous Networks", 2020.
+
+    >>> tx = gtx.chain(gtx.add_proximal_term(0.01), gtx.sgd(0.1))
+    >>> state = tx.observe(tx.init({"w": torch.ones(2)}), anchor={"w": torch.zeros(2)})
+    """
+
+    mu: Hyper = hyper(off=True)
+
+    events = ("anchor",)
+    sparse = True
+    _role = "penalty"
+
+    def slots(self, param: Tensor) -> Mapping[str, Tensor]:
+        return {"anchor": param}
+
+    def shared(self) -> Mapping[str, bool]:
+        return {"on": True}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {"pull": x.mu * x.on}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return g + (x.param - x.anchor) * x.pull, {}
+
+    def hear(self, state: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
+        old, on = state.get("anchor", {}), events["anchor"] is not None
+        changed: dict[str, Any] = {"on": torch.full_like(state["on"], on)}
+        if old and not on:
+            changed["anchor"] = {path: blank(tensor) for path, tensor in old.items()}
+        elif old:
+            given = by_path(events["anchor"], list(old), "the anchor")
+            changed["anchor"] = {path: _copy_as(path, given[path], old[path]) for path in old}
+        return changed
+
+
+def _copy_as(path: str, given: Tensor, old: Tensor) -> Tensor:
+    given = torch.view_as_real(given.resolve_conj()) if given.is_complex() else given
+    if given.shape != old.shape:
+        raise ValueError(
+            f"the anchor of {path!r} has shape {tuple(given.shape)}, but the parameter has shape "
+            f"{tuple(old.shape)}"
+        )
+    if is_sharded(given) or is_sharded(old):
+        given = placed_like(given, old)
+    return given.to(old.device, old.dtype, copy=True)

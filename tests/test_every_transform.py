@@ -1,0 +1,141 @@
+"""What holds for every transform."""
+
+import copy
+import inspect
+import pickle
+
+import optree
+import pytest
+import torch
+
+import gradtx as gtx
+from tests import catalogue
+from tests.catalogue import ROWS, compiled_rows, every_row
+from tests.ways import (
+    F64,
+    SHAPES,
+    Adapter,
+    InPlace,
+    Pure,
+    cloned,
+    close,
+    gradients,
+    identical,
+    random_tree,
+)
+
+NOT_TRANSFORMS = {
+    *("Hyper", "Norm", "Optimizer", "PassiveLR", "Rule", "Sum", "Transform", "apply_updates"),
+    *("by_param_group", "detach", "hyper", "inplace_step", "label", "params_of", "safe_sqrt"),
+    "weight_decay_mask",
+}
+
+
+def test_the_catalogue_is_complete():
+    assert set(gtx.__all__) - NOT_TRANSFORMS == set(ROWS)
+
+
+@every_row
+def test_update_is_pure(row):
+    run = Pure(row.tx, random_tree())
+    for grads in gradients(4):
+        arguments = grads, run.state, run.params
+        before = cloned(arguments)
+        identical(row.tx.update(*arguments, **row.inputs), row.tx.update(*before, **row.inputs))
+        identical(arguments, before)
+        run.step(grads, **row.inputs)
+
+
+@every_row
+def test_state_does_not_alias_the_arguments(row):
+    run = Pure(row.tx, random_tree())
+    for grads in gradients(2, gaps=False):
+        params = run.params = cloned(run.params)
+        run.step(grads, **row.inputs)
+        before = cloned(run.state)
+        for tensor in (*grads.values(), *params.values()):
+            tensor.mul_(2)
+        identical(run.state, before)
+
+
+@every_row
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_state_keeps_its_structure_and_is_never_16_bit(row, dtype):
+    def forms(state):
+        return optree.tree_map(lambda t: (t.shape, t.dtype), state)
+
+    run = Pure(row.tx, random_tree(dtype=dtype))
+    first = forms(run.state)
+    for grads in gradients(3, dtype=dtype):
+        assert all(p.dtype == dtype for p in run.step(grads, **row.inputs).values())
+        assert forms(run.state) == first
+    assert not {t.dtype for t in optree.tree_leaves(run.state)} & {torch.bfloat16, torch.float16}
+
+
+@every_row
+def test_the_default_dtype_plays_no_part(row):
+    def final():
+        run = Pure(row.tx, random_tree(dtype=torch.float32))
+        return [run.step(g, **row.inputs) for g in grads][-1]
+
+    grads = list(gradients(7, dtype=torch.float32))
+    expected = final()
+    torch.set_default_dtype(F64)
+    try:
+        identical(final(), expected)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
+def follows_update(row, way, fused):
+    shapes = {**SHAPES, "text.big": (131, 129)}
+    reference, run = Pure(row.tx, random_tree(shapes)), way(row.tx, random_tree(shapes), fused)
+    for grads in gradients(8, shapes):
+        before = cloned(grads)
+        close(run.step(grads, **row.inputs), reference.step(grads, **row.inputs), 1e-9)
+        close(run.metrics(), reference.metrics(), 1e-9)
+        identical(grads, before)
+
+
+@every_row
+@pytest.mark.parametrize("way", [InPlace, Adapter])
+def test_the_engine_follows_update(row, way):
+    follows_update(row, way, fused=False)
+
+
+@compiled_rows
+def test_the_fused_engine_follows_update(row):
+    follows_update(row, InPlace, fused=True)
+    follows_update(row, Adapter, fused=True)
+
+
+@every_row
+@pytest.mark.parametrize("way", [Pure, InPlace, Adapter])
+def test_resume_is_bit_exact(row, way):
+    straight, resumed = (way(row.tx, random_tree(dtype=torch.float32)) for _ in range(2))
+    for step, grads in enumerate(gradients(7, dtype=torch.float32)):
+        if step in (0, 3):
+            resumed.resume()
+        identical(resumed.step(grads, **row.inputs), straight.step(grads, **row.inputs))
+    identical(resumed.state, straight.state)
+
+
+@every_row
+def test_a_transform_is_immutable_data(row):
+    tx = row.tx
+    for twin in (row.make(0.2), copy.deepcopy(tx), pickle.loads(pickle.dumps(tx))):
+        assert twin == tx and hash(twin) == hash(tx) and repr(twin) == repr(tx)
+    assert row.make(0.3) != tx
+    assert row.make(torch.tensor(0.2)) == row.make(torch.tensor(0.2))
+    with pytest.raises(AttributeError, match="immutable"):
+        tx.anything = 1
+    source = repr(tx)
+    for name, function in inspect.getmembers(catalogue, inspect.isfunction):
+        source = source.replace(repr(function), name)
+    assert eval(source, {**vars(gtx), **vars(catalogue), "inf": float("inf")}) == tx
+
+
+@every_row
+def test_describe_names_every_leaf(row):
+    table = row.tx.describe(random_tree())
+    assert all(path in table for path in SHAPES)
