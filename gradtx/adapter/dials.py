@@ -98,8 +98,8 @@ class Dials:
         stage, leaf = self.owned[n]  # type: ignore[misc]
         group = stage.labels[stage.label_of.get(leaf, 0)]
         rate = resolve(
-            stage, "lr", stage.rule.lr, group, state[stage.name], self.route.leaves.device
-        )  # type: ignore[attr-defined]
+            stage, "lr", stage.hypers()["lr"], group, state[stage.name], self.route.leaves.device
+        )
         # Reading a number from an accelerator would make the step wait for it.
         return rate.item() if rate.is_cpu else rate.detach().clone()
 

@@ -79,7 +79,7 @@ class Driver:
         return route, dials, shared
 
     def refresh(self, opt: Any) -> None:
-        """After the groups or state have been replaced: show the chain's rates, and drop the engine."""
+        """After groups or state were replaced: show the chain's rates, and drop the engine."""
         route, self.dials, shared = self.survey(opt)
         self.engine, self.inputs = None, taken(route)
         self.share(opt.param_groups, shared)

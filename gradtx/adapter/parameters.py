@@ -126,7 +126,7 @@ class Roster:
         return {**group, "params": items}
 
     def leaves(self, groups: Sequence[Group], with_state: Collection[Tensor]) -> Leaves:
-        """The groups' parameters. One is dormant until it is trainable or has a gradient or state."""
+        """The groups' parameters. One is dormant while frozen, with no gradient or state."""
         params = params_in(groups)
         labels = [str(g.get("name", n)) for n, g in enumerate(groups) for _ in g["params"]]
         dormant = {

@@ -93,7 +93,7 @@ def _distinct(values: Sequence[Any]) -> list[Any]:
 
 
 def defaults_of(route: Route) -> dict[str, Any]:
-    """The optimizer's `defaults`: the keys that the chain really uses, which schedulers look for."""
+    """The optimizer's `defaults`: only keys that the chain uses, since schedulers go by them."""
     defaults: dict[str, Any] = {}
     for key, stages in users(route).items():
         given = [getattr(stage.rule, key) for stage in stages]

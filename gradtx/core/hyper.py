@@ -55,7 +55,7 @@ class Spec:
             return value
         if isinstance(value, Real) and not isinstance(value, bool):
             self.check(float(value), where)
-            return value if type(value) in (int, float) else float(value)
+            return int(value) if isinstance(value, Integral) else float(value)
         if isinstance(value, Adaptive) or callable(value):
             return value
         if value is None and self.none is not None:

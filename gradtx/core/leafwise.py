@@ -136,7 +136,7 @@ class Leafwise:
         if not isinstance(value, Tensor) or value.shape != like.shape:
             got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
             raise ValueError(
-                f"{self.stage.name} returned {got} as {what}; it must have shape {tuple(like.shape)}"
+                f"{self.stage.name} returned {got} as {what}; it needs shape {tuple(like.shape)}"
             )
         return value.to(like.dtype)
 

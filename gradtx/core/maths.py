@@ -11,7 +11,7 @@ from gradtx.core.torch_private import is_transformed
 
 
 def safe_pow(x: Tensor, exponent: float | Tensor) -> Tensor:
-    """`x ** exponent` for a positive exponent, with derivatives of 0 rather than inf at `x == 0`."""
+    """`x ** exponent` for a positive exponent, with derivatives of 0 rather than inf at 0."""
     if not (x.requires_grad or is_transformed()):
         return _power(x, exponent)
     zero = x == 0

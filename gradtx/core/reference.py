@@ -28,8 +28,8 @@ def update(
 
     stream: Stream = []
     for i, (grad, param) in enumerate(zip(grads, leaves.tensors, strict=True)):
-        skipped = grad is None or (included is not None and i not in included)
-        stream.append(None if skipped else working(dense_gradient(grad, param)))
+        wanted = included is None or i in included
+        stream.append(working(dense_gradient(grad, param)) if wanted and grad is not None else None)
     scalars: sc.Scalars = {}
     if any(g is None for g in stream):
         present = torch.tensor([g is not None for g in stream], device=leaves.device)

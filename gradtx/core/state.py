@@ -206,7 +206,7 @@ def check(route: Route, state: Any) -> list[Stage]:
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
         raise ValueError(
             f"this state was not made for this chain and these params: {'; '.join(problems[:8])}"
-            f"{more}. The order is update(grads, state, params); for a new start use tx.init(params)"
+            f"{more}. The order is update(grads, state, params); to start anew use tx.init(params)"
         )
     return stages
 

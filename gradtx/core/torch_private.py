@@ -21,7 +21,7 @@ def constant_when_compiled(fn: F) -> F:
 
 def never_compiled(fn: F) -> F:
     """`torch.compiler.disable`, put off until the first call."""
-    return torch._disable_dynamo(fn)  # type: ignore[return-value]
+    return torch._disable_dynamo(fn)  # type: ignore[attr-defined,return-value]
 
 
 def is_transformed() -> bool:

@@ -108,7 +108,7 @@ class Engine:
     def replace(
         self, key: sc.Key, values: Tensor, group_of: Sequence[int], valid: Sequence[bool]
     ) -> None:
-        """From now on, a hyperparameter of leaf `i` is `values[group_of[i]]`, where that is valid."""
+        """From now on, leaf `i`'s hyperparameter is `values[group_of[i]]`, where that is valid."""
         if self._replaced.get(key, (None, None))[1] != valid:
             self._scripts.clear()
             self._passes.forget_scalars()

@@ -93,7 +93,8 @@ class Passes:
         self._number_cells()
 
     def _number_cells(self) -> None:
-        counts, order = [], [-1] * len(self.leaves)
+        counts: list[int] = []
+        order = [-1] * len(self.leaves)
         cell = 0
         for holder in self.holders:
             for piece in holder.pieces:
@@ -181,7 +182,7 @@ class Passes:
         return per_row[:, None]
 
     def _column(self, key: Any, device: torch.device, scalars: sc.Scalars) -> list[Any]:
-        """A scalar as programs read it: [vector over the leaves, its key, what it was filled from]."""
+        """A scalar as programs read it: [vector over the leaves, its key, its last source]."""
         if (key, device) not in self._columns:
             like = as_operand(key[1][1], scalars[key[1]], key[2], device)
             self._columns[key, device] = [like.new_empty(len(self.leaves)), key[1], None]

@@ -54,8 +54,8 @@ class Phase:
         self._fast = fast.function(["scalars", *carried])
         self._carried: Collection[Tensor] = ()
         self._version = -1
-        for key, value in tape.outputs.items():
-            (steady.add if value in fixed else steady.discard)(key)  # type: ignore[arg-type]
+        steady.difference_update(added)
+        steady.update(key for key in added if tape.outputs[key] in fixed)
 
     def run(self, scalars: Scalars, version: int) -> None:
         """Add this phase's results. `version` changes whenever a steady scalar does."""

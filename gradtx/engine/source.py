@@ -31,7 +31,7 @@ class Source:
         return name
 
     def _with_tensor_operands(self, call: Call) -> tuple[str, Sequence[Any]]:
-        # torch wraps a Python number in a new tensor at every call, which doubles a small call's cost.
+        # torch wraps a Python number in a new tensor each time, which doubles a small call's cost.
         name, args, dtype = call.name, call.args, call.results[0].dtype
         if name not in _ARITHMETIC or len(args) != 2 or call.kwargs:
             return name, args

@@ -53,6 +53,10 @@ class Call:
         return [leaf for leaf in leaves if isinstance(leaf, Value)]
 
 
+def _mapped(fn: Callable[[Any], Any], *trees: Any) -> Any:
+    return optree.tree_map(fn, trees)  # type: ignore[arg-type]
+
+
 def _is_elementwise(op: Any, args: Any, result: Any) -> bool:
     if torch.Tag.pointwise in op.tags or op.overloadpacket.__name__ in _ALSO_ELEMENTWISE:
         return True
@@ -141,7 +145,7 @@ class Tape:
                 f"{self._author} calls {name}, which is not elementwise. For a sum or norm, return "
                 "Sum or Norm from measure(); otherwise set elementwise = False on the rule"
             )
-        args, kwargs = optree.tree_map(self._value, (args, kwargs))  # type: ignore[arg-type,misc]
+        args, kwargs = _mapped(self._value, args, kwargs)
         results = [self._define(r) for r in (result if several else [result])]
         self.calls.append(Call(op, args, kwargs, results, several))
         return result
@@ -164,9 +168,8 @@ class Tape:
         """Run the operations as recorded."""
         known = {**self.constants, **{value: inputs[key] for key, value in self.inputs.items()}}
         for call in self.calls:
-            args, kwargs = optree.tree_map(  # type: ignore[misc,var-annotated]
-                lambda leaf: known[leaf] if isinstance(leaf, Value) else leaf,
-                (call.args, call.kwargs),  # type: ignore[arg-type]
+            args, kwargs = _mapped(
+                lambda v: known[v] if isinstance(v, Value) else v, call.args, call.kwargs
             )
             result = call.op(*args, **kwargs)
             known.update(zip(call.results, result if call.several else [result], strict=True))

@@ -1,0 +1,1 @@
+"""Measurements of speed and memory, each interleaved with its peers in one run."""
