@@ -27,7 +27,7 @@ from tests.ways import (
 NOT_TRANSFORMS = {
     *("Hyper", "Norm", "Optimizer", "PassiveLR", "Rule", "Sum", "Transform", "apply_updates"),
     *("by_param_group", "detach", "hyper", "inplace_step", "label", "params_of", "safe_sqrt"),
-    "weight_decay_mask",
+    *("insert_after_clipping", "recipes", "weight_decay_mask", "wrap"),
 }
 
 

@@ -47,7 +47,7 @@ def test_the_docs_run_and_their_links_resolve(page, tmp_path, monkeypatch):
     text, scope = page.read_text(), {"__name__": "docs"}
     for block in BLOCK.findall(text):
         exec(block, scope)
-    for target in re.findall(r"\]\((?!http|#)([^)#]+)", text):
+    for target in re.findall(r"\]\((?!http|#)([^)#]+)", BLOCK.sub("", text)):
         assert (page.parent / target).exists(), target
 
 

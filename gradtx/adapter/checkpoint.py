@@ -115,9 +115,12 @@ class Match:
     def route(self) -> Route:
         return self.ledger.route(self.groups, {self.params[i] for i in self.entries()})
 
-    def group_values(self, route: Route) -> list[Group]:
-        """The optimizer's groups, with the checkpoint's values in them."""
-        theirs, stages_of = self.saved["param_groups"], users(route)
+    def group_values(self, route: Route | None) -> list[Group]:
+        """The optimizer's groups, with the checkpoint's values in them.
+
+        `route` is the chain that reads those values, or None if another optimizer does.
+        """
+        theirs, stages_of = self.saved["param_groups"], users(route) if route else {}
         using = {key: {i for s in ss for i in s.chosen} for key, ss in stages_of.items()}
         merged = []
         for n, (group, span) in enumerate(zip(self.groups, spans(self.groups), strict=True)):
@@ -125,13 +128,14 @@ class Match:
             sources = set(homes.values()) if span else {n} & set(range(len(theirs)))
             values = {key: value for key, value in group.items() if key != "gradtx"}
             keys = {key: None for source in sources for key in theirs[source]}
-            for key in [k for k in keys if k not in ("params", "param_names", "name", "gradtx")]:
+            own = ("params", "param_names", "name", *(["gradtx"] if route else []))
+            for key in [key for key in keys if key not in own]:
                 relevant = {home for i, home in homes.items() if i in using.get(key, ())}
                 found = [theirs[source].get(key) for source in relevant or sources]
                 found = [tuple(v) if key in using and isinstance(v, list) else v for v in found]
                 if all(same(found[0], value) for value in found):
                     values[key] = copy.deepcopy(found[0])
-                elif relevant:
+                elif relevant or not route:
                     self.report.mismatched.append(
                         f"group {group.get('name', n)!r} has parameters that were saved with "
                         f"different values of {key}: {found}"

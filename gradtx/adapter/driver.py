@@ -11,7 +11,7 @@ import torch
 from gradtx.adapter import settings
 from gradtx.adapter.checkpoint import header_of
 from gradtx.adapter.dials import Dials
-from gradtx.adapter.ledger import Ledger
+from gradtx.adapter.ledger import Ledger, Store
 from gradtx.adapter.parameters import Group, params_in
 from gradtx.core.arguments import taken
 from gradtx.core.form import bare
@@ -84,6 +84,16 @@ class Driver:
         self.engine, self.inputs = None, taken(route)
         self.share(opt.param_groups, shared)
         self.dials.write(opt.param_groups, self.ledger.shared_state(route, shared))
+
+    def install(self, opt: Any, groups: list[Group], store: Store, shared: dict[str, Any]) -> None:
+        """Replace the groups' values and the whole state, keeping the containers."""
+        for group, values in zip(opt.param_groups, groups, strict=True):
+            group.update(values)
+        opt.state.clear()
+        opt.state.update(store)
+        self.ledger.early.clear()
+        self.share(opt.param_groups, shared)
+        self.refresh(opt)
 
     def complete_state(self, opt: Any) -> tuple[Route, Dials, dict[str, Any], State]:
         """The functional state, with first values where there is none yet. Nothing is stored."""

@@ -11,7 +11,8 @@ from torch import Tensor
 from gradtx.adapter import settings
 from gradtx.adapter.checkpoint import LoadReport, Match, header_of
 from gradtx.adapter.driver import Driver
-from gradtx.adapter.parameters import paths_in
+from gradtx.adapter.parameters import params_in, paths_in, reset_gradients
+from gradtx.core.torch_private import run_hooks
 from gradtx.core.transform import Transform, clean_transform
 
 if TYPE_CHECKING:
@@ -99,6 +100,15 @@ class Optimizer(torch.optim.Optimizer):
             self._driver.step(self, inputs)
         return loss
 
+    def zero_grad(self, set_to_none: bool = True, *, only: Any = None) -> None:
+        """Reset the gradients: all of them, or with `only=` those of that branch of a partition."""
+        if only is None:
+            super().zero_grad(set_to_none)
+        else:
+            engine = self._driver.engine
+            route = engine.route if engine else self._driver.survey(self)[0]
+            reset_gradients(route, params_in(self.param_groups), only, set_to_none)
+
     @torch.no_grad()
     def observe(self, **events: Any) -> None:
         """Tell the chain news between steps, such as `anchor=model` or `metric=value`."""
@@ -142,35 +152,16 @@ class Optimizer(torch.optim.Optimizer):
         One from another chain or model is refused, and changes nothing. With `strict=False`,
         what matches is loaded and the rest is reported.
         """
-        loaded: list[Any] = []
-
-        def plan(_: Any, saved: dict[str, Any]) -> dict[str, Any]:
-            match = Match(saved, self.param_groups, self._driver.ledger)
-            route = match.route()
-            header = header_of(saved["param_groups"])
-            if header is None:
-                raise ValueError("the checkpoint is not from a gradtx.Optimizer")
-            groups = match.group_values(route)
-            loaded.extend([match.report, *match.state(route, header, match.entries())])
-            if strict:
-                match.report.refuse()
-            # torch would cast the state to each parameter's dtype, so it gets only the groups.
-            ids = settings.spans(groups)
-            groups = [
-                {**group, "params": list(span)} for group, span in zip(groups, ids, strict=True)
-            ]
-            return {"state": {}, "param_groups": groups}
-
-        def install(_: Any) -> None:
-            self.state.update(loaded[1])
-            self._driver.ledger.early.clear()
-            self._driver.share(self.param_groups, loaded[2])
-            self._driver.refresh(self)
-
-        # As the last hook before and the first after, so that the user's keep their meaning.
-        with (
-            self.register_load_state_dict_pre_hook(plan),
-            self.register_load_state_dict_post_hook(install, prepend=True),
-        ):
-            super().load_state_dict(state_dict)
-        return loaded[0]  # type: ignore[no-any-return]
+        saved = run_hooks(self, "load_state_dict_pre", dict(state_dict))
+        driver = self._driver
+        match = Match(saved, self.param_groups, driver.ledger)
+        route, header = match.route(), header_of(saved["param_groups"])
+        if header is None:
+            raise ValueError("the checkpoint is not from a gradtx.Optimizer")
+        groups = match.group_values(route)
+        store, shared = match.state(route, header, match.entries())
+        if strict:
+            match.report.refuse()
+        driver.install(self, groups, store, shared)
+        run_hooks(self, "load_state_dict_post")
+        return match.report

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from gradtx.core.names import named_tensors, unwrapped
+from gradtx.core.route import Route
 from gradtx.core.tree import Leaves
 from gradtx.core.weights import read
 
@@ -179,3 +180,10 @@ class Roster:
                     return []
                 waiting.setdefault(param.shape, []).append(next(paths))
         return [waiting[t.shape].pop(0) for t in tensors if waiting.get(t.shape)]
+
+
+def reset_gradients(route: Route, params: Sequence[Tensor], only: Any, set_to_none: bool) -> None:
+    """`zero_grad` for the parameters of some branches."""
+    for i in route.included(only) or ():
+        grad = params[i].grad
+        params[i].grad = None if set_to_none or grad is None else grad.detach().zero_()

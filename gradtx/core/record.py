@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from typing_extensions import dataclass_transform
+from typing_extensions import Self, dataclass_transform
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -45,6 +45,9 @@ class Record:
 
     def validate(self) -> None:
         """Raise if the fields do not go together. Called on construction."""
+
+    def _replace(self, **changes: Any) -> Self:
+        return type(self)(**{**{name: getattr(self, name) for name in self._fields}, **changes})
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(

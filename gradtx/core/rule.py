@@ -62,6 +62,8 @@ class Rule(Transform):
     # "finish" after it, and "signed" may flip it too.
     _role: ClassVar[str | None] = None
     _input_specs: ClassVar[Mapping[str, Spec]] = {}
+    # The stage limits the gradient, so terms that join the gradient go after it.
+    _clips: ClassVar[bool] = False
     # A missing gradient counts as zeros, and `x.present` says which were there.
     _fills: ClassVar[bool] = False
     # The stage takes whole trees, through `_init_tree` and `_update_tree`.

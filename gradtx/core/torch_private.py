@@ -49,6 +49,14 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def run_hooks(optimizer: Any, kind: str, *state_dict: Any) -> Any:
+    """Run an optimizer's hooks of one kind. Those that get a state dict may replace it."""
+    for hook in getattr(optimizer, f"_optimizer_{kind}_hooks").values():
+        result = hook(optimizer, *state_dict)
+        state_dict = (result,) if state_dict and result is not None else state_dict
+    return state_dict[0] if state_dict else None
+
+
 def mutates(op: Any) -> bool:
     """Whether an ATen operator writes to an argument."""
     return bool(op._schema.is_mutable)

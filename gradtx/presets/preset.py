@@ -16,6 +16,9 @@ from gradtx.transforms.scaling import scale
 P = ParamSpec("P")
 Stages = Sequence[Transform | None]
 
+#: Every preset, by name.
+PRESETS: dict[str, Callable[..., chain]] = {}
+
 
 def preset(stages: Callable[P, Stages]) -> Callable[P, chain]:
     """Chain the stages that a function lists, less any `None`. The chain prints as the call."""
@@ -27,6 +30,7 @@ def preset(stages: Callable[P, Stages]) -> Callable[P, chain]:
         object.__setattr__(tx, "_call", (stages.__name__, *given))
         return tx
 
+    PRESETS[stages.__name__] = build
     return build
 
 

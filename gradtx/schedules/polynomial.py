@@ -31,3 +31,23 @@ class linear_schedule(Schedule):
     def at(self, step: Tensor, x: Any) -> Tensor:
         done = progress(step, self.transition_begin, self.transition_steps)
         return x.init_value * (1 - done) + x.end_value * done  # type: ignore[no-any-return]
+
+
+class noam_schedule(Schedule):
+    """The Transformer's rate: a linear warm-up, then the inverse square root of the step.
+
+        scale / sqrt(model_dim) * min(t^-0.5, t * warmup_steps^-1.5),  t = 1, 2, ...
+
+    Vaswani et al., "Attention Is All You Need", 2017.
+
+    >>> float(gtx.noam_schedule(model_dim=16, warmup_steps=4)(3))
+    0.125
+    """
+
+    model_dim: int = whole()
+    warmup_steps: int = whole()
+    scale: Hyper = hyper(1.0)
+
+    def at(self, step: Tensor, x: Any) -> Tensor:
+        t = step + 1
+        return x.scale * self.model_dim**-0.5 * t.rsqrt().minimum(t * self.warmup_steps**-1.5)

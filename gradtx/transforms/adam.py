@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradtx.core.hyper import Hyper, flag, hyper
@@ -48,3 +49,46 @@ class scale_by_adam(Rule):
         if self.amsgrad:
             v = slots["v_max"] = x.v_max.maximum(v)
         return m / (safe_sqrt(v) + x.floor) * x.gain, slots
+
+
+class scale_by_radam(Rule):
+    """Rectified Adam, as in `torch.optim.RAdam`: momentum alone until `v` can be trusted.
+
+        rho = rho_max - 2 t b2^t / (1 - b2^t),  rho_max = 2 / (1 - b2) - 1
+        r = sqrt((rho - 4) (rho - 2) rho_max / ((rho_max - 4) (rho_max - 2) rho))
+        u = m^ r sqrt(1 - b2^t) / (sqrt(v) + eps) if rho > threshold, else m^
+
+    `eps_after_correction` adds `eps` to the corrected root instead, as Optax does.
+    Liu et al., "On the Variance of the Adaptive Learning Rate and Beyond", 2020.
+
+    >>> tx = gtx.chain(gtx.scale_by_radam(), gtx.scale_by_lr(1e-3))
+    """
+
+    betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
+    eps: Hyper = hyper(1e-8, group=True)
+    _: KW_ONLY
+    threshold: Hyper = hyper(5.0, "[4, inf)")
+    eps_after_correction: bool = flag()
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"m": 0.0, "v": 0.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        (b1, b2), t = x.betas, x.count
+        most = 2 / (1 - b2) - 1
+        rho = most - 2 * t * b2**t / (1 - b2**t)
+        trusted, root = rho > x.threshold, (1 - b2**t).sqrt()
+        rho, most = torch.where(trusted, rho, 5.0), torch.where(trusted, most, 5.0)
+        r = ((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho)).sqrt()
+        floor = x.eps * root if self.eps_after_correction else x.eps
+        return {
+            **{"w1": 1 - b1, "w2": 1 - b2, "adaptive": trusted.to(t.dtype)},
+            "gain": torch.where(trusted, r * root, 1.0) / (1 - b1**t),
+            "floor": torch.where(trusted, floor, 1.0),
+        }
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        m, v = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2)
+        return m / (x.floor + safe_sqrt(v) * x.adaptive) * x.gain, {"m": m, "v": v}

@@ -39,6 +39,7 @@ class _ClipByNorm(Rule):
 
     reports = ("grad_norm",)
     sparse = True
+    _clips = True
 
     def measure(self, g: Tensor, x: Any) -> dict[str, Norm]:
         return {"grad_norm": Norm(g, self.norm_type)}

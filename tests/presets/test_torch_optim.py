@@ -34,6 +34,16 @@ OPTIONS = {
     ],
     ("adam", "Adam"): [*ADAM, {"weight_decay": 0.1, "decoupled_weight_decay": True}],
     ("adamw", "AdamW"): ADAM,
+    ("radam", "RAdam"): [*ADAM[:3], ADAM[4], {"weight_decay": 0.1, "decoupled_weight_decay": True}],
+    ("rmsprop", "RMSprop"): [
+        {},
+        {"alpha": 0.9, "eps": 1e-3, "momentum": 0.9},
+        {"centered": True, "weight_decay": 0.1, "maximize": True},
+    ],
+    ("adadelta", "Adadelta"): [
+        {},
+        {"rho": 0.5, "eps": 1e-3, "weight_decay": 0.1, "maximize": True},
+    ],
 }
 CASES = [
     pytest.param(getattr(gtx, ours), getattr(torch.optim, theirs), options, id=f"{ours}{options}")

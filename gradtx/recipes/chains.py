@@ -1,0 +1,103 @@
+"""Two optimizers on one model, clipping by group, and a proximal term."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.combine.insert import insert_after_clipping
+from gradtx.combine.routing import chain, masked, partition
+from gradtx.core.hyper import Hyper
+from gradtx.core.record import Record
+from gradtx.core.select import Labels, Selector, by_param_group, label
+from gradtx.core.transform import Transform
+from gradtx.presets.torch_optim import adam, adamw
+from gradtx.transforms.clipping import clip_by_group_norm
+from gradtx.transforms.penalties import add_proximal_term
+
+
+def dual_optimizer(primary: Transform, secondary: Transform, select: Selector) -> Transform:
+    """`secondary` for the leaves that `select` picks, and `primary` for all the others.
+
+    Step one alone with `only="primary"` or `only="secondary"`; a plain step does both.
+
+    >>> tx = gtx.recipes.dual_optimizer(gtx.radam(1e-3), gtx.sgd(1e-5, 0.9), "vae.beta")
+    """
+    labels = label({"secondary": select}, default="primary")
+    return partition({"primary": primary, "secondary": secondary}, labels)
+
+
+class marked(Record):
+    """Labels a parameter by the first of `parts` for which `p.<part>_specific` is true, or None.
+
+    >>> p = torch.nn.Parameter(torch.ones(1))
+    >>> p.neck_specific = True
+    >>> gtx.recipes.marked()("any.path", p)
+    'neck'
+    """
+
+    parts: tuple[str, ...] = ("backbone", "neck", "decoder", "task")
+
+    def __call__(self, path: str, leaf: Tensor) -> str | None:
+        for part in [self.parts] if isinstance(self.parts, str) else self.parts:
+            if getattr(leaf, f"{part}_specific", False):
+                return part
+        return None
+
+
+class _has_label(Record):
+    labels: Callable[[str, Tensor], str | None]
+
+    def __call__(self, path: str, leaf: Tensor) -> bool:
+        return self.labels(path, leaf) is not None
+
+
+def _clip(max_norm: Any, labels: Labels, norm_type: float) -> Transform:
+    clip = clip_by_group_norm(max_norm, labels, norm_type=norm_type)
+    return masked(clip, _has_label(clip.labels)) if callable(clip.labels) else clip
+
+
+def clipped_adam(
+    lr: Hyper,
+    max_norm: Any,
+    labels: Labels = by_param_group,
+    *,
+    norm_type: float = 2.0,
+    **options: Any,
+) -> Transform:
+    """`adam(lr, **options)`, after clipping each label's gradients to `max_norm`.
+
+    `max_norm` may be `None` or `{label: value or None}`. A leaf for which a label function returns
+    `None` is not clipped.
+
+    >>> tx = gtx.recipes.clipped_adam(1e-3, 0.1, gtx.recipes.marked(), amsgrad=True)
+    """
+    return chain(_clip(max_norm, labels, norm_type), adam(lr, **options))
+
+
+def clipped_adamw(
+    lr: Hyper,
+    max_norm: Any,
+    labels: Labels = by_param_group,
+    *,
+    norm_type: float = 2.0,
+    **options: Any,
+) -> Transform:
+    """As `clipped_adam`, with `adamw`.
+
+    >>> tx = gtx.recipes.clipped_adamw(1e-3, 0.1, weight_decay=0.05)
+    """
+    return chain(_clip(max_norm, labels, norm_type), adamw(lr, **options))
+
+
+def proximal(base: Transform, mu: Hyper) -> Transform:
+    """`base`, with `mu * (param - anchor)` joining the gradient after clipping, before momentum.
+
+    Set the anchor with `observe(anchor=...)`. For a torch optimizer, use
+    `wrap(optimizer, add_proximal_term(mu))`.
+
+    >>> tx = gtx.recipes.proximal(gtx.chain(gtx.clip_by_global_norm(1.0), gtx.sgd(0.1, 0.9)), 0.01)
+    """
+    return insert_after_clipping(base, add_proximal_term(mu))

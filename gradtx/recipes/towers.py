@@ -1,0 +1,107 @@
+"""A learning rate for each tower of a video-language model, from timm-style flags."""
+
+from __future__ import annotations
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradtx.adapter.optimizer import Optimizer
+from gradtx.combine.routing import partition
+from gradtx.core.record import Record
+from gradtx.core.select import label, weight_decay_mask
+from gradtx.core.transform import Transform
+from gradtx.presets.preset import PRESETS
+from gradtx.recipes.flags import lookup, number, numbers, truth, word
+
+
+# Functions rather than globs, which must match: a tower may be absent or frozen.
+class _containing(Record):
+    text: str
+
+    def __call__(self, path: str, leaf: Tensor) -> bool:
+        return self.text in path
+
+
+class _named(Record):
+    names: tuple[str, ...]
+
+    def __call__(self, path: str, leaf: Tensor) -> bool:
+        return path in self.names
+
+
+def _undecayed(model: nn.Module) -> _named:
+    """`model.no_weight_decay()`, under every name that those parameters go by."""
+    inner = model
+    while not hasattr(inner, "no_weight_decay") and hasattr(inner, "module"):
+        inner = inner.module  # type: ignore[assignment]
+    inner = getattr(inner, "_orig_mod", inner)
+    listed = set(getattr(inner, "no_weight_decay", set)() or ())
+    named = [pair for m in (inner, model) for pair in m.named_parameters(remove_duplicate=False)]
+    skipped = {id(param) for name, param in named if name in listed}
+    return _named(tuple(sorted({name for name, param in named if id(param) in skipped})))
+
+
+def _preset(args: Any, mask: Any) -> Callable[[float], Transform]:
+    """The optimizer that the flags ask for, as a function of its rate."""
+    given = lookup(args, "opt", required=True)
+    name = {"nesterov": "sgd", "momentum": "sgd"}.get(word(given), word(given))
+    if name not in PRESETS:
+        raise ValueError(
+            f"the flag 'opt' is {given!r}, which is no optimizer; it must be nesterov, momentum or "
+            f"one of {', '.join(sorted(PRESETS))}"
+        )
+    takes = inspect.signature(PRESETS[name]).parameters
+    decay = number(lookup(args, "weight_decay", required=True), "weight_decay")
+    options: dict[str, Any] = {"weight_decay": decay, "mask": mask}
+    if "momentum" in takes:
+        options["momentum"] = number(lookup(args, "momentum", required=True), "momentum")
+    for option, read in (("eps", number), ("betas", numbers)):
+        value = lookup(args, f"opt_{option}")
+        if option in takes and value is not None:
+            options[option] = read(value, f"opt_{option}")
+    if name == "sgd":
+        options["nesterov"] = word(given) != "momentum" and options["momentum"] > 0
+    if name == "rmsprop":
+        options["alpha"] = 0.9
+    return lambda lr: PRESETS[name](lr, **options)
+
+
+def tower_chain(args: Any, model: nn.Module, filter_bias_and_bn: bool = True) -> Transform:
+    """The chain of `create_optimizer`, for use with `functional_call`.
+
+    >>> args = {"opt": "adam", "lr": 1e-3, "weight_decay": 0}
+    >>> tx = gtx.recipes.tower_chain(args, torch.nn.Linear(2, 2))
+    """
+    at_rate = _preset(args, weight_decay_mask(_undecayed(model)) if filter_bias_and_bn else None)
+    lr = number(lookup(args, "lr", required=True), "lr")
+    text_lr = number(lookup(args, "text_lr") or 0, "text_lr", least=-math.inf)
+    rates, parts = ({"visual": lr}, {"visual": "visual"}) if text_lr > 0 else ({}, {})
+    if truth(lookup(args, "consider_fusion_module"), "consider_fusion_module"):
+        rates["fusion"] = number(lookup(args, "fusion_lr", required=True), "fusion_lr")
+        parts["fusion"] = "fusion_model"
+    rest = "text" if text_lr > 0 else "base"
+    rates[rest] = text_lr if text_lr > 0 else lr
+    if not parts:
+        return at_rate(lr)
+    labels = label({tower: _containing(part) for tower, part in parts.items()}, default=rest)
+    return partition({tower: at_rate(rate) for tower, rate in rates.items()}, labels)
+
+
+def create_optimizer(
+    args: Any, model: nn.Module, filter_bias_and_bn: bool = True, *, fused: bool = False
+) -> Optimizer:
+    """An optimizer with a rate for each tower, from a namespace, dataclass, mapping or config node.
+
+    The flags are `opt`, `lr`, `weight_decay` and, where the optimizer has it, `momentum`; and
+    optionally `opt_eps`, `opt_betas`, `text_lr`, `fusion_lr` and `consider_fusion_module`.
+
+    >>> model = torch.nn.ModuleDict({k: torch.nn.Linear(2, 2) for k in ("visual", "bert")})
+    >>> args = {"opt": "AdamW", "lr": "1e-4", "text_lr": 1e-5, "weight_decay": 0.02}
+    >>> [(g["name"], g["lr"]) for g in gtx.recipes.create_optimizer(args, model).param_groups]
+    [('visual', 0.0001), ('text', 1e-05)]
+    """
+    return Optimizer(model, tower_chain(args, model, filter_bias_and_bn), fused=fused)
