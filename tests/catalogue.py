@@ -17,6 +17,8 @@ class Row:
     inputs: dict = field(default_factory=dict)
     #: Compiled in every run of the tests, not only with `-m exhaustive`.
     compiled: bool = False
+    #: What to observe between steps, given a tree like the parameters.
+    events: Any = lambda tree: {}
 
     @property
     def tx(self):
@@ -54,7 +56,9 @@ ROWS = {
     "add_decayed_weights": Row(
         lambda h: gtx.chain(gtx.sgd(0.1), gtx.add_decayed_weights(h, "*.w", after_lr=True))
     ),
-    "add_proximal_term": Row(lambda h: then_sgd(gtx.add_proximal_term(h))),
+    "add_proximal_term": Row(
+        lambda h: then_sgd(gtx.add_proximal_term(h)), events=lambda tree: {"anchor": tree}
+    ),
     "chain": Row(
         lambda h: gtx.chain(gtx.chain(), gtx.trace(h), gtx.chain(gtx.trace(0.5), gtx.sgd(h)))
     ),
@@ -85,7 +89,10 @@ ROWS = {
     "scale_by_rms": Row(lambda h: then_sgd(gtx.scale_by_rms(eps=h, eps_in_sqrt=True))),
     "scale_by_adadelta": Row(lambda h: then_sgd(gtx.scale_by_adadelta(eps=h))),
     "noam_schedule": Row(lambda h: gtx.sgd(gtx.noam_schedule(4, 2, h))),
-    "reduce_on_plateau": Row(lambda h: gtx.sgd(gtx.reduce_on_plateau(h, factor=h, patience=0))),
+    "reduce_on_plateau": Row(
+        lambda h: gtx.sgd(gtx.reduce_on_plateau(h, factor=h, patience=0)),
+        events=lambda tree: {"metric": 1.0},
+    ),
     "linear_schedule": Row(lambda h: gtx.sgd(gtx.linear_schedule(h, 0.01, 3))),
     "cosine_decay_schedule": Row(lambda h: gtx.sgd(0.1, gtx.cosine_decay_schedule(h, 2))),
     "warmup_cosine_decay_schedule": Row(

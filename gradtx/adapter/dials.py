@@ -98,7 +98,7 @@ class Dials:
         stage, leaf = self.owned[n]  # type: ignore[misc]
         group = stage.labels[stage.label_of.get(leaf, 0)]
         rate = resolve(
-            stage, "lr", stage.hypers()["lr"], group, state[stage.name], self.route.leaves.device
+            stage, "lr", stage.hypers["lr"], group, state[stage.name], self.route.leaves.device
         )
         # Reading a number from an accelerator would make the step wait for it.
         return rate.item() if rate.is_cpu else rate.detach().clone()

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from gradtx.adapter.parameters import Group, Roster
 from gradtx.core import state as states
-from gradtx.core.form import is_blank
+from gradtx.core.form import copy_of, is_blank
+from gradtx.core.names import unwrapped
 from gradtx.core.route import Route, Scope, Stage
 from gradtx.core.rule import Rule
 from gradtx.core.state import State
@@ -81,7 +82,7 @@ class Ledger:
         first = {
             flat_key(stage.name, key): tensor
             for stage in route.running(())
-            for key, tensor in states.initial_shared(stage, route.leaves.device).items()
+            for key, tensor in states.initial_shared(stage, route.leaves).items()
         }
         return {**first, **shared, "version": VERSION, "chain": fingerprint(route)}
 
@@ -133,6 +134,42 @@ class Ledger:
                     store.setdefault(param_of[path], {})[key] = tensor
         self.early.clear()
 
+    def from_functional(
+        self, groups: Sequence[Group], state: State
+    ) -> tuple[Store, dict[str, Any]]:
+        """A copy of a functional state in torch's layout. Raises unless it fits."""
+        paths = {
+            p for held in state.values() for e in held.values() if isinstance(e, dict) for p in e
+        }
+        everything = self.roster.leaves(groups, ())
+        known = dict(zip(everything.paths, everything.tensors, strict=True))
+        # Functional training may have had other names for the parameters, or none.
+        bare = dict(zip(paths, unwrapped(list(paths)), strict=True))
+        names = {path: path if path in known else bare[path] for path in paths}
+        names |= {other: path for path, others in self.roster.aliases.items() for other in others}
+        copied = {
+            stage: {
+                name: {names[p]: copy_of(t) for p, t in e.items()}
+                if isinstance(e, dict)
+                else copy_of(e)
+                for name, e in held.items()
+            }
+            for stage, held in state.items()
+        }
+        trained = {known[name] for name in names.values() if name in known and name in paths}
+        route = self.route(groups, trained)
+        copied |= states.initial(route, route.stages[:1])
+        counts: list[Any] = [
+            held["count"] for held in copied.values() if isinstance(held.get("count"), dict)
+        ]
+        states.check(route, copied)
+        for path in counts[-1] if counts else ():
+            counts[-1][path] = max(count[path] for count in counts if path in count).clone()
+        store: Store = {}
+        shared: dict[str, Any] = {}
+        self.publish(route, copied, store, shared)
+        return store, shared
+
     def shared_state(self, route: Route, shared: dict[str, Any]) -> State:
         """The part of the functional state that belongs to no leaf."""
         state = {}
@@ -161,7 +198,7 @@ class Ledger:
             **self.gather(route, listening, store, shared),
         }
         param_of = dict(zip(route.leaves.paths, route.leaves.tensors, strict=True))
-        for stage, held in states.observe(route, before, events).items():
+        for stage, held in states.observe(route, before, events, shrink=True).items():
             for name, entry in held.items():
                 key, old = flat_key(stage, name), before[stage][name]
                 if isinstance(entry, Tensor):

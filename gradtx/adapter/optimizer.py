@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import optree
 import torch
 from torch import Tensor
 
 from gradtx.adapter import settings
 from gradtx.adapter.checkpoint import LoadReport, Match, header_of
 from gradtx.adapter.driver import Driver
+from gradtx.adapter.ledger import COUNTER
 from gradtx.adapter.parameters import params_in, paths_in, reset_gradients
+from gradtx.core.form import copy_of
+from gradtx.core.state import State
 from gradtx.core.torch_private import run_hooks
 from gradtx.core.transform import Transform, clean_transform
+from gradtx.core.tree import NAMESPACE
 
 if TYPE_CHECKING:
     from gradtx.core.describe import Table
@@ -134,6 +139,26 @@ class Optimizer(torch.optim.Optimizer):
             own = {i: values[n] for i, n in enumerate(dials.group_of) if values[n] is not None}
             replaced.update({(stage.name, key): own for stage in stages})
         return describe(route, max_names, route.running(())[1:], replaced)
+
+    @torch.no_grad()
+    def functional_state(self) -> State:
+        """A copy of the state as `tx.update` takes it, for `params_of(model)`.
+
+        Numbers that groups or torch's schedulers have changed are not in it: they belong to the
+        chain that it is used with.
+        """
+        state = self._driver.complete_state(self)[-1]
+        copied: Any = {k: v for k, v in state.items() if k != COUNTER}
+        return optree.tree_map(copy_of, copied, namespace=NAMESPACE)  # type: ignore[arg-type,return-value]
+
+    @torch.no_grad()
+    def load_functional_state(self, state: State) -> None:
+        """Go on from a copy of a state that `tx.init` or `tx.update` returned."""
+        self._driver.install(
+            self,
+            [{}] * len(self.param_groups),
+            *self._driver.ledger.from_functional(self.param_groups, state),
+        )
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, in torch's layout. As in torch, its tensors are the live ones."""

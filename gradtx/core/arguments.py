@@ -14,11 +14,16 @@ from gradtx.core.route import Route, Stage
 from gradtx.core.tree import is_trainable, listing
 
 
+def form_of(tensor: Tensor) -> tuple[Any, ...]:
+    """All that the checks below look at."""
+    return tensor.shape, tensor.dtype, tensor.layout, tensor.device, is_sharded(tensor)
+
+
 def check_gradients(route: Route, stages: list[Stage], grads: Sequence[Tensor | None]) -> None:
     """Raise unless each gradient fits its parameter."""
     leaves = route.leaves
     for i, (path, param, grad) in enumerate(zip(leaves.paths, leaves.tensors, grads, strict=True)):
-        if grad is None:
+        if grad is None or (form_of(grad) == form_of(param) and grad.is_floating_point()):
             continue
         if not is_trainable(param):
             raise TypeError(

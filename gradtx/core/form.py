@@ -25,9 +25,16 @@ def working_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype in (torch.float64, torch.complex128) else torch.float32
 
 
+def cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor.to(dtype)`, which takes a microsecond even when it has nothing to do."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
 def working(tensor: Tensor) -> Tensor:
     """A tensor as rules see it."""
-    return bare(tensor).to(working_dtype(tensor.dtype))
+    if type(tensor) is Tensor and tensor.dtype is torch.float32:
+        return tensor
+    return cast(bare(tensor), working_dtype(tensor.dtype))
 
 
 def sharded_like(local: Tensor, param: Any) -> Tensor:

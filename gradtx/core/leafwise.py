@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradtx.core import scalars as sc
 from gradtx.core.arguments import missing_input
-from gradtx.core.form import bare, dressed, sharded_like, working, working_dtype
+from gradtx.core.form import bare, cast, dressed, sharded_like, working, working_dtype
 from gradtx.core.maths import Sum
 from gradtx.core.route import Route, Stage
 from gradtx.core.view import View, checked_step
@@ -59,25 +59,23 @@ class Leafwise:
 
     def _scalar(self, key: sc.Key, i: int) -> Any:
         param = self.leaves.tensors[i]
-        cached = (key, working_dtype(param.dtype), param.device)
+        cached = (key, param.dtype, param.device)
         if cached not in self._operands:
-            value = as_operand(key[1], self.scalars[key], cached[1], param.device)
+            value = as_operand(key[1], self.scalars[key], working_dtype(param.dtype), param.device)
             self._operands[cached] = value.unbind() if value.ndim else [value] * len(self.leaves)
         return self._operands[cached][i]
 
+    def _lookup(self, i: int, name: str) -> Any:
+        if name in self.slots and self.leaves.paths[i] in self.held[name]:
+            return bare(self.held[name][self.leaves.paths[i]])
+        if (self.stage.name, name) in self.scalars:
+            return self._scalar((self.stage.name, name), i)
+        if name in self.tapped:
+            return self.tapped[name][i]
+        return working(self.leaves.tensors[i]) if name == "param" else None
+
     def _view(self, i: int) -> View:
-        path = self.leaves.paths[i]
-
-        def lookup(name: str) -> Any:
-            if name in self.slots and path in self.held[name]:
-                return bare(self.held[name][path])
-            if (self.stage.name, name) in self.scalars:
-                return self._scalar((self.stage.name, name), i)
-            if name in self.tapped:
-                return self.tapped[name][i]
-            return working(self.leaves.tensors[i]) if name == "param" else None
-
-        return View(self.stage, lookup)
+        return View(self.stage, lambda name: self._lookup(i, name))
 
     def _gate(self, key: sc.Key, i: int, value: Tensor, otherwise: Any) -> Tensor:
         # At the root, the leaves without a gradient are not here at all.
@@ -124,7 +122,7 @@ class Leafwise:
             out[i] = self._finished(i, update)
             for name, value in slots.items():
                 old = bare(self.held[name][path])
-                value = self._fitted(f"{name!r} for {path!r}", value, old)
+                value = self._fitted(name, path, value, old)
                 # The caller may go on to overwrite its gradient or parameter.
                 if value is g or value is param:
                     value = value.clone()
@@ -132,16 +130,17 @@ class Leafwise:
                 changed.setdefault(name, {})[path] = sharded_like(value, param)
         return out, changed
 
-    def _fitted(self, what: str, value: Any, like: Tensor) -> Tensor:
+    def _fitted(self, name: str, path: str | None, value: Any, like: Tensor) -> Tensor:
         if not isinstance(value, Tensor) or value.shape != like.shape:
             got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+            what = repr(name) if path is None else f"{name!r} for {path!r}"
             raise ValueError(
                 f"{self.stage.name} returned {got} as {what}; it needs shape {tuple(like.shape)}"
             )
-        return value.to(like.dtype)
+        return cast(value, like.dtype)
 
     def _finished(self, i: int, update: Any) -> Tensor:
-        update = self._fitted(f"the update of {self.leaves.paths[i]!r}", update, self.stream[i])  # type: ignore[arg-type]
+        update = self._fitted("update", self.leaves.paths[i], update, self.stream[i])  # type: ignore[arg-type]
         return self._gate(sc.outflow(self.stage), i, update, 0.0)
 
     def _apply_tree(self, inputs: dict[str, Any]) -> tuple[Stream, dict[str, Any]]:
@@ -171,13 +170,13 @@ class Leafwise:
         changed: dict[str, Any] = {}
         for name, entry in self.held.items():
             if not isinstance(entry, dict):
-                value = self._fitted(repr(name), after.get(name), entry)
+                value = self._fitted(name, None, after.get(name), entry)
                 changed[name] = value if live is None else torch.where(live, value, entry)
                 continue
             changed[name] = {}
             for path in [path for path in entry if path in busy]:
                 old = entry[path]
-                value = self._fitted(f"{name!r} for {path!r}", after.get(name, {}).get(path), old)
+                value = self._fitted(name, path, after.get(name, {}).get(path), old)
                 if any(value is tensor for tensor in (grads[path], params[path])):
                     value = value.clone()
                 changed[name][path] = self._gate(sc.activity(stage), busy[path], value, old)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-import torch
 from torch import Tensor
 
 from gradtx.core.torch_private import is_transformed
@@ -15,7 +14,7 @@ def safe_pow(x: Tensor, exponent: float | Tensor) -> Tensor:
     if not (x.requires_grad or is_transformed()):
         return _power(x, exponent)
     zero = x == 0
-    return torch.where(zero, 0.0, _power(torch.where(zero, 1.0, x), exponent))
+    return _power(x.masked_fill(zero, 1.0), exponent).masked_fill(zero, 0.0)
 
 
 def _power(x: Tensor, exponent: float | Tensor) -> Tensor:

@@ -20,6 +20,7 @@ class Record:
     """
 
     _fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
+    _cleaners: ClassVar[tuple[tuple[str, Any], ...]] = ()
 
     def __init_subclass__(cls) -> None:
         bases: list[Any] = [base for base in cls.__bases__ if issubclass(base, Record)]
@@ -33,14 +34,15 @@ class Record:
             for base in bases:
                 del base.__dataclass_fields__
         cls._fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
+        fields = cls._fields.items()
+        cls._cleaners = tuple((k, f.metadata["clean"]) for k, f in fields if "clean" in f.metadata)
         for name in ("__dataclass_fields__", "__setattr__", "__delattr__"):
             delattr(cls, name)
 
     def __post_init__(self) -> None:
-        for name, field in self._fields.items():
-            if "clean" in field.metadata:
-                where = f"{type(self).__name__}: {name}"
-                object.__setattr__(self, name, field.metadata["clean"](getattr(self, name), where))
+        for name, clean in self._cleaners:
+            where = f"{type(self).__name__}: {name}"
+            object.__setattr__(self, name, clean(getattr(self, name), where))
         self.validate()
 
     def validate(self) -> None:

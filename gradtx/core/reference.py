@@ -14,6 +14,7 @@ from gradtx.core.form import dense_gradient, dressed, working
 from gradtx.core.leafwise import Leafwise, Stream
 from gradtx.core.route import Route, Stage, key_of
 from gradtx.core.state import State, check
+from gradtx.core.torch_private import is_transformed
 
 
 def update(
@@ -74,7 +75,7 @@ def _load(
     route: Route, stage: Stage, held: dict[str, Any], inputs: dict[str, Any], scalars: sc.Scalars
 ) -> None:
     leaves, me = route.leaves, stage.name
-    for name, given in stage.hypers().items():
+    for name, given in stage.hypers.items():
         values = sc.hyper_by_label(route, stage, name, given, held)
         scalars[me, name] = sc.spread(route, stage, values)
     for name, value in scalar_inputs(stage, inputs, leaves.device).items():
@@ -95,10 +96,17 @@ def _store(
         if name in stage.tallies:
             parts = value.unbind()
             for i in stage.members:
-                held[name][route.leaves.paths[i]] = parts[i]
+                path = route.leaves.paths[i]
+                held[name][path] = _like(parts[i], held[name][path])
         elif stage.labelled:
             for group, part in zip(stage.labels, value.unbind(), strict=True):
-                held[key_of(name, group)] = part
+                held[key_of(name, group)] = _like(part, held[key_of(name, group)])
         else:
             # A reported hyperparameter may be the caller's own tensor.
-            held[name] = value.clone() if name in stage.rule.reports else value
+            held[name] = _like(value.clone() if name in stage.rule.reports else value, held[name])
+
+
+def _like(value: Tensor, old: Tensor) -> Tensor:
+    """`value`, batched and strided as `old` is, so that a compiled step need not compile again."""
+    # Inductor would drop a clone or an added zero, and return a view.
+    return torch.where(old == 0, value, value) if is_transformed() else value

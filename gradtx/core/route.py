@@ -50,31 +50,27 @@ class Stage:
         #: Earlier points of the chain whose updates the rule reads, as `{name: stage index}`.
         self.taps: dict[str, int] = {}
 
+        #: The hyperparameters as given, with a tuple's parts as `betas.0`, `betas.1`.
+        self.hypers: dict[str, Any] = {}
+        for key, spec in rule._specs.items():
+            value = getattr(rule, key)
+            parts = (
+                {key: value}
+                if spec.size is None
+                else {f"{key}.{i}": v for i, v in enumerate(value)}
+            )
+            self.hypers.update(parts)
         values = [getattr(rule, name) for name in rule._specs]
         self.clocked = rule.clocked or rule._role == "rate" or is_scheduled(tuple(values))
         #: A hyperparameter of 0 turns the stage off.
         self.idle = any(s.off and is_zero(getattr(rule, k)) for k, s in rule._specs.items())
+        self.labelled = getattr(rule, "labels", None) is not None
         self.tallies = {**({"count": 0} if rule.counts else {}), **rule.tallies()}
         self.shared: dict[str, Any] = {
             **({"step": 0} if self.clocked else {}),
             **{name: 0.0 for name in rule.reports},
             **rule.shared(),
         }
-
-    @property
-    def labelled(self) -> bool:
-        return getattr(self.rule, "labels", None) is not None
-
-    def hypers(self) -> dict[str, Any]:
-        """The hyperparameters as given, with a tuple's parts as `betas.0`, `betas.1`."""
-        flat = {}
-        for name, spec in self.rule._specs.items():
-            value = getattr(self.rule, name)
-            if spec.size is None:
-                flat[name] = value
-            else:
-                flat.update({f"{name}.{i}": part for i, part in enumerate(value)})
-        return flat
 
     def given(self, name: str, leaf: int) -> Any:
         """The field `name` as the chain gives it to one leaf."""
@@ -102,6 +98,8 @@ class Route:
         self.leaves = leaves
         self.stages: list[Stage] = []
         self.frozen: set[int] = set()
+        #: The forms of the last state that passed the check, and the stages that run on it.
+        self.checked: list[Any] = [None, None]
         #: The leaves of each labelled branch of a partition.
         self.branches: dict[str, list[int]] = {}
         #: The stage that gave each leaf its learning rate.
@@ -110,6 +108,12 @@ class Route:
         self._finishing: dict[int, Stage] = {}
         self._repeats: dict[str, int] = {}
         tx._route(self, Scope([i for i, t in enumerate(leaves.tensors) if is_trainable(t)]))
+
+    def holding(self, tensors: list[Tensor]) -> Route:
+        """The same route for other tensors of the same form."""
+        other = object.__new__(Route)
+        other.__dict__.update(self.__dict__, leaves=self.leaves.holding(tensors))
+        return other
 
     def unfrozen(self, members: list[int]) -> list[int]:
         return [i for i in members if i not in self.frozen] if self.frozen else members
@@ -155,7 +159,7 @@ class Route:
 
     def _label(self, stage: Stage) -> None:
         labels = getattr(stage.rule, "labels")  # noqa: B009
-        hypers = stage.hypers().items()
+        hypers = stage.hypers.items()
         valued = {f"{stage.name}'s {k}": v for k, v in hypers if isinstance(v, dict)}
         assigned = self.assign(labels, stage.chosen, valued)
         if valued:

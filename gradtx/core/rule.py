@@ -101,7 +101,7 @@ class Rule(Transform):
         return g, {}
 
     def hear(self, state: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
-        """The entries of this stage's state that `events` change."""
+        """The entries of this stage's state that `events` change. `None` empties a slot."""
         return {}
 
     def _takes(self) -> Mapping[str, Any]:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import ranks
+from gradtx.core.form import cast
 from gradtx.core.maths import Sum
 from gradtx.core.route import Route, Stage, key_of
 from gradtx.core.state import resolve, scalar_dtype
@@ -92,7 +93,11 @@ def gather(route: Route, stage: Stage, state: dict[str, Any], name: str) -> Tens
         parts = [state.get(name, {}).get(path, filler) for path in route.leaves.paths]
     else:
         parts = [state[key_of(name, group)] for group in stage.labels]
-    return torch.stack([one.to(device) for one in parts]) if parts else filler.new_zeros(0)
+    return (
+        torch.stack([one if one.device == device else one.to(device) for one in parts])
+        if parts
+        else filler.new_zeros(0)
+    )
 
 
 def prepare(route: Route, stage: Stage, scalars: Scalars) -> None:
@@ -164,7 +169,7 @@ def _both(a: Tensor | None, b: Tensor) -> Tensor:
 
 
 def _gated(flag: Tensor | None, value: Tensor, old: Tensor) -> Tensor:
-    value = value.to(old.dtype)
+    value = cast(value, old.dtype)
     if flag is not None:
         value = torch.where(flag, value, old)
     return value if value.shape == old.shape else value.expand(old.shape).clone()

@@ -143,6 +143,7 @@ def _agreed(names: list[str], answers: list[Any], what: str) -> Any:
 
 def _answers(chooser: Any, leaves: Leaves, members: list[int], what: str) -> list[Any]:
     tree = _spread(chooser, leaves) if isinstance(chooser, dict) else None
+    leaves.inspected = leaves.inspected or tree is None
     answers = []
     for i in members:
         names = leaves.names[i]

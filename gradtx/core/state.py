@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
+import optree
 import torch
 from torch import Tensor
 
-from gradtx.core.form import sharded_like, working, working_dtype
+from gradtx.core.form import bare, blank, sharded_like, working, working_dtype
 from gradtx.core.hyper import Adaptive, as_scalar, value_at
 from gradtx.core.route import Route, Stage, key_of
-from gradtx.core.tree import listing
+from gradtx.core.tree import NAMESPACE, Leaves, listing
 
 State: TypeAlias = "dict[str, dict[str, Any]]"
 #: A tensor's shape and dtype.
@@ -25,10 +26,15 @@ def scalar_dtype(first: Any) -> torch.dtype:
     return {bool: torch.bool, int: torch.int64}.get(type(first), torch.float64)
 
 
-def _start(first: Any, device: torch.device) -> Tensor:
+def _start(first: Any, leaves: Leaves) -> Tensor:
+    # Made from a leaf, so that under vmap each member has its own from the start. One that members
+    # shared would change strides after a step, and a compiled step would compile again.
+    like = bare(leaves.tensors[0]) if leaves.tensors else torch.empty(0, device=leaves.device)
     if isinstance(first, Tensor):
-        return first.to(device, scalar_dtype(first), copy=True)
-    return torch.full((), first, dtype=scalar_dtype(first), device=device)
+        return like.new_zeros(first.shape, dtype=scalar_dtype(first)) + first.to(
+            like.device, scalar_dtype(first)
+        )
+    return like.new_full((), first, dtype=scalar_dtype(first))
 
 
 def _per_label(value: Any, group: str | None) -> Any:
@@ -37,7 +43,7 @@ def _per_label(value: Any, group: str | None) -> Any:
 
 def _adaptives(stage: Stage, groups: list[Any]) -> Iterator[tuple[Any, Adaptive, dict[str, str]]]:
     """Each hyperparameter with a memory: its group, itself, and the memory's state keys."""
-    for name, given in stage.hypers().items():
+    for name, given in stage.hypers.items():
         for group in groups:
             value = _per_label(given, group)
             if isinstance(value, Adaptive):
@@ -60,20 +66,20 @@ def resolve(
     return value_at(value, step)
 
 
-def initial_shared(stage: Stage, device: torch.device) -> dict[str, Any]:
+def initial_shared(stage: Stage, leaves: Leaves) -> dict[str, Any]:
     """The part of a stage's first state that belongs to no leaf."""
     held = {
-        key_of(name, group): _start(first, device)
+        key_of(name, group): _start(first, leaves)
         for name, first in stage.shared.items()
         for group in stage.labels
     }
     for _, adaptive, keys in _adaptives(stage, stage.labels):
-        held.update({keys[k]: _start(first, device) for k, first in adaptive.start().items()})
-    hypers = stage.hypers()
+        held.update({keys[k]: _start(first, leaves) for k, first in adaptive.start().items()})
+    hypers = stage.hypers
     for name in stage.rule.reports:
         for group in stage.labels if name in hypers else ():
-            first = resolve(stage, name, hypers[name], group, held, device)
-            held[key_of(name, group)] = first.detach().clone()
+            first = resolve(stage, name, hypers[name], group, held, leaves.device)
+            held[key_of(name, group)] = _start(first.detach(), leaves)
     return held
 
 
@@ -102,12 +108,12 @@ def initial_slots(stage: Stage, param: Tensor) -> dict[str, Tensor]:
 def initial_stage(route: Route, stage: Stage, members: list[int]) -> dict[str, Any]:
     """A stage's first state, with entries for these leaves."""
     leaves = route.leaves
-    held = initial_shared(stage, leaves.device)
+    held = initial_shared(stage, leaves)
     if stage.rule._opaque:
         params = {leaves.paths[i]: leaves.tensors[i] for i in members}
         return {**held, **stage.rule._init_tree(params)}  # type: ignore[attr-defined]
     for i in members:
-        entries = {name: _start(first, leaves.device) for name, first in stage.tallies.items()}
+        entries = {name: _start(first, leaves) for name, first in stage.tallies.items()}
         for name, tensor in {**entries, **initial_slots(stage, leaves.tensors[i])}.items():
             held.setdefault(name, {})[leaves.paths[i]] = tensor
     return held
@@ -191,6 +197,12 @@ def check(route: Route, state: Any) -> list[Stage]:
     """The stages that run on this state. Raises unless it is a state of this chain and leaves."""
     if not isinstance(state, dict):
         raise TypeError(f"state must be the dict that tx.init returned; got {type(state).__name__}")
+    seen = None
+    if not torch.compiler.is_compiling():
+        tensors, spec = optree.tree_flatten(state, namespace=NAMESPACE)  # type: ignore[arg-type,var-annotated]
+        seen = spec, [(t.shape, t.dtype) if isinstance(t, Tensor) else None for t in tensors]
+        if seen == route.checked[0]:
+            return route.checked[1]
     stages = route.running(state)
     forms: dict[str, Any] = {}
     for stage in stages:
@@ -208,6 +220,8 @@ def check(route: Route, state: Any) -> list[Stage]:
             f"this state was not made for this chain and these params: {'; '.join(problems[:8])}"
             f"{more}. The order is update(grads, state, params); to start anew use tx.init(params)"
         )
+    if seen is not None:
+        route.checked[:] = seen, stages
     return stages
 
 
@@ -246,14 +260,18 @@ def heard(route: Route) -> list[str]:
     events = []
     for stage in route.stages:
         events += list(stage.rule.events)
-        for given in stage.hypers().values():
+        for given in stage.hypers.values():
             for value in given.values() if isinstance(given, dict) else [given]:
                 events += list(value.events) if isinstance(value, Adaptive) else []
     return events
 
 
-def observe(route: Route, state: State, events: dict[str, Any]) -> State:
-    """The state after `events`. Entries that they do not touch are the same tensors."""
+def observe(route: Route, state: State, events: dict[str, Any], shrink: bool = False) -> State:
+    """The state after `events`. Entries that they do not touch are the same tensors.
+
+    With `shrink`, a slot that a stage no longer needs takes no memory. That changes its strides,
+    which would make a compiled `update` compile again.
+    """
     _require(route, state)
     known = heard(route)
     for event in events:
@@ -268,8 +286,11 @@ def observe(route: Route, state: State, events: dict[str, Any]) -> State:
             continue
         held = new[stage.name]
         mine = {event: events[event] for event in stage.rule.events if event in events}
-        if mine:
-            held.update(stage.rule.hear(held, mine))
+        for key, entry in stage.rule.hear(held, mine).items() if mine else ():
+            if isinstance(entry, dict):
+                empty = blank if shrink else torch.zeros_like
+                entry = {p: empty(held[key][p]) if t is None else t for p, t in entry.items()}
+            held[key] = entry
         for group, adaptive, keys in _adaptives(stage, _held_labels(stage, held, "step")):
             if any(event in events for event in adaptive.events):
                 step = held[key_of("step", group)].to(torch.float64)

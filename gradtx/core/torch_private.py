@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, TypeVar
 
@@ -17,6 +18,24 @@ def constant_when_compiled(fn: F) -> F:
     """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
     fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return fn
+
+
+@constant_when_compiled
+def spare_a_second_trace() -> bool:
+    """Call this while compiling, once the 0-d tensors of the state have been read.
+
+    Dynamo gives each 0-d float64 CPU input a symbol, in case its `item()` is taken. When it finds
+    one unused, it notes that and starts the whole trace again. Noting it now halves the time.
+    """
+    with contextlib.suppress(AttributeError, ImportError):  # Only time is at stake.
+        from torch._dynamo.source import CallMethodItemSource
+        from torch._dynamo.symbolic_convert import InstructionTranslator, TensorifyState
+
+        sources = InstructionTranslator.current_tx().output.shape_env.var_to_sources
+        for symbol, (source, *_) in [item for item in sources.items() if item[1]]:
+            if isinstance(source, CallMethodItemSource):
+                TensorifyState.specialize(str(symbol))
+    return True
 
 
 def never_compiled(fn: F) -> F:

@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from gradtx.core import reference, state as states
+from gradtx.core.form import is_sharded
 from gradtx.core.hyper import Tunable
 from gradtx.core.route import Route, Scope
+from gradtx.core.torch_private import spare_a_second_trace
 from gradtx.core.tree import Leaves, flatten_tensors, pair
 
 if TYPE_CHECKING:
@@ -20,16 +22,36 @@ if TYPE_CHECKING:
 class Transform(Tunable):
     """A pure gradient transform. It is immutable data: all that changes is in its state."""
 
+    # The last route, without its tensors. It saves time only: no result depends on it.
+    __slots__ = ("_last",)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
+
+    def _routed(self, flat: dict[str, Any]) -> Route:
+        if torch.compiler.is_compiling():
+            return Route(self, Leaves(flat))
+        forms = [
+            (k, None if t is None else (t.shape, t.dtype, t.device, is_sharded(t)))
+            for k, t in flat.items()
+        ]
+        known, route = getattr(self, "_last", (None, None))
+        if route is not None and forms == known:
+            return route.holding([t for t in flat.values() if t is not None])
+        route = Route(self, Leaves(flat))
+        if not route.leaves.inspected:
+            object.__setattr__(self, "_last", (forms, route.holding([])))
+        return route
+
     def _route(self, route: Route, scope: Scope) -> None:
         """Add this transform's stages to `route`, for the leaves in `scope`."""
         raise NotImplementedError
 
     def init(self, params: Any) -> State:
         """The state before the first update, for any pytree of tensors."""
-        leaves = Leaves(flatten_tensors(params, "params")[0])
+        route = self._routed(flatten_tensors(params, "params")[0])
         if not torch.compiler.is_compiling():
-            leaves.refuse_repeats([id(tensor) for tensor in leaves.tensors])
-        route = Route(self, leaves)
+            route.leaves.refuse_repeats([id(tensor) for tensor in route.leaves.tensors])
         return states.initial(route, route.running(()))
 
     def update(self, grads: Any, state: State, params: Any, **inputs: Any) -> tuple[Any, State]:
@@ -39,9 +61,11 @@ class Transform(Tunable):
         """
         flat, spec = flatten_tensors(params, "params")
         paired = pair(grads, flat, "grads")
-        route = Route(self, Leaves(flat))
+        route = self._routed(flat)
         paths = route.leaves.paths
         updates, state, _ = reference.update(route, [paired[p] for p in paths], state, inputs)
+        if torch.compiler.is_compiling():
+            spare_a_second_trace()
         by_path = dict(zip(paths, updates, strict=True))
         return spec.unflatten([by_path.get(path) for path in flat]), state
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import functools
 from collections.abc import Collection, Sequence
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ import optree
 import torch
 from torch import Tensor, nn
 
+from gradtx.core.form import cast
 from gradtx.core.torch_private import constant_when_compiled
 
 T = TypeVar("T")
@@ -18,13 +20,20 @@ T = TypeVar("T")
 NAMESPACE = "torch"
 
 
-def flatten(tree: Any, what: str) -> tuple[dict[str, Any], optree.PyTreeSpec]:
-    """`{path: leaf}`, with `None` as a leaf, and the structure that rebuilds the tree."""
-    leaves, spec = optree.tree_flatten(tree, none_is_leaf=True, namespace=NAMESPACE)
-    paths = [
+def _paths_of(spec: optree.PyTreeSpec) -> list[str]:
+    return [
         ".".join([str(getattr(entry, "field", entry.entry)) for entry in accessor])
         for accessor in spec.accessors()
     ]
+
+
+_known_paths = functools.lru_cache(maxsize=32)(_paths_of)
+
+
+def flatten(tree: Any, what: str) -> tuple[dict[str, Any], optree.PyTreeSpec]:
+    """`{path: leaf}`, with `None` as a leaf, and the structure that rebuilds the tree."""
+    leaves, spec = optree.tree_flatten(tree, none_is_leaf=True, namespace=NAMESPACE)
+    paths = _paths_of(spec) if torch.compiler.is_compiling() else _known_paths(spec)
     flat = dict(zip(paths, leaves, strict=True))
     if len(flat) < len(paths):
         twice = next(path for path in paths if paths.count(path) > 1)
@@ -52,6 +61,8 @@ def flatten_tensors(tree: Any, what: str) -> tuple[dict[str, Any], optree.PyTree
 def pair(tree: Any, params: dict[str, Any], what: str) -> dict[str, Tensor | None]:
     """The leaves of `tree` under the paths of the flat `params`, whatever its containers."""
     flat, _ = flatten_tensors(tree, what)
+    if list(flat) == list(params) and not any([p is None for p in params.values()]):
+        return flat
     missing = [path for path, p in params.items() if path not in flat and p is not None]
     extra = [path for path, leaf in flat.items() if params.get(path) is None and leaf is not None]
     if missing or extra:
@@ -89,11 +100,19 @@ class Leaves:
         self.tensors = [leaf for leaf in flat.values() if leaf is not None]
         #: All the names of each leaf: several if it is tied.
         self.names = [[path, *(aliases or {}).get(path, ())] for path in self.paths]
+        #: A function has looked at the tensors, so another tree of the same form may route otherwise.
+        self.inspected = False
         #: The label of each leaf's parameter group.
         self.groups = groups or ["0"] * len(self.paths)
         #: Leaves that are not being trained: selectors see them, but they need no label or state.
         self.dormant = dormant
         self.device = self.tensors[0].device if self.tensors else torch.device("cpu")
+
+    def holding(self, tensors: list[Tensor]) -> Leaves:
+        """The same leaves with other tensors of the same form."""
+        other = object.__new__(Leaves)
+        other.__dict__.update(self.__dict__, tensors=tensors)
+        return other
 
     def __len__(self) -> int:
         return len(self.paths)
@@ -121,6 +140,10 @@ def _with_marks(new: Tensor, old: Tensor) -> Tensor:
     return new
 
 
+def _fits(update: Tensor, param: Tensor) -> bool:
+    return is_trainable(param) and (param.is_complex() or not update.is_complex())
+
+
 def apply_updates(params: T, updates: Any) -> T:
     """A new tree of `param + update`, in each parameter's dtype. `None` leaves a leaf as it is.
 
@@ -134,16 +157,12 @@ def apply_updates(params: T, updates: Any) -> T:
         if update is None:
             new.append(param)
             continue
-        if (
-            update.shape != param.shape
-            or not is_trainable(param)
-            or update.is_complex() > param.is_complex()
-        ):
+        if update.shape != param.shape or not (update.dtype == param.dtype or _fits(update, param)):
             raise ValueError(
                 f"the update of {path!r} is {update.dtype} of shape {tuple(update.shape)}, but the "
                 f"parameter is {param.dtype} of shape {tuple(param.shape)}"
             )
-        new.append(_with_marks((param + update).to(param.dtype), param))
+        new.append(_with_marks(cast(param + update, param.dtype), param))
     return spec.unflatten(new)  # type: ignore[return-value]
 
 

@@ -70,7 +70,7 @@ class Engine:
         custody.separate(route, self.stages, state)
         self._fixed.update(custody.hold_scalars(route, self.stages, state))
         for stage in self.stages:
-            for name, given in stage.hypers().items():
+            for name, given in stage.hypers.items():
                 if is_fixed(given):
                     values = sc.hyper_by_label(route, stage, name, given, {})
                     self._fixed[stage.name, _GIVEN + name] = values
@@ -124,7 +124,7 @@ class Engine:
 
     def _prepare(self, stage: Stage, scalars: sc.Scalars) -> None:
         device = self.route.leaves.device
-        for name in stage.hypers():
+        for name in stage.hypers:
             key = stage.name, name
             if not self._is_replaced(stage, name):
                 scalars[key] = sc.spread(self.route, stage, scalars[stage.name, _GIVEN + name])
@@ -159,7 +159,7 @@ class Engine:
             tasks.clear()
 
         for stage in [stage for stage in self.stages if sc.steps(stage, included)]:
-            for name, given in stage.hypers().items():
+            for name, given in stage.hypers.items():
                 if not is_fixed(given) and not self._is_replaced(stage, name):
                     script.moving.append((stage, name, given))
             script.listening += [stage] if stage.rule.inputs else []
@@ -187,6 +187,7 @@ class Engine:
             for param, grad, old in zip(leaves.tensors, grads, self._forms, strict=True)
         ]
         if forms != self._forms:
+            self.route.checked[0] = None  # It held for the parameters' old shapes.
             check(self.route, self.state)
             self._lay_out(forms)
         self._present = tuple(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.form import blank, is_sharded, placed_like
+from gradtx.core.form import is_blank, is_sharded, placed_like
 from gradtx.core.hyper import Hyper, flag, hyper
 from gradtx.core.rule import Rule, Step
 from gradtx.core.select import Selector, selector_field
@@ -73,7 +73,7 @@ class add_proximal_term(Rule):
         old, on = state.get("anchor", {}), events["anchor"] is not None
         changed: dict[str, Any] = {"on": torch.full_like(state["on"], on)}
         if old and not on:
-            changed["anchor"] = {path: blank(tensor) for path, tensor in old.items()}
+            changed["anchor"] = dict.fromkeys(old)
         elif old:
             given = by_path(events["anchor"], list(old), "the anchor")
             changed["anchor"] = {path: _copy_as(path, given[path], old[path]) for path in old}
@@ -89,4 +89,6 @@ def _copy_as(path: str, given: Tensor, old: Tensor) -> Tensor:
         )
     if is_sharded(given) or is_sharded(old):
         given = placed_like(given, old)
-    return given.to(old.device, old.dtype, copy=True)
+    given = given.to(old.device, old.dtype)
+    # With the old strides, on which a compiled step depends.
+    return given.clone() if is_blank(old) else torch.zeros_like(old) + given

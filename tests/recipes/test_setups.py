@@ -232,10 +232,10 @@ def test_the_term_is_not_clipped_or_negated(way, around):
     close(run.step(tensors(p=5))["p"], 10 + 1 - 10, 1e-6)
 
 
-@every_way
-def test_no_anchor_takes_no_memory(way):
+@pytest.mark.parametrize("fused", [False, True])
+def test_no_anchor_takes_no_memory(fused):
     shapes = {"large": (300, 300), "small": (50,)}
-    run = way(recipes.proximal(gtx.sgd(1.0), 1.0), random_tree(shapes))
+    run = Adapter(recipes.proximal(gtx.sgd(1.0), 1.0), random_tree(shapes), fused)
     run.step(random_tree(shapes))
     run.observe(anchor=None)
     run.resume()

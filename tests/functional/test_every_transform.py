@@ -1,0 +1,132 @@
+"""vmap, derivatives and whole-step compilation, for every transform."""
+
+import warnings
+
+import optree
+import pytest
+import torch
+from torch._dynamo.testing import CompileCounterWithBackend
+from torch.autograd import gradcheck, gradgradcheck
+
+import gradtx as gtx
+from tests.catalogue import ROWS, every_row
+from tests.ways import F64, Adapter, Pure, close, gradients, random_tree
+
+SHAPES = {"visual.w": (2, 3), "visual.bias": (2,), "fusion_model.w": ()}
+
+
+def stacked(trees):
+    return optree.tree_map(lambda *leaves: torch.stack(leaves), *trees)
+
+
+def train(row, h, params, data, steps=3):
+    """Gradients depend on the parameters and the data, and events come between the steps."""
+    tx = row.make(h)
+    state = tx.init(params)
+    for _ in range(steps):
+        grads = {path: (p - data[path]).sin() + p for path, p in params.items()}
+        updates, state = tx.update(grads, state, params, **row.inputs)
+        params = gtx.apply_updates(params, updates)
+        state = tx.observe(state, **row.events(data))
+    return params, state, tx.metrics(state)
+
+
+@every_row
+@pytest.mark.parametrize("dtype", [torch.float32, F64])
+def test_vmap_equals_a_loop_with_no_fallback(row, dtype):
+    hs = torch.tensor([0.1, 0.2, 0.3], dtype=F64)
+    members = [[random_tree(SHAPES, dtype, seed + n) for n in range(3)] for seed in (0, 5)]
+    expected = stacked([train(row, *member) for member in zip(hs.tolist(), *members)])
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        actual = torch.func.vmap(lambda *args: train(row, *args))(hs, *map(stacked, members))
+    tol = 1e-9 if dtype == F64 else 1e-4
+    torch.testing.assert_close(actual, expected, rtol=tol, atol=tol)
+
+
+def as_function(row):
+    """Training as a function of one vector: the hyperparameter, the start and the data."""
+    sizes = [torch.Size(shape).numel() for shape in SHAPES.values()]
+
+    def tree(vector):
+        return {path: part.reshape(SHAPES[path]) for path, part in zip(SHAPES, vector.split(sizes))}
+
+    def final(vector):
+        start, data = vector[1:].chunk(2)
+        params = train(row, vector[0], tree(start), tree(data))[0]
+        return torch.cat([p.flatten() for p in params.values()])
+
+    return final, torch.cat(
+        [torch.tensor([0.2], dtype=F64), torch.randn(2 * sum(sizes), dtype=F64)]
+    )
+
+
+@every_row
+def test_derivatives_match_finite_differences(row):
+    final, point = as_function(row)
+    point.requires_grad_()
+    assert gradcheck(final, point, check_forward_ad=True, fast_mode=True)
+    assert gradgradcheck(final, point, fast_mode=True)
+    direction = torch.randn_like(point)
+    slope = (final(point + 1e-6 * direction) - final(point - 1e-6 * direction)) / 2e-6
+    close(torch.func.jvp(final, (point.detach(),), (direction,))[1], slope, 1e-5)
+    close(torch.func.jacrev(final)(point.detach()) @ direction, slope, 1e-5)
+
+
+@every_row
+def test_derivatives_are_finite_at_zero_gradients(row):
+    final, point = as_function(row)
+    point[1:] = 0
+    assert torch.func.grad(lambda v: final(v).sum())(point).isfinite().all()
+    assert torch.func.hessian(lambda v: final(v).sum())(point).isfinite().all()
+
+
+def compiles_once(row, backend):
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend(backend)
+
+    def step(params, state, data, h):
+        tx = row.make(h)
+        grads = torch.func.grad(lambda p: sum((p[k] - data[k]).cosh().sum() for k in p))(params)
+        updates, state = tx.update(grads, state, params, **row.inputs)
+        return gtx.apply_updates(params, updates), state, tx.metrics(state)
+
+    compiled = torch.compile(step, fullgraph=True, backend=counter)
+    params = random_tree(SHAPES)
+    state = row.make(torch.tensor(0.2, dtype=F64)).init(params)
+    for n, data in enumerate(gradients(3, SHAPES, gaps=False)):
+        arguments = params, state, data, torch.tensor(0.2 + n / 100, dtype=F64)
+        params, state, _ = result = compiled(*arguments)
+        torch.testing.assert_close(result, step(*arguments))
+        state = row.tx.observe(state, **row.events(data))
+    assert counter.frame_count == 1
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        pytest.param(row, id=name, marks=() if row.compiled else pytest.mark.exhaustive)
+        for name, row in ROWS.items()
+    ],
+)
+def test_a_whole_step_is_one_graph(row):
+    compiles_once(row, "aot_eager")
+
+
+@pytest.mark.exhaustive
+@every_row
+def test_a_whole_step_compiles_with_inductor(row):
+    compiles_once(row, "inductor")
+
+
+@every_row
+def test_a_state_goes_into_an_optimizer_and_back(row):
+    straight, run = Pure(row.tx, random_tree()), Pure(row.tx, random_tree())
+    for step, grads in enumerate(gradients(7)):
+        if step == 3:
+            state, run = run.state, Adapter(row.tx, run.params)
+            run.opt.load_functional_state(state)
+        if step == 5:
+            state, run = run.opt.functional_state(), Pure(row.tx, run.params)
+            run.state = state
+        close(run.step(grads, **row.inputs), straight.step(grads, **row.inputs), 1e-9)
