@@ -1,6 +1,7 @@
 """gradtx: optimizers for PyTorch as chains of pure gradient transforms."""
 
 from gradtx import recipes
+from gradtx.adapter.factory import optimizer_class
 from gradtx.adapter.optimizer import Optimizer
 from gradtx.adapter.scheduler import PassiveLR
 from gradtx.adapter.wrap import wrap
@@ -57,6 +58,7 @@ __all__ = [
     "linear_schedule",
     "masked",
     "noam_schedule",
+    "optimizer_class",
     "params_of",
     "partition",
     "radam",

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 import gradtx as gtx
-from tests import catalogue
-from tests.catalogue import ROWS, compiled_rows, every_row
+from tests.catalogue import MODULES, ROWS, compiled_rows, every_row
 from tests.ways import (
     F64,
     SHAPES,
@@ -27,7 +26,7 @@ from tests.ways import (
 NOT_TRANSFORMS = {
     *("Hyper", "Norm", "Optimizer", "PassiveLR", "Rule", "Sum", "Transform", "apply_updates"),
     *("by_param_group", "detach", "hyper", "inplace_step", "label", "params_of", "safe_sqrt"),
-    *("insert_after_clipping", "recipes", "weight_decay_mask", "wrap"),
+    *("insert_after_clipping", "optimizer_class", "recipes", "weight_decay_mask", "wrap"),
 }
 
 
@@ -130,9 +129,10 @@ def test_a_transform_is_immutable_data(row):
     with pytest.raises(AttributeError, match="immutable"):
         tx.anything = 1
     source = repr(tx)
-    for name, function in inspect.getmembers(catalogue, inspect.isfunction):
+    functions = {k: f for m in MODULES for k, f in inspect.getmembers(m, inspect.isfunction)}
+    for name, function in functions.items():
         source = source.replace(repr(function), name)
-    assert eval(source, {**vars(gtx), **vars(catalogue), "inf": float("inf")}) == tx
+    assert eval(source, {**vars(gtx), **functions, "inf": float("inf")}) == tx
 
 
 @every_row

@@ -68,7 +68,7 @@ class Match:
     def __init__(self, saved: Mapping[str, Any], groups: Sequence[Group], ledger: Ledger) -> None:
         _check_layout(saved)
         self.saved, self.groups, self.ledger, self.report = saved, groups, ledger, LoadReport()
-        self.paths, self.params = paths_in(groups), params_in(groups)
+        self.paths, self.params = ledger.roster.paths(groups), params_in(groups)
         theirs = saved["param_groups"]
         ids = params_in(theirs)
         #: For each leaf that the checkpoint has, its key there.
@@ -79,7 +79,7 @@ class Match:
         rekeyed = any(isinstance(key, str) for key in ids)
         alike = [len(g["params"]) for g in theirs] == [len(g["params"]) for g in groups]
         numbered = all("param_names" in group for group in (*theirs, *groups))
-        unnamed = is_unnamed(names), is_unnamed(self.paths)
+        unnamed = is_unnamed(names), is_unnamed(paths_in(groups))
         if not rekeyed and (not any(unnamed) or (all(unnamed) and numbered)):
             self._by_name(names, ids)
         elif alike:
@@ -162,6 +162,7 @@ class Match:
         index = {path: i for i, path in enumerate(self.paths)}
         store: dict[Tensor, dict[str, Any]] = {}
         shared: dict[str, Any] = {}
+        misfits: list[Tensor] = []
         for stage in route.stages:
             can_be_off = any(
                 spec.off and (spec.group or stage.idle) for spec in stage.rule._specs.values()
@@ -176,12 +177,19 @@ class Match:
                     shared.update(self._take(left_shared, key, form, repr(key), None))
                     continue
                 for path, i in [(path, index[path]) for path in form if index[path] in left]:
-                    taken = self._take(
-                        left[i], key, form[path], f"{key!r} of {path!r}", self.params[i]
+                    what, param, before = (
+                        f"{key!r} of {path!r}",
+                        self.params[i],
+                        len(self.report.mismatched),
                     )
-                    store.setdefault(self.params[i], {}).update(taken)
+                    store.setdefault(param, {}).update(
+                        self._take(left[i], key, form[path], what, param)
+                    )
+                    misfits += [param] * (len(self.report.mismatched) > before)
         self.report.unexpected += map(repr, left_shared)
         self.report.unexpected += [f"{k!r} of {self.paths[i]!r}" for i in left for k in left[i]]
+        for param in misfits:  # Its counts must not outlive its moments.
+            store.pop(param, None)
         return {param: taken for param, taken in store.items() if taken}, shared
 
     def _take(

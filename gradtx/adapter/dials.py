@@ -27,11 +27,19 @@ class Dials:
         self.group_of = [n for n, span in enumerate(self.spans) for _ in span]
         #: For each group whose rate is not its own: the stage and leaf that give it, if any.
         self.owned: dict[int, tuple[Stage, int] | None] = {}
+        rates = self.users.get("lr", [])
         for n, span in enumerate(self.spans):
             rated = [i for i in span if i in route.rates]
             scheduled = [i for i in rated if is_scheduled(route.rates[i].given("lr", i))]
             if scheduled:
                 self.owned[n] = route.rates[scheduled[0]], scheduled[0]
+            elif (
+                not span
+                and len(rates) == 1
+                and not rates[0].labelled
+                and is_scheduled(rates[0].hypers["lr"])
+            ):
+                self.owned[n] = rates[0], 0
             elif not rated and any(
                 i not in route.frozen and i not in route.leaves.dormant for i in span
             ):
@@ -134,6 +142,6 @@ class Dials:
                     f"{where} got lr={rate!r} from outside, but the chain has no learning-rate "
                     "stage for it; end the chain with scale_by_lr, or drop the scheduler"
                 )
-            unchanged = isinstance(last, float) and rate == last
+            unchanged = rate is None or (isinstance(last, float) and rate == last)
             if source is not None and not unchanged and rate != self._rate(n, state):
                 raise two_owners(where, rate)

@@ -9,11 +9,11 @@ import optree
 import torch
 from torch import Tensor
 
-from gradtx.adapter import settings
+from gradtx.adapter import settings, torch_format
 from gradtx.adapter.checkpoint import LoadReport, Match, header_of
 from gradtx.adapter.driver import Driver
 from gradtx.adapter.ledger import COUNTER
-from gradtx.adapter.parameters import params_in, paths_in, reset_gradients
+from gradtx.adapter.parameters import params_in, reset_gradients
 from gradtx.core.form import copy_of
 from gradtx.core.state import State
 from gradtx.core.torch_private import run_hooks
@@ -33,6 +33,7 @@ class Optimizer(torch.optim.Optimizer):
             and `weight_decay` replace the chain's number for its parameters, never its mask.
         tx: The chain.
         fused: Run the chain as compiled kernels, which the first step builds.
+        names: A module in which to look up the names of parameters that come without them.
 
     >>> model = torch.nn.Linear(3, 1)
     >>> opt = gtx.Optimizer(model, gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adamw(1e-3)))
@@ -42,13 +43,25 @@ class Optimizer(torch.optim.Optimizer):
     2.0
     """
 
-    def __init__(self, params: Any, tx: Transform, *, fused: bool = False) -> None:
+    def __init__(
+        self,
+        params: Any,
+        tx: Transform,
+        *,
+        fused: bool = False,
+        names: torch.nn.Module | None = None,
+    ) -> None:
         driver = Driver(clean_transform(tx, "Optimizer: tx"), fused)
-        groups, given = driver.ledger.roster.groups_of(params)
-        if not given or len(groups) == 1:
-            driver.ledger.roster.order = paths_in(groups)
+        roster = driver.ledger.roster
+        groups, given = roster.groups_of(params)
+        if names is not None:
+            roster.look_up(groups, names)
+        if len(groups) == 1:
+            roster.order = roster.paths(groups)
         if not given:
             groups = settings.by_rate(driver.ledger.route(groups, ()), groups[0])
+            if "param_names" in groups[0]:
+                roster.looked_up = []
         super().__init__(groups, {})
         self._driver = driver
         route = driver.adopt_groups(self, 0)
@@ -93,14 +106,17 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:  # type: ignore[override]
         """Run `closure`, step on the gradients, and return what `closure` returned.
 
-        `inputs` go to the stages. A stage that needs `loss` gets the closure's result.
+        `inputs` go to the stages. The closure serves a stage that needs `loss` or `value_fn`.
         """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-            if loss is not None and "loss" in self._driver.inputs:
-                inputs.setdefault("loss", loss)
+        if closure is not None or inputs:
+            roster = self._driver.ledger.roster
+            inputs = roster.inputs_for(
+                self._driver.inputs, self.param_groups, closure, loss, inputs
+            )
         with torch.no_grad():
             self._driver.step(self, inputs)
         return loss
@@ -160,6 +176,16 @@ class Optimizer(torch.optim.Optimizer):
             *self._driver.ledger.from_functional(self.param_groups, state),
         )
 
+    @torch.no_grad()
+    def to_torch(self) -> torch.optim.Optimizer:
+        """A torch.optim `SGD`, `Adam` or `AdamW` that goes on from here, with a copy of the state.
+
+        A group is split where a mask splits it. Stages that torch lacks, such as clipping, are left
+        out with a warning, and a scheduled rate stays at its next value.
+        """
+        route, _, _, state = self._driver.complete_state(self)
+        return torch_format.exported(route, self.param_groups, state)
+
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, in torch's layout. As in torch, its tensors are the live ones."""
         if self._driver.ledger.early:  # An anchor set before the first step belongs in it too.
@@ -174,6 +200,7 @@ class Optimizer(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> LoadReport:  # type: ignore[override]
         """Load a copy of a checkpoint, matched by name where there are names.
 
+        It may be from torch.optim's `SGD`, `Adam` or `AdamW`, if the chain matches that.
         One from another chain or model is refused, and changes nothing. With `strict=False`,
         what matches is loaded and the rest is reported.
         """
@@ -181,10 +208,10 @@ class Optimizer(torch.optim.Optimizer):
         driver = self._driver
         match = Match(saved, self.param_groups, driver.ledger)
         route, header = match.route(), header_of(saved["param_groups"])
+        groups, entries = match.group_values(route), match.entries()
         if header is None:
-            raise ValueError("the checkpoint is not from a gradtx.Optimizer")
-        groups = match.group_values(route)
-        store, shared = match.state(route, header, match.entries())
+            header, entries = torch_format.imported(match, route, groups)
+        store, shared = match.state(route, header, entries)
         if strict:
             match.report.refuse()
         driver.install(self, groups, store, shared)

@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from torch import Tensor, nn
 
 from gradtx.core.names import named_tensors, unwrapped
+from gradtx.core.objective import VALUE_FN, ClosureObjective, with_objective
 from gradtx.core.route import Route
 from gradtx.core.tree import Leaves
 from gradtx.core.weights import read
@@ -54,6 +55,26 @@ class Roster:
         self.aliases: dict[str, list[str]] = {}
         #: The paths in the order given, which groups made by learning rate do not keep.
         self.order: list[str] = []
+        #: Names looked up in a model, by position, and the model's other names. They stay out of
+        #: the groups, which ZeroRedundancyOptimizer copies from rank to rank.
+        self.looked_up: list[str] = []
+        self.elsewhere: list[str] = []
+
+    def look_up(self, groups: Sequence[Group], model: nn.Module) -> None:
+        """Name the groups' parameters as `model` does."""
+        names: dict[int, list[str]] = {}
+        for name, param in named_tensors(model):
+            names.setdefault(id(param), []).append(name)
+        for path, param in zip(paths_in(groups), params_in(groups), strict=True):
+            if id(param) not in names:
+                raise ValueError(f"parameter {path!r} is not in the model that was given as names=")
+            first, *others = names.pop(id(param))
+            self.looked_up.append(first)
+            self.aliases[first] = others
+        self.elsewhere = [name for others in names.values() for name in others]
+
+    def paths(self, groups: Sequence[Group]) -> list[str]:
+        return self.looked_up + paths_in(groups)[len(self.looked_up) :]
 
     def groups_of(self, params: Any) -> tuple[list[Group], bool]:
         """Clean groups from what a constructor takes, and whether they were given as groups."""
@@ -129,19 +150,39 @@ class Roster:
     def leaves(self, groups: Sequence[Group], with_state: Collection[Tensor]) -> Leaves:
         """The groups' parameters. One is dormant while frozen, with no gradient or state."""
         params = params_in(groups)
-        labels = [str(g.get("name", n)) for n, g in enumerate(groups) for _ in g["params"]]
+        names = [str(group.get("name", n)) for n, group in enumerate(groups)]
+        labels = [name for name, group in zip(names, groups, strict=True) for _ in group["params"]]
         dormant = {
             i
             for i, p in enumerate(params)
             if not p.requires_grad and p.grad is None and p not in with_state
         }
-        return Leaves(
-            dict(zip(paths_in(groups), params, strict=True)), self.aliases, labels, dormant
-        )
+        flat: Any = dict(zip(self.paths(groups), params, strict=True))
+        leaves = Leaves(flat, self.aliases, labels, dormant)
+        leaves.group_names, leaves.elsewhere = names, self.elsewhere
+        return leaves
+
+    def inputs_for(
+        self,
+        taken: Collection[str],
+        groups: Sequence[Group],
+        closure: Any,
+        loss: Any,
+        inputs: dict[str, Any],
+    ) -> dict[str, Any]:
+        """A step's inputs, with those that the chain takes and the closure can give."""
+        if loss is not None and "loss" in taken:
+            inputs = {"loss": loss, **inputs}
+        if VALUE_FN not in taken:
+            return inputs
+        params = dict(zip(self.paths(groups), params_in(groups), strict=True))
+        if closure is not None:
+            inputs = {VALUE_FN: ClosureObjective(closure, params), **inputs}
+        return with_objective(inputs, params)
 
     def by_path(self, weights: Any, groups: Sequence[Group], what: str) -> dict[str, Any]:
         """A module, state dict, tree or groups, under the optimizer's own paths."""
-        paths, params = paths_in(groups), params_in(groups)
+        paths, params = self.paths(groups), params_in(groups)
         found = read(weights, what)
         if isinstance(found, dict) and not (is_unnamed(paths) and not is_unnamed(found)):
             others = {path: found[n] for path, ns in self.aliases.items() for n in ns if n in found}
@@ -168,10 +209,9 @@ class Roster:
             "pass a module or state dict, or pass groups laid out like the optimizer's"
         )
 
-    @staticmethod
-    def _by_shape(groups: Sequence[Group], tensors: list[Tensor]) -> list[str]:
+    def _by_shape(self, groups: Sequence[Group], tensors: list[Tensor]) -> list[str]:
         """The paths in the order of `tensors`, if shapes settle it, or else none."""
-        paths = iter(paths_in(groups))
+        paths = iter(self.paths(groups))
         waiting: dict[Any, list[str]] = {}
         home: dict[Any, int] = {}
         for n, group in enumerate(groups):

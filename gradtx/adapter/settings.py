@@ -92,6 +92,10 @@ def _distinct(values: Sequence[Any]) -> list[Any]:
     return found
 
 
+def _varies(stages: Sequence[Stage], key: str) -> bool:
+    return len(stages) > 1 or isinstance(getattr(stages[0].rule, key), dict)
+
+
 def defaults_of(route: Route) -> dict[str, Any]:
     """The optimizer's `defaults`: only keys that the chain uses, since schedulers go by them."""
     defaults: dict[str, Any] = {}
@@ -129,6 +133,8 @@ def fill(route: Route, groups: Sequence[Group], first: int, defaults: dict[str, 
                 )
             elif len(values) == 1 and not is_scheduled(values[0]):
                 group[key] = values[0]
+            elif not span and route.leaves.elsewhere and _varies(stages, key):
+                group[key] = None  # Another rank has this group's leaves, and may load this value.
             elif values and key in defaults:
                 group[key] = None  # Each leaf keeps what the chain gives it.
         for key, value in defaults.items():

@@ -137,8 +137,8 @@ class wrap(torch.optim.Optimizer):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         route, fake = self._route(), not self.state and is_fake_step(self.param_groups)
-        if loss is not None and "loss" in taken(route):
-            inputs.setdefault("loss", loss)
+        groups = self._named(self.param_groups)
+        inputs = self._ledger.roster.inputs_for(taken(route), groups, closure, loss, inputs)
         with torch.no_grad():
             state = self._start(route)
         if fake:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 import torch
@@ -65,10 +66,13 @@ class skip_nonfinite(Gate):
     """Skips a step whose gradients hold a NaN or inf: no parameter or state of `tx` changes.
 
     The metric `skipped_steps` counts them. Around `accumulate` it drops one micro-batch; inside,
-    the whole window.
+    the whole window. Where ranks hold different leaves, pass their `process_group`.
 
     >>> tx = gtx.skip_nonfinite(gtx.adamw(1e-3))
     """
+
+    _: KW_ONLY
+    process_group: Any = None
 
     reports = ("skipped_steps",)
     sparse = True

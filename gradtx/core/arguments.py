@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradtx.core.form import is_sharded
 from gradtx.core.hyper import as_scalar
+from gradtx.core.objective import VALUE_FN
 from gradtx.core.route import Route, Stage
 from gradtx.core.tree import is_trainable, listing
 
@@ -70,7 +71,7 @@ def check_inputs(route: Route, inputs: dict[str, Any]) -> None:
 
 
 def missing_input(stage: Stage, name: str) -> TypeError:
-    closure = ", or give step a closure that returns it" if name == "loss" else ""
+    closure = ", or give step a closure" if name in ("loss", VALUE_FN) else ""
     return TypeError(f"{stage.name} needs the input {name!r}; pass {name}= with each step{closure}")
 
 

@@ -81,6 +81,10 @@ def describe(
                     cells[i][column].append(text)
     alike: dict[tuple[str, ...], list[int]] = {}
     for i, cell in enumerate(cells):
+        if not any(cell["label"]):  # The clip's groups may be the only labels.
+            cell["label"] = [
+                t.rpartition(": ")[0] for t in cell["clip"] if not t.startswith("global: ")
+            ]
         if i in route.frozen or i in leaves.dormant:
             cell["lr"] = ["frozen"]
         alike.setdefault(tuple(", ".join(cell[c]) or "-" for c in columns), []).append(i)

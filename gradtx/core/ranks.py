@@ -12,10 +12,16 @@ from torch import Tensor
 from gradtx.core.form import is_sharded
 from gradtx.core.maths import Sum
 from gradtx.core.route import Stage
+from gradtx.core.torch_private import is_transformed
 from gradtx.core.tree import Leaves
 
 
 def _all_reduce(values: Tensor, group: Any, by_max: bool) -> Tensor:
+    if values.requires_grad or is_transformed():
+        raise RuntimeError(
+            "a statistic across ranks cannot be differentiated, vmapped or compiled; detach the "
+            "parameters, or use inplace_step or Optimizer"
+        )
     # Backends differ on whether MAX keeps a NaN.
     values = values.nan_to_num(math.inf, math.inf) if by_max else values.clone()
     dist.all_reduce(values, dist.ReduceOp.MAX if by_max else dist.ReduceOp.SUM, group)

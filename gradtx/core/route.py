@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradtx.core.form import is_sharded
 from gradtx.core.hyper import is_scheduled, is_zero
-from gradtx.core.select import assign, label, select
+from gradtx.core.select import assign, by_param_group, label, select
 from gradtx.core.tree import Leaves, is_trainable, listing
 
 if TYPE_CHECKING:
@@ -167,6 +167,13 @@ class Route:
             stage.labels = [name for name in maps[0] if all(name in other for other in maps)]
         elif isinstance(labels, label):
             stage.labels = labels.declared()
+        elif labels == by_param_group and self.leaves.group_names:
+            stage.labels = list(dict.fromkeys(self.leaves.group_names))
+        elif getattr(stage.rule, "process_group", None) is not None and labels != by_param_group:
+            raise ValueError(
+                f"{stage.name} has a process_group, so all ranks must know all its labels; use "
+                "label(...), or give a dict with a value for each label"
+            )
         else:
             stage.labels = list({name: None for name in assigned.values()})
         position = {name: k for k, name in enumerate(stage.labels)}

@@ -27,8 +27,9 @@ class Rule(Transform):
     2. `derive(x)` computes scalars, once a step, in float64.
     3. `apply(g, x)` turns one leaf's gradient into its update.
 
-    Two field names have a meaning: `mask` limits the rule to some leaves, and `labels` splits them
-    into groups, each with its own statistics, shared state and hyperparameter values.
+    Three field names have a meaning. `mask` limits the rule to some leaves. `labels` splits them
+    into groups, each with its own statistics, shared state and hyperparameter values. And
+    `process_group` extends the statistics to ranks that hold other leaves.
 
     >>> class Lion(gtx.Rule):
     ...     betas: tuple[gtx.Hyper, gtx.Hyper] = gtx.hyper((0.9, 0.99), "[0, 1)", size=2)
@@ -64,6 +65,9 @@ class Rule(Transform):
     _input_specs: ClassVar[Mapping[str, Spec]] = {}
     # The stage limits the gradient, so terms that join the gradient go after it.
     _clips: ClassVar[bool] = False
+    # The class of torch.optim whose checkpoints hold this rule's slots, and its names for them.
+    _torch_class: ClassVar[str | None] = None
+    _torch_slots: ClassVar[Mapping[str, str]] = {}
     # A missing gradient counts as zeros, and `x.present` says which were there.
     _fills: ClassVar[bool] = False
     # The stage takes whole trees, through `_init_tree` and `_update_tree`.

@@ -197,7 +197,9 @@ def derive(route: Route, stage: Stage, scalars: Scalars, included: Collection[in
     for name in stage.shared:
         old = scalars[me, held(name)]
         if name == "step":
-            scalars[me, new(name)] = old + (1 if ticking is None else ticking)
+            # Also a label with no leaves here: another rank may load this clock, and have some.
+            tick = live if included is None else ticking
+            scalars[me, new(name)] = old + (1 if tick is None else tick)
         elif name in derived or name in rule.reports:
             value = scalars[me, name]
             if value.ndim == 1 and (stage.labelled or old.ndim == 0):

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import fnmatch
 import re
+import warnings
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import MISSING
 from typing import Any, TypeAlias
 
 import optree
+import torch
 
 from gradtx.core.record import Record, cleaned
 from gradtx.core.torch_private import constant_when_compiled
@@ -92,7 +94,7 @@ def _matches(pattern: str, flags: int | None, names: list[str]) -> list[str]:
 
 
 def _matching(patterns: Any, leaves: Leaves) -> set[str]:
-    names = [name for names in leaves.names for name in names]
+    names = [name for names in leaves.names for name in names] + leaves.elsewhere
     found: set[str] = set()
     for pattern in patterns if isinstance(patterns, tuple) else (patterns,):
         glob = isinstance(pattern, str)
@@ -101,7 +103,9 @@ def _matching(patterns: Any, leaves: Leaves) -> set[str]:
         if not hits:
             hint = f"nearest: {nearest(text, names)}"
             if all(name.isdigit() for name in names):
-                hint = "these have no names; pass the module or its named_parameters()"
+                hint = (
+                    "these have no names; pass the module, its named_parameters(), or names=model"
+                )
             elif glob and "*" not in text:
                 hint += ". A glob must match the whole path; use * for the rest"
             raise ValueError(f"no parameter matches {text!r}; {hint}")
@@ -112,7 +116,7 @@ def _matching(patterns: Any, leaves: Leaves) -> set[str]:
 def _spread(tree: dict[str, Any], leaves: Leaves) -> dict[str, Any]:
     """A flat tree's value for each name. A value for a subtree covers all its leaves."""
     values, used = {}, set()
-    for names in leaves.names:
+    for names in [*leaves.names, leaves.elsewhere]:
         for name in names:
             key = name
             while key and key not in tree:
@@ -230,6 +234,7 @@ class label(Chooser):
             pairs = zip(leaves.names, leaves.tensors, strict=True)
             flat = {name: tensor for names, tensor in pairs for name in names}
             apart = Leaves(dict(flat), dormant=range(len(flat)))
+            apart.elsewhere = leaves.elsewhere
         wanted = {name for i in members for name in leaves.names[i]}
         left = [i for i, path in enumerate(apart.paths) if path in wanted]
         found: dict[str, str] = {}
@@ -272,3 +277,19 @@ class weight_decay_mask(Chooser):
             and not any(name == "bias" or name.endswith(".bias") for name in leaves.names[i])
             for i in members
         ]
+
+
+class has_label(Chooser):
+    """Selects the leaves for which a label function does not return `None`."""
+
+    labels: Labels
+
+    def choose(self, leaves: Leaves, members: list[int]) -> list[Any]:
+        found = [name is not None for name in _answers(self.labels, leaves, members, "labels")]
+        if members and not any(found) and not torch.compiler.is_compiling():
+            warnings.warn(
+                f"{self.labels!r} gives no parameter a label, so its stage does nothing. "
+                "Attributes on parameters do not survive copy.deepcopy, vmap or grad",
+                stacklevel=2,
+            )
+        return found

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradtx.core import reference, state as states
 from gradtx.core.form import is_sharded
 from gradtx.core.hyper import Tunable
+from gradtx.core.objective import with_objective
 from gradtx.core.route import Route, Scope
 from gradtx.core.torch_private import spare_a_second_trace
 from gradtx.core.tree import Leaves, flatten_tensors, pair
@@ -62,7 +63,7 @@ class Transform(Tunable):
         flat, spec = flatten_tensors(params, "params")
         paired = pair(grads, flat, "grads")
         route = self._routed(flat)
-        paths = route.leaves.paths
+        paths, inputs = route.leaves.paths, with_objective(inputs, params)
         updates, state, _ = reference.update(route, [paired[p] for p in paths], state, inputs)
         if torch.compiler.is_compiling():
             spare_a_second_trace()

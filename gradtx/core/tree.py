@@ -68,7 +68,8 @@ def pair(tree: Any, params: dict[str, Any], what: str) -> dict[str, Tensor | Non
     if missing or extra:
         problems = [f"lack {listing(missing)} (None skips a leaf)"] if missing else []
         problems += [f"have {listing(extra)}, which params lack"] if extra else []
-        raise ValueError(f"{what} do not match params: they {' and '.join(problems)}")
+        order = "; the order is update(grads, state, params)" * (what == "grads" and bool(extra))
+        raise ValueError(f"{what} do not match params: they {' and '.join(problems)}{order}")
     return {path: flat.get(path) for path in params}
 
 
@@ -100,10 +101,13 @@ class Leaves:
         self.tensors = [leaf for leaf in flat.values() if leaf is not None]
         #: All the names of each leaf: several if it is tied.
         self.names = [[path, *(aliases or {}).get(path, ())] for path in self.paths]
-        #: A function has looked at the tensors, so another tree of the same form may route otherwise.
+        #: A function has seen the tensors, so another tree of this form may route otherwise.
         self.inspected = False
         #: The label of each leaf's parameter group.
         self.groups = groups or ["0"] * len(self.paths)
+        #: The labels of all groups, empty ones too, and the names of leaves that other ranks hold.
+        self.group_names: list[str] = []
+        self.elsewhere: list[str] = []
         #: Leaves that are not being trained: selectors see them, but they need no label or state.
         self.dormant = dormant
         self.device = self.tensors[0].device if self.tensors else torch.device("cpu")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from gradtx.core.names import named_tensors, unwrapped
@@ -36,6 +37,8 @@ def read(weights: Any, what: str) -> dict[str, Any] | list[list[Tensor]]:
         found = {**dict(weights.named_parameters(remove_duplicate=False))}
         return {k: p.detach() for k, p in {**dict(named_tensors(weights)), **found}.items()}
     weights = list(weights) if isinstance(weights, Iterator) else weights
+    if isinstance(weights, list):  # Federated servers send lists of NumPy arrays.
+        weights = [torch.as_tensor(w) if hasattr(w, "__array__") else w for w in weights]
     groups = as_groups(weights)
     if groups is None:
         return flatten(dict(weights) if isinstance(weights, Mapping) else weights, what)[0]
@@ -49,7 +52,7 @@ def by_path(weights: Any, paths: Sequence[str], what: str) -> dict[str, Tensor]:
     if isinstance(found, list):
         tensors = [tensor for group in found for tensor in group]
         found = flatten(weights, what)[0] if isinstance(weights, (list, tuple)) else {}
-        if not all(path in found for path in paths):
+        if not all(isinstance(found.get(path), Tensor) for path in paths):
             if len(tensors) != len(paths):
                 raise ValueError(
                     f"{what} has {len(tensors)} tensors without names, but the stage has "

@@ -9,6 +9,7 @@ import optree
 import torch
 from torch import Tensor
 
+from gradtx.core.objective import with_objective
 from gradtx.core.route import Route
 from gradtx.core.state import State
 from gradtx.core.torch_private import is_transformed
@@ -90,5 +91,6 @@ class inplace_step:
             )
         with torch.no_grad():
             engine = self._engine_for(state, params)
+            inputs = with_objective(inputs, params) if inputs else inputs
             engine.step(self._paired(grads, params, engine.route.leaves.paths), inputs)
         return params, state

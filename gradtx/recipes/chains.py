@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -10,8 +9,8 @@ from torch import Tensor
 from gradtx.combine.insert import insert_after_clipping
 from gradtx.combine.routing import chain, masked, partition
 from gradtx.core.hyper import Hyper
-from gradtx.core.record import Record
-from gradtx.core.select import Labels, Selector, by_param_group, label
+from gradtx.core.record import Record, call_text
+from gradtx.core.select import Labels, Selector, by_param_group, has_label, label
 from gradtx.core.transform import Transform
 from gradtx.presets.torch_optim import adam, adamw
 from gradtx.transforms.clipping import clip_by_group_norm
@@ -32,31 +31,32 @@ def dual_optimizer(primary: Transform, secondary: Transform, select: Selector) -
 class marked(Record):
     """Labels a parameter by the first of `parts` for which `p.<part>_specific` is true, or None.
 
+    The default parts are backbone, neck, decoder and task.
+
     >>> p = torch.nn.Parameter(torch.ones(1))
     >>> p.neck_specific = True
     >>> gtx.recipes.marked()("any.path", p)
     'neck'
     """
 
-    parts: tuple[str, ...] = ("backbone", "neck", "decoder", "task")
+    parts: tuple[str, ...]
+
+    def __init__(self, *parts: str) -> None:
+        object.__setattr__(self, "parts", parts or ("backbone", "neck", "decoder", "task"))
+
+    def __repr__(self) -> str:
+        return call_text("marked", self.parts, {})
 
     def __call__(self, path: str, leaf: Tensor) -> str | None:
-        for part in [self.parts] if isinstance(self.parts, str) else self.parts:
+        for part in self.parts:
             if getattr(leaf, f"{part}_specific", False):
                 return part
         return None
 
 
-class _has_label(Record):
-    labels: Callable[[str, Tensor], str | None]
-
-    def __call__(self, path: str, leaf: Tensor) -> bool:
-        return self.labels(path, leaf) is not None
-
-
 def _clip(max_norm: Any, labels: Labels, norm_type: float) -> Transform:
     clip = clip_by_group_norm(max_norm, labels, norm_type=norm_type)
-    return masked(clip, _has_label(clip.labels)) if callable(clip.labels) else clip
+    return masked(clip, has_label(clip.labels)) if callable(clip.labels) else clip
 
 
 def clipped_adam(

@@ -45,7 +45,7 @@ def scheduled_chain(
     """
     if word(name) not in ("adam", "adamw", "sgd"):
         raise ValueError(f"name must be 'adam', 'adamw' or 'sgd'; got {name!r}")
-    lr, gclip = number(lr, "lr"), number(gclip, "gclip")
+    lr, gclip = number(lr or 0, "lr"), number(gclip or 0, "gclip")
     rate: Any = lr or 1e-3  # torch's default for all three.
     if word(lr_decay) == "plateau":
         rate = reduce_on_plateau(
@@ -109,6 +109,8 @@ class ScheduledOptimizer(Optimizer):
         base = name, lr, momentum, nesterov, weight_decay, gclip, lr_decay
         tx = scheduled_chain(*base, *plateau, tf_model_dim, lr_warmup_steps, adam_betas)
         super().__init__(model, tx, fused=fused)
+        if float(weight_decay) and "param_names" not in self.param_groups[0]:
+            raise ValueError("biases are found by name; pass the model or its named_parameters()")
         self._on_plateau = word(lr_decay) == "plateau"
 
     def get_lr(self) -> float:

@@ -76,6 +76,8 @@ def tower_chain(args: Any, model: nn.Module, filter_bias_and_bn: bool = True) ->
     >>> args = {"opt": "adam", "lr": 1e-3, "weight_decay": 0}
     >>> tx = gtx.recipes.tower_chain(args, torch.nn.Linear(2, 2))
     """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be the nn.Module itself; got a {type(model).__name__}")
     at_rate = _preset(args, weight_decay_mask(_undecayed(model)) if filter_bias_and_bn else None)
     lr = number(lookup(args, "lr", required=True), "lr")
     text_lr = number(lookup(args, "text_lr") or 0, "text_lr", least=-math.inf)

@@ -36,6 +36,7 @@ class _ClipByNorm(Rule):
     _: KW_ONLY
     norm_type: float = cleaned(_clean_norm_type, 2.0)
     eps: Hyper = hyper(1e-6)
+    process_group: Any = None
 
     reports = ("grad_norm",)
     sparse = True
@@ -55,6 +56,7 @@ class clip_by_global_norm(_ClipByNorm):
     """Scales all leaves by `min(1, max_norm / (norm + eps))`, as `clip_grad_norm_` does.
 
     The norm before clipping is the metric `grad_norm`. A `max_norm` of `None` only measures.
+    Sharded leaves count whole. Where ranks hold different leaves, pass their `process_group`.
     Pascanu et al., "On the difficulty of training recurrent neural networks", 2013.
 
     >>> tx = gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adamw(1e-3))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -31,6 +31,8 @@ class trace(Rule):
 
     counts = True
     sparse = True
+    _torch_class = "SGD"
+    _torch_slots: ClassVar = {"buffer": "momentum_buffer"}
 
     def validate(self) -> None:
         if self.nesterov and is_fixed(self.dampening) and self.dampening != 0:

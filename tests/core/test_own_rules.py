@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import gradtx as gtx
-from tests.catalogue import average_init, average_update
+from tests.rows.basic import average_init, average_update
 from tests.ways import InPlace, cloned, close, every_way, identical, tensors
 
 

@@ -8,7 +8,7 @@ import torch
 
 import gradtx as gtx
 from gradtx.engine.layout import Limits
-from tests.catalogue import average_init, average_update
+from tests.rows.basic import average_init, average_update
 from tests.ways import Adapter, InPlace, Pure, cloned, identical
 
 SHAPES = [

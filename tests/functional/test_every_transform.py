@@ -1,5 +1,6 @@
 """vmap, derivatives and whole-step compilation, for every transform."""
 
+import functools
 import warnings
 
 import optree
@@ -9,10 +10,26 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck
 
 import gradtx as gtx
-from tests.catalogue import ROWS, every_row
+from tests.catalogue import compiled_rows, every_row
 from tests.ways import F64, Adapter, Pure, close, gradients, random_tree
 
 SHAPES = {"visual.w": (2, 3), "visual.bias": (2,), "fusion_model.w": ()}
+
+
+def unless_refused(ability):
+    """For a row that lacks the ability, the test must instead fail with an error that says so."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def run(row, **options):
+            if ability not in row.refuses:
+                return test(row, **options)
+            with pytest.raises(Exception, match="cannot"):
+                test(row, **options)
+
+        return run
+
+    return decorate
 
 
 def stacked(trees):
@@ -33,6 +50,7 @@ def train(row, h, params, data, steps=3):
 
 @every_row
 @pytest.mark.parametrize("dtype", [torch.float32, F64])
+@unless_refused("vmap")
 def test_vmap_equals_a_loop_with_no_fallback(row, dtype):
     hs = torch.tensor([0.1, 0.2, 0.3], dtype=F64)
     members = [[random_tree(SHAPES, dtype, seed + n) for n in range(3)] for seed in (0, 5)]
@@ -62,6 +80,7 @@ def as_function(row):
 
 
 @every_row
+@unless_refused("grad")
 def test_derivatives_match_finite_differences(row):
     final, point = as_function(row)
     point.requires_grad_()
@@ -74,6 +93,7 @@ def test_derivatives_match_finite_differences(row):
 
 
 @every_row
+@unless_refused("grad")
 def test_derivatives_are_finite_at_zero_gradients(row):
     final, point = as_function(row)
     point[1:] = 0
@@ -102,19 +122,15 @@ def compiles_once(row, backend):
     assert counter.frame_count == 1
 
 
-@pytest.mark.parametrize(
-    "row",
-    [
-        pytest.param(row, id=name, marks=() if row.compiled else pytest.mark.exhaustive)
-        for name, row in ROWS.items()
-    ],
-)
+@compiled_rows
+@unless_refused("compile")
 def test_a_whole_step_is_one_graph(row):
     compiles_once(row, "aot_eager")
 
 
 @pytest.mark.exhaustive
 @every_row
+@unless_refused("compile")
 def test_a_whole_step_compiles_with_inductor(row):
     compiles_once(row, "inductor")
 

@@ -1,0 +1,191 @@
+"""Moving a run between a chain and the torch.optim optimizer that it matches."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.adapter.checkpoint import Match
+from gradtx.adapter.ledger import COUNTER, flat_key
+from gradtx.adapter.parameters import Group
+from gradtx.adapter.settings import spans, users
+from gradtx.core.form import copy_of, dressed, is_sharded
+from gradtx.core.hyper import is_scheduled, is_zero
+from gradtx.core.route import Route, Stage
+from gradtx.core.state import State
+
+# Keys of torch's groups that choose an implementation, and those that a chain has as structure.
+_MODES = ("foreach", "fused", "capturable", "differentiable")
+_FLAGS = ("maximize", "amsgrad", "nesterov", "decoupled_weight_decay")
+
+
+def _stages_by_leaf(route: Route) -> list[tuple[Stage, ...]]:
+    stages: list[list[Stage]] = [[] for _ in route.leaves.paths]
+    for stage in route.stages[1:]:
+        for i in stage.chosen:
+            stages[i].append(stage)
+    return [tuple(found) for found in stages]
+
+
+def _is_ascent(stage: Stage) -> bool:
+    return stage.rule._placement() == "signed" and list(stage.hypers.values()) == [-1]
+
+
+def _flags(stages: Sequence[Stage], decays: Sequence[Stage]) -> dict[str, bool]:
+    """What a leaf's stages amount to, in the words of torch's groups."""
+    flags = {"maximize": sum(map(_is_ascent, stages)) % 2 == 1}
+    for stage in [stage for stage in stages if stage.rule._torch_class]:
+        flags |= {key: getattr(stage.rule, key) for key in _FLAGS if key in stage.rule._fields}
+        for decay in [decay for decay in decays if decay in stages]:
+            flags["decoupled_weight_decay"] = decay.index > stage.index
+    return flags
+
+
+def _differences(
+    group: Group, stages: Sequence[Stage], route_users: Mapping[str, Any]
+) -> list[str]:
+    """How a torch group's maths differ from a leaf's stages."""
+    flags, found = _flags(stages, route_users.get("weight_decay", ())), []
+    for key in _FLAGS:
+        if key == "decoupled_weight_decay" and not (key in flags and group.get("weight_decay")):
+            continue
+        if key in group and bool(group[key]) != flags.get(key, False):
+            found.append(f"{key} was {group[key]}, but the chain has {flags.get(key, False)}")
+    for key in ("betas", "momentum", "weight_decay"):
+        if group.get(key) and key not in route_users:
+            found.append(f"{key} was {group[key]}, but the chain has no stage for it")
+    for stage in [stage for stage in stages if stage.rule._has_slots() and not stage.idle]:
+        keys = [k for k in stage.rule._fields if k in _FLAGS or stage in route_users.get(k, ())]
+        if not stage.rule._torch_class or not all(key in group for key in keys):
+            found.append(f"the optimizer that was saved has no counterpart of {stage.name}")
+    return found
+
+
+def imported(
+    match: Match, route: Route, groups: list[Group]
+) -> tuple[dict[str, Any], dict[int, dict[str, Any]]]:
+    """A torch checkpoint's shared and per-leaf state in gradtx's layout. Also cleans `groups`."""
+    by_leaf, route_users = _stages_by_leaf(route), users(route)
+    theirs = match.saved["param_groups"]
+    cases = {(match.group_of[key], by_leaf[i]): i for i, key in match.ids.items()}
+    moving = [case for case, i in cases.items() if i not in route.frozen]
+    found = [d for n, stages in moving for d in _differences(theirs[n], stages, route_users)]
+    match.report.mismatched += dict.fromkeys(found)
+    for group in groups:
+        for key in (*_MODES, *_FLAGS):
+            group.pop(key, None)
+
+    entries: dict[int, dict[str, Any]] = {}
+    for i, saved in match.entries().items():
+        left = {key: value for key, value in saved.items() if value is not None}
+        if not left:
+            continue
+        # SGD keeps no count. All that its momentum needs to know is that it has started.
+        count = torch.tensor(int(left.pop("step", 1)))
+        entries[i] = {flat_key(COUNTER, "count"): count}
+        for stage in by_leaf[i]:
+            slots = {
+                k: left.pop(name) for k, name in stage.rule._torch_slots.items() if name in left
+            }
+            slots = {name: _as_slot(tensor) for name, tensor in slots.items()}
+            slots |= {"count": count} if slots and stage.rule.counts else {}
+            entries[i] |= {flat_key(stage.name, name): tensor for name, tensor in slots.items()}
+        entries[i] |= left
+
+    header = match.ledger.header(route, {})
+    steps = [int(saved["step"]) for saved in match.entries().values() if "step" in saved]
+    for stage in [stage for stage in route.running(()) if stage.clocked]:
+        clock = flat_key(stage.name, "step")
+        for key in [key for key in header if key == clock or key.startswith(f"{clock}/")]:
+            header[key] = torch.tensor(max(steps, default=0))
+        if entries and not steps and is_scheduled(tuple(stage.hypers.values())):
+            warnings.warn(
+                f"the checkpoint has no step count, so {stage.name} starts at step 0", stacklevel=3
+            )
+    return header, entries
+
+
+def _as_slot(tensor: Tensor) -> Tensor:
+    tensor = tensor.to_dense() if tensor.is_sparse else tensor
+    tensor = torch.view_as_real(tensor) if tensor.is_complex() else tensor
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _from_slot(slot: Tensor, param: Tensor) -> Tensor:
+    return copy_of(slot if is_sharded(slot) else dressed(slot, param)).to(param.dtype)
+
+
+def exported(route: Route, groups: Sequence[Group], state: State) -> torch.optim.Optimizer:
+    """The torch optimizer that goes on where the chain is, over the same parameters."""
+    leaves, route_users = route.leaves, users(route)
+    by_leaf, decays = _stages_by_leaf(route), route_users.get("weight_decay", [])
+    dropped = _refuse_others(route, decays)
+    if dropped:
+        warnings.warn(
+            f"torch.optim has no {', '.join(dropped)}; the export leaves it out", stacklevel=3
+        )
+    result: list[Group] = []
+    for group, span in zip(groups, spans(groups), strict=True):
+        alike: dict[tuple[Stage, ...], list[int]] = {}
+        for i in [i for i in span if i not in route.frozen]:
+            alike.setdefault(by_leaf[i], []).append(i)
+        for stages, members in alike.items():
+            values = {"weight_decay": 0.0, "lr": group["lr"], **_flags(stages, decays)}
+            for key, stage in [(k, s) for k, ss in route_users.items() for s in ss if s in stages]:
+                own = group.get(key)
+                values[key] = stage.given(key, members[0]) if own is None else own
+                if is_scheduled(values[key]):
+                    raise ValueError(f"torch.optim cannot follow {stage.name}'s schedule of {key}")
+            names = (
+                {"param_names": [leaves.paths[i] for i in members]}
+                if "param_names" in group
+                else {}
+            )
+            extra = {k: v for k, v in group.items() if k not in ("gradtx", *route_users)}
+            result.append(
+                {**extra, **values, **names, "params": [leaves.tensors[i] for i in members]}
+            )
+
+    classes = {stage.rule._torch_class for stage in route.stages if stage.members} - {None}
+    if len(classes) > 1:
+        raise ValueError(
+            f"the chain mixes {sorted(map(str, classes))}; torch.optim needs two optimizers"
+        )
+    name = str(classes.pop()) if classes else "SGD"
+    decoupled = {g.get("decoupled_weight_decay") for g in result} - {None}
+    if name != "Adam" and any(
+        g.get("decoupled_weight_decay") and not is_zero(g["weight_decay"]) for g in result
+    ):
+        raise ValueError(f"torch.optim.{name} has no decay after its momentum")
+    opt = getattr(torch.optim, "AdamW" if name == "Adam" and decoupled == {True} else name)(result)
+    for i, (path, param) in enumerate(zip(leaves.paths, leaves.tensors, strict=True)):
+        for stage in [stage for stage in by_leaf[i] if stage.rule._torch_class]:
+            held = state.get(stage.name, {})
+            if held.get("count", {}).get(path, 0) > 0:
+                slots = [(k, theirs) for k, theirs in stage.rule._torch_slots.items() if k in held]
+                opt.state[param] = {theirs: _from_slot(held[k][path], param) for k, theirs in slots}
+                if name != "SGD":
+                    opt.state[param]["step"] = held["count"][path].to("cpu", torch.float32)
+    return opt
+
+
+def _refuse_others(route: Route, decays: Sequence[Stage]) -> list[str]:
+    """The stages that an export can do without. Raises for any that is the optimizer itself."""
+    dropped, seen = [], set()  # type: ignore[var-annotated]
+    for stage in route.running(())[1:]:
+        rule = stage.rule
+        repeated = rule._torch_class and not seen.isdisjoint(stage.members)
+        seen.update(stage.members if rule._torch_class else ())
+        ordinary = rule._role == "rate" or (stage in decays and rule._placement() == "penalty")
+        if rule._clips or stage.opens or rule._role == "penalty":
+            dropped.append(stage.name)
+        elif repeated or not (rule._torch_class or ordinary or _is_ascent(stage)):
+            raise ValueError(
+                f"{stage.name} has no counterpart in torch.optim's SGD, Adam or AdamW, so this "
+                "chain cannot be exported; its state_dict() holds plain tensors"
+            )
+    return dropped

@@ -1,0 +1,37 @@
+"""Runs the real Optax on the same numbers as a gradtx chain."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import torch
+
+from tests.ways import close, gradients, random_tree
+
+jax.config.update("jax_enable_x64", True)
+
+RANKS = {"scalar": (), "vector": (5,), "matrix": (4, 6), "cube": (3, 4, 2), "conv": (4, 3, 2, 2)}
+
+
+def to_jax(tree):
+    return {path: jnp.asarray(leaf.detach().numpy()) for path, leaf in tree.items()}
+
+
+def to_torch(tree):
+    return {path: torch.from_numpy(np.array(leaf)) for path, leaf in tree.items()}
+
+
+def matches_optax(way, ours, theirs, shapes=RANKS, loss=False):
+    """50 float64 steps on a noisy bowl, within 1e-9. With `loss`, both get its value."""
+    run, params = way(ours, random_tree(shapes)), to_jax(random_tree(shapes))
+    state = theirs.init(params)
+    for noise in gradients(50, shapes, gaps=False):
+        grads = {path: p + 0.3 * noise[path] for path, p in to_torch(params).items()}
+        value = float(sum(g.square().sum() for g in grads.values()) / 2)
+        run.step(grads, **({"loss": value} if loss else {}))
+        updates, state = theirs.update(
+            to_jax(grads), state, params, **({"value": value} if loss else {})
+        )
+        params = optax.apply_updates(params, updates)
+    close(dict(run.params), to_torch(params), 1e-9)
+    return run, state, params
