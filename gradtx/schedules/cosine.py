@@ -2,20 +2,15 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from gradtx.core.hyper import ANY, Hyper, Schedule, hyper, whole
-from gradtx.core.maths import safe_pow
-from gradtx.schedules.polynomial import progress
-
-
-def cosine_between(start: Tensor, end: Tensor, done: Tensor, exponent: Any = 1.0) -> Tensor:
-    """Half a cosine wave from `start` to `end`, as `done` goes from 0 to 1."""
-    return end + (start - end) * safe_pow((1 + torch.cos(math.pi * done)) / 2, exponent)
+from gradtx.core.record import cleaned
+from gradtx.schedules.piecewise import join_schedules
+from gradtx.schedules.stretch import after_warmup, cosine_between, listed, progress
 
 
 class cosine_decay_schedule(Schedule):
@@ -30,7 +25,7 @@ class cosine_decay_schedule(Schedule):
     init_value: Hyper = hyper(within=ANY)
     decay_steps: int = whole()
     alpha: Hyper = hyper(0.0, ANY)
-    exponent: Hyper = hyper(1.0, "(0, inf)")
+    exponent: Hyper = hyper(1.0)
 
     def at(self, step: Tensor, x: Any) -> Tensor:
         done = progress(step, 0, self.decay_steps)
@@ -51,7 +46,7 @@ class warmup_cosine_decay_schedule(Schedule):
     warmup_steps: int = whole(least=0)
     decay_steps: int = whole()
     end_value: Hyper = hyper(0.0, ANY)
-    exponent: Hyper = hyper(1.0, "(0, inf)")
+    exponent: Hyper = hyper(1.0)
 
     def validate(self) -> None:
         if self.decay_steps <= self.warmup_steps:
@@ -61,7 +56,42 @@ class warmup_cosine_decay_schedule(Schedule):
             )
 
     def at(self, step: Tensor, x: Any) -> Tensor:
-        rising = x.init_value.lerp(x.peak_value, progress(step, 0, self.warmup_steps))
         done = progress(step, self.warmup_steps, self.decay_steps - self.warmup_steps)
         falling = cosine_between(x.peak_value, x.end_value, done, x.exponent)
-        return torch.where(step < self.warmup_steps, rising, falling)
+        return after_warmup(step, x, self.warmup_steps, falling)
+
+
+def _clean_cycles(value: Any, where: str) -> tuple[dict[str, Any], ...]:
+    cycles = listed(value, where)
+    if not cycles or not all(isinstance(cycle, Mapping) for cycle in cycles):
+        raise ValueError(
+            f"{where} must be one or more dicts of the arguments of warmup_cosine_decay_schedule; "
+            f"got {value!r}"
+        )
+    return tuple(dict(cycle) for cycle in cycles)
+
+
+class sgdr_schedule(Schedule):
+    """Warm restarts: one `warmup_cosine_decay_schedule` after another, each given as a dict.
+
+    Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", 2017.
+
+    >>> cycle = dict(init_value=0.0, peak_value=1.0, warmup_steps=2, decay_steps=10)
+    >>> float(gtx.sgdr_schedule([cycle, cycle])(11))
+    0.5
+    """
+
+    cosine_kwargs: Sequence[Mapping[str, Any]] = cleaned(_clean_cycles)
+
+    def validate(self) -> None:
+        cycles, starts = [], [0]
+        for i, arguments in enumerate(self.cosine_kwargs):
+            try:
+                cycles.append(warmup_cosine_decay_schedule(**arguments))
+            except (TypeError, ValueError) as error:
+                raise type(error)(f"sgdr_schedule: cosine_kwargs[{i}]: {error}") from None
+            starts.append(starts[-1] + cycles[-1].decay_steps)
+        object.__setattr__(self, "_joined", join_schedules(cycles, starts[1:-1]))
+
+    def at(self, step: Tensor, x: Any) -> Tensor:
+        return self._joined(step)  # type: ignore[attr-defined,no-any-return]

@@ -4,20 +4,31 @@ from __future__ import annotations
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradtx.core.hyper import ANY, Hyper, Schedule, hyper, whole
+from gradtx.schedules.stretch import power, progress, steps
 
 
-def progress(step: Tensor, begin: float, length: float) -> Tensor:
-    """How far `step` is through a stretch of steps, from 0 to 1. An empty one never starts."""
-    return ((step - begin) / length).clamp(0, 1) if length > 0 else step * 0
+class constant_schedule(Schedule):
+    """The same value at every step. Wherever a schedule goes, the plain number does too.
+
+    >>> float(gtx.constant_schedule(0.5)(7))
+    0.5
+    """
+
+    value: Hyper = hyper(within=ANY)
+
+    def at(self, step: Tensor, x: Any) -> Tensor:
+        return x.value  # type: ignore[no-any-return]
 
 
 class linear_schedule(Schedule):
     """Goes in a straight line from `init_value` to `end_value`, and stays there.
 
-    With no `transition_steps` it stays at `init_value`, as Optax's does.
+    As in Optax, it stays at `init_value` if `transition_steps` is 0 or less, and a negative
+    `transition_begin` counts as 0.
 
     >>> float(gtx.linear_schedule(1.0, 0.0, transition_steps=4)(1))
     0.75
@@ -25,12 +36,34 @@ class linear_schedule(Schedule):
 
     init_value: Hyper = hyper(within=ANY)
     end_value: Hyper = hyper(within=ANY)
-    transition_steps: int = whole(least=0)
-    transition_begin: int = whole(0, least=0)
+    transition_steps: int = steps()
+    transition_begin: int = steps(0)
 
     def at(self, step: Tensor, x: Any) -> Tensor:
         done = progress(step, self.transition_begin, self.transition_steps)
         return x.init_value * (1 - done) + x.end_value * done  # type: ignore[no-any-return]
+
+
+class polynomial_schedule(Schedule):
+    """Goes from `init_value` to `end_value` along a power of the steps left, and stays there.
+
+        end_value + (init_value - end_value) * (1 - done)^power
+
+    `done` goes from 0 to 1 over `transition_steps`, with the edge cases of `linear_schedule`.
+
+    >>> float(gtx.polynomial_schedule(1.0, 0.0, power=2, transition_steps=4)(2))
+    0.25
+    """
+
+    init_value: Hyper = hyper(within=ANY)
+    end_value: Hyper = hyper(within=ANY)
+    power: Hyper = hyper()
+    transition_steps: int = steps()
+    transition_begin: int = steps(0)
+
+    def at(self, step: Tensor, x: Any) -> Tensor:
+        left = 1 - progress(step, self.transition_begin, self.transition_steps)
+        return torch.lerp(x.end_value, x.init_value, power(left, x.power))
 
 
 class noam_schedule(Schedule):

@@ -1,0 +1,1 @@
+"""The nearest point of a set to a tree, and the stage that keeps parameters in a set."""
