@@ -1,0 +1,174 @@
+"""Optimizers that use the shape of each leaf."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from gradtx.combine.routing import chain, partition
+from gradtx.core.hyper import Hyper
+from gradtx.core.select import Selector, clean_selector, label
+from gradtx.presets.preset import Stages, ascent, preset
+from gradtx.transforms.adam import scale_by_adam
+from gradtx.transforms.factored import scale_by_adafactor, scale_by_sm3
+from gradtx.transforms.low_rank import scale_by_galore
+from gradtx.transforms.momentum import trace
+from gradtx.transforms.muon import NS_COEFFICIENTS, scale_by_muon
+from gradtx.transforms.penalties import add_decayed_weights
+from gradtx.transforms.scaling import scale, scale_by_lr
+from gradtx.transforms.shampoo import scale_by_shampoo, scale_by_soap
+
+
+@preset
+def adafactor(
+    lr: Hyper = 1e-2,
+    beta2_decay: Hyper = -0.8,
+    eps: tuple[Hyper | None, Hyper] = (None, 1e-3),
+    d: Hyper = 1.0,
+    weight_decay: Hyper = 0.0,
+    *,
+    mask: Selector = None,
+    maximize: bool = False,
+    factored_axes: str = "last",
+    min_dim_size_to_factor: int = 1,
+) -> Stages:
+    """`torch.optim.Adafactor`: `scale_by_adafactor`, decoupled decay, and the rate.
+
+    The relative step is `min(lr, 1 / sqrt(t))`, while the decay is always times `lr`.
+
+    >>> tx = gtx.adafactor(1e-2, weight_decay=0.1)
+    """
+    rule = scale_by_adafactor(
+        lr,
+        beta2_decay,
+        eps,
+        d,
+        factored_axes=factored_axes,
+        min_dim_size_to_factor=min_dim_size_to_factor,
+    )
+    return [ascent(maximize), rule, add_decayed_weights(weight_decay, mask), scale_by_lr(lr)]
+
+
+def _is_matrix(path: str, leaf: Tensor) -> bool:
+    return leaf.ndim == 2
+
+
+@preset
+def muon(
+    lr: Hyper = 1e-3,
+    weight_decay: Hyper = 0.1,
+    momentum: Hyper = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: tuple[Hyper, Hyper, Hyper] = NS_COEFFICIENTS,
+    eps: Hyper = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+    *,
+    mask: Selector = None,
+    matrices: Selector = None,
+    ns_dtype: torch.dtype | None = torch.bfloat16,
+    adamw_betas: tuple[Hyper, Hyper] = (0.9, 0.999),
+    adamw_eps: Hyper = 1e-8,
+    adamw_weight_decay: Hyper = 1e-2,
+    adamw_lr_ratio: Hyper = 1.0,
+) -> Stages:
+    """`torch.optim.Muon` for the leaves in `matrices`, and `torch.optim.AdamW` for the rest.
+
+    `matrices` is by default every leaf of rank 2, and `mask` limits both decays. There is one
+    rate, of which AdamW takes `adamw_lr_ratio` times; with `adjust_lr_fn="match_rms_adamw"` the
+    same rate suits both. Embeddings and the output layer do better with AdamW:
+
+    >>> hidden = gtx.weight_decay_mask(skip=["embed.*", "head.*"])
+    >>> tx = gtx.muon(1e-3, adjust_lr_fn="match_rms_adamw", matrices=hidden)
+    """
+    rule = scale_by_muon(
+        momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn, ns_dtype=ns_dtype
+    )
+    adamw = [scale_by_adam(adamw_betas, adamw_eps), add_decayed_weights(adamw_weight_decay, mask)]
+    if isinstance(adamw_lr_ratio, (int, float)) and not adamw_lr_ratio >= 0:
+        raise ValueError(f"muon: adamw_lr_ratio must be 0 or more; got {adamw_lr_ratio!r}")
+    branches = {
+        "muon": chain(rule, add_decayed_weights(weight_decay, mask)),
+        "adamw": chain(*adamw, scale(adamw_lr_ratio)),
+    }
+    chosen = _is_matrix if matrices is None else clean_selector(matrices, "muon: matrices")
+    return [partition(branches, label({"muon": chosen}, default="adamw")), scale_by_lr(lr)]
+
+
+@preset
+def sm3(
+    lr: Hyper,
+    momentum: Hyper = 0.9,
+    eps: Hyper = 1e-8,
+    weight_decay: Hyper = 0.0,
+    *,
+    mask: Selector = None,
+) -> Stages:
+    """Optax's `sm3`: `scale_by_sm3`, decoupled decay, and the rate.
+
+    >>> tx = gtx.sm3(0.1)
+    """
+    rule = scale_by_sm3(momentum, eps=eps)
+    return [rule, add_decayed_weights(weight_decay, mask), scale_by_lr(lr)]
+
+
+@preset
+def galore(
+    lr: Hyper,
+    rank: int = 128,
+    update_proj_gap: int = 200,
+    scale: Hyper = 1.0,
+    *,
+    betas: tuple[Hyper, Hyper] = (0.9, 0.999),
+    eps: Hyper = 1e-8,
+    weight_decay: Hyper = 0.0,
+    mask: Selector = None,
+) -> Stages:
+    """Optax's `galore` around Adam: `scale_by_galore`, decoupled decay, and the rate.
+
+    >>> tx = gtx.galore(1e-2, rank=64, scale=0.25)
+    """
+    rule = scale_by_galore(rank, update_proj_gap, scale, betas=betas, eps=eps)
+    return [rule, add_decayed_weights(weight_decay, mask), scale_by_lr(lr)]
+
+
+@preset
+def shampoo(
+    lr: Hyper,
+    momentum: Hyper = 0.0,
+    eps: Hyper = 1e-4,
+    weight_decay: Hyper = 0.0,
+    *,
+    mask: Selector = None,
+    precondition_every: int = 1,
+    max_precond_dim: int = 1024,
+) -> Stages:
+    """`scale_by_shampoo`, then SGD's momentum, decoupled decay, and the rate.
+
+    >>> tx = gtx.shampoo(0.1, momentum=0.9)
+    """
+    rule = scale_by_shampoo(
+        eps, precondition_every=precondition_every, max_precond_dim=max_precond_dim
+    )
+    return [rule, trace(momentum), add_decayed_weights(weight_decay, mask), scale_by_lr(lr)]
+
+
+@preset
+def soap(
+    lr: Hyper,
+    betas: tuple[Hyper, Hyper] = (0.95, 0.95),
+    eps: Hyper = 1e-8,
+    weight_decay: Hyper = 0.0,
+    *,
+    mask: Selector = None,
+    precondition_every: int = 10,
+    max_precond_dim: int = 10000,
+) -> Stages:
+    """`scale_by_soap`, decoupled decay, and the rate.
+
+    >>> tx = gtx.soap(3e-3, weight_decay=0.01)
+    """
+    rule = scale_by_soap(
+        betas, eps, precondition_every=precondition_every, max_precond_dim=max_precond_dim
+    )
+    return [rule, add_decayed_weights(weight_decay, mask), scale_by_lr(lr)]

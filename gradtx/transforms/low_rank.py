@@ -1,0 +1,126 @@
+"""Adam in a subspace of the gradients, and the upkeep of a basis that is renewed now and then."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyper import ANY, Hyper, hyper, whole
+from gradtx.core.maths import safe_sqrt
+from gradtx.core.rule import Rule, Step
+from gradtx.core.torch_private import is_transformed
+
+
+class _NoDerivative(torch.autograd.Function):
+    """The identity, which raises if a derivative does reach it. `detach` would give a wrong one."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(matrix: Tensor, rule: str) -> Tensor:
+        return matrix.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.rule = inputs[1]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> NoReturn:
+        raise RuntimeError(
+            f"{ctx.rule} cannot be differentiated: its matrix decomposition has no derivative "
+            "where the spectrum has a repeated value, as that of a low-rank gradient does. Detach "
+            "the gradients that it gets, or use a rule with none, such as muon or adam"
+        )
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> NoReturn:
+        _NoDerivative.backward(ctx)
+
+
+def decomposed(rule: Rule, matrix: Tensor, decompose: Callable[[Tensor], Tensor]) -> Tensor:
+    """`decompose(matrix)`, in float64, where it converges more surely. Refuses derivatives."""
+    if matrix.requires_grad or is_transformed():
+        matrix = _NoDerivative.apply(matrix, type(rule).__name__)
+    # LAPACK raises on NaN, even on a step that skip_nonfinite is about to discard.
+    finite = matrix.isfinite().all()
+    result = decompose(torch.where(finite, matrix, 0.0).to(torch.float64))
+    # Row-major like the first state, or a compiled step would compile again.
+    return torch.where(finite, result.to(matrix.dtype), torch.nan).contiguous()
+
+
+def when(due: Tensor, renew: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
+    """One of two results. Where reading `due` is free, only that one is computed."""
+    if due.is_cpu and not is_transformed():
+        return renew() if due else otherwise()
+    return torch.where(due, renew(), otherwise())
+
+
+def adam_scalars(x: Any, count: Tensor) -> dict[str, Tensor]:
+    """Adam's weights and bias corrections, for `u = gain m / (sqrt(v) + floor)`."""
+    b1, b2 = x.betas
+    root = (1 - b2**count).sqrt()
+    return {"w1": 1 - b1, "w2": 1 - b2, "gain": root / (1 - b1**count), "floor": x.eps * root}
+
+
+def adam_step(g: Tensor, x: Any) -> Step:
+    """Adam's direction, from `adam_scalars` and the slots `m` and `v`."""
+    m, v = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2)
+    return m / (safe_sqrt(v) + x.floor) * x.gain, {"m": m, "v": v}
+
+
+class scale_by_galore(Rule):
+    """Adam on each matrix's projection onto its gradient's top `rank` singular vectors.
+
+        P = the first left singular vectors of g      (at first, then every update_proj_gap steps)
+        u = scale P adam(P^T g)
+
+    As in Optax, `P` spans the longer side, so a wide matrix is transposed first, and other leaves
+    get plain Adam, without `scale`. The moments outlive each `P`, so a new vector takes the sign
+    that agrees with the one it replaces. A derivative through `P` is refused.
+    Zhao et al., "GaLore: Memory-Efficient LLM Training by Gradient Low-Rank Projection", 2024.
+
+    >>> tx = gtx.chain(gtx.scale_by_galore(rank=8), gtx.scale_by_lr(1e-3))
+    """
+
+    rank: int = whole(128)
+    update_proj_gap: int = whole(200)
+    scale: Hyper = hyper(1.0, ANY)
+    _: KW_ONLY
+    betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
+    eps: Hyper = hyper(1e-8, group=True)
+
+    elementwise = False
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
+        if param.ndim != 2 or not param.numel():
+            return {"m": 0.0, "v": 0.0}
+        short, long = min(param.shape), max(param.shape)
+        rank = min(self.rank, short)
+        moment = param.new_zeros(rank, short)
+        # The basis is P^T, the order in which LAPACK returns it.
+        return {"m": moment, "v": moment, "basis": param.new_zeros(rank, long)}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {**adam_scalars(x, x.count), "due": (x.count - 1) % self.update_proj_gap == 0}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        if g.ndim != 2 or not g.numel():
+            return adam_step(g, x)
+        wide = g.shape[0] < g.shape[1]
+        tall = g.T if wide else g
+        basis = when(x.due, lambda: self._renewed(tall, x.basis), lambda: x.basis)
+        small, slots = adam_step(basis @ tall, x)
+        small = small * x.scale
+        return small.T @ basis if wide else basis.T @ small, {**slots, "basis": basis}
+
+    def _renewed(self, tall: Tensor, old: Tensor) -> Tensor:
+        def top(matrix: Tensor) -> Any:
+            return torch.linalg.svd(matrix, full_matrices=False).U.T[: len(old)]
+
+        new = decomposed(self, tall, top)
+        return torch.where((new * old).sum(1, keepdim=True) < 0, -new, new)
