@@ -24,7 +24,8 @@ def to_torch(tree):
 def matches_optax(way, ours, theirs, shapes=RANKS, loss=False):
     """50 float64 steps on a noisy bowl, within 1e-9. With `loss`, both get its value."""
     run, params = way(ours, random_tree(shapes)), to_jax(random_tree(shapes))
-    state = theirs.init(params)
+    # From an int32 count, JAX would work out schedules and roots in float32.
+    state = jax.tree.map(lambda t: t.astype(int) if t.dtype == "int32" else t, theirs.init(params))
     for noise in gradients(50, shapes, gaps=False):
         grads = {path: p + 0.3 * noise[path] for path, p in to_torch(params).items()}
         value = float(sum(g.square().sum() for g in grads.values()) / 2)

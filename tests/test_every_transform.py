@@ -18,7 +18,6 @@ from tests.ways import (
     Pure,
     cloned,
     close,
-    gradients,
     identical,
     random_tree,
 )
@@ -26,18 +25,26 @@ from tests.ways import (
 NOT_TRANSFORMS = {
     *("Hyper", "Norm", "Optimizer", "PassiveLR", "Rule", "Sum", "Transform", "apply_updates"),
     *("by_param_group", "detach", "hyper", "inplace_step", "label", "params_of", "safe_sqrt"),
-    *("insert_after_clipping", "optimizer_class", "recipes", "weight_decay_mask", "wrap"),
+    *(
+        "insert_after_clipping",
+        "eval_params",
+        "optimizer_class",
+        "recipes",
+        "weight_decay_mask",
+        "wrap",
+    ),
 }
 
 
 def test_the_catalogue_is_complete():
-    assert set(gtx.__all__) - NOT_TRANSFORMS == set(ROWS)
+    functions = {name for name in gtx.__all__ if name.startswith("projection_")}
+    assert set(gtx.__all__) - NOT_TRANSFORMS - functions == set(ROWS)
 
 
 @every_row
 def test_update_is_pure(row):
     run = Pure(row.tx, random_tree())
-    for grads in gradients(4):
+    for grads in row.gradients(4):
         arguments = grads, run.state, run.params
         before = cloned(arguments)
         identical(row.tx.update(*arguments, **row.inputs), row.tx.update(*before, **row.inputs))
@@ -48,7 +55,7 @@ def test_update_is_pure(row):
 @every_row
 def test_state_does_not_alias_the_arguments(row):
     run = Pure(row.tx, random_tree())
-    for grads in gradients(2, gaps=False):
+    for grads in row.gradients(2, gaps=False):
         params = run.params = cloned(run.params)
         run.step(grads, **row.inputs)
         before = cloned(run.state)
@@ -65,7 +72,7 @@ def test_state_keeps_its_structure_and_is_never_16_bit(row, dtype):
 
     run = Pure(row.tx, random_tree(dtype=dtype))
     first = forms(run.state)
-    for grads in gradients(3, dtype=dtype):
+    for grads in row.gradients(3, dtype=dtype):
         assert all(p.dtype == dtype for p in run.step(grads, **row.inputs).values())
         assert forms(run.state) == first
     assert not {t.dtype for t in optree.tree_leaves(run.state)} & {torch.bfloat16, torch.float16}
@@ -77,7 +84,7 @@ def test_the_default_dtype_plays_no_part(row):
         run = Pure(row.tx, random_tree(dtype=torch.float32))
         return [run.step(g, **row.inputs) for g in grads][-1]
 
-    grads = list(gradients(7, dtype=torch.float32))
+    grads = list(row.gradients(7, dtype=torch.float32))
     expected = final()
     torch.set_default_dtype(F64)
     try:
@@ -89,7 +96,7 @@ def test_the_default_dtype_plays_no_part(row):
 def follows_update(row, way, fused):
     shapes = {**SHAPES, "text.big": (131, 129)}
     reference, run = Pure(row.tx, random_tree(shapes)), way(row.tx, random_tree(shapes), fused)
-    for grads in gradients(8, shapes):
+    for grads in row.gradients(8, shapes):
         before = cloned(grads)
         close(run.step(grads, **row.inputs), reference.step(grads, **row.inputs), 1e-9)
         close(run.metrics(), reference.metrics(), 1e-9)
@@ -112,7 +119,7 @@ def test_the_fused_engine_follows_update(row):
 @pytest.mark.parametrize("way", [Pure, InPlace, Adapter])
 def test_resume_is_bit_exact(row, way):
     straight, resumed = (way(row.tx, random_tree(dtype=torch.float32)) for _ in range(2))
-    for step, grads in enumerate(gradients(7, dtype=torch.float32)):
+    for step, grads in enumerate(row.gradients(7, dtype=torch.float32)):
         if step in (0, 3):
             resumed.resume()
         identical(resumed.step(grads, **row.inputs), straight.step(grads, **row.inputs))

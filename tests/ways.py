@@ -57,6 +57,9 @@ class Pure:
     def metrics(self):
         return self.tx.metrics(self.state)
 
+    def evaluated(self):
+        return gtx.eval_params(self.tx, self.state, self.params)
+
     def resume(self):
         """Go on in fresh objects, from a saved file."""
         state = saved_and_loaded(self.state)
@@ -89,10 +92,18 @@ class Adapter:
         return saved["state"], {k: v for k, v in shared.items() if torch.is_tensor(v)}
 
     def step(self, grads, **inputs):
+        if any(g is not None and g.ndim > self.params[k].ndim for k, g in grads.items()):
+            grads, inputs = dict.fromkeys(grads), {**inputs, "per_example_grads": grads}
         for path, param in self.params.items():
             param.grad = grads[path]
         self.opt.step(**inputs)
         return self.params
+
+    def evaluated(self):
+        self.opt.eval()
+        weights = cloned(self.params)
+        self.opt.train()
+        return weights
 
     def resume(self):
         saved = saved_and_loaded(self.opt.state_dict())

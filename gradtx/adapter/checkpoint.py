@@ -9,14 +9,22 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtx.adapter.ledger import VERSION, Ledger, fingerprint, flat_key, template
+from gradtx.adapter.ledger import (
+    EVALUATING,
+    TRAINING_WEIGHTS,
+    VERSION,
+    Ledger,
+    fingerprint,
+    flat_key,
+    template,
+)
 from gradtx.adapter.parameters import Group, is_unnamed, params_in, paths_in
 from gradtx.adapter.settings import spans, users
 from gradtx.core.form import copy_of, is_sharded, placed_like
 from gradtx.core.names import unwrapped
 from gradtx.core.record import same
 from gradtx.core.route import Route
-from gradtx.core.state import Form
+from gradtx.core.state import Form, form_of
 
 
 @dataclass
@@ -169,10 +177,10 @@ class Match:
             )
             if can_be_off and not any(key.startswith(f"{stage.name}/") for key in keys):
                 continue
-            if stage.rule._opaque and not entries:
-                continue
             for name, form in template(route, stage).items():
                 key = flat_key(stage.name, name)
+                if stage.rule._opaque and not entries and key not in keys:
+                    continue  # It is made at the first step.
                 if not isinstance(form, dict):
                     shared.update(self._take(left_shared, key, form, repr(key), None))
                     continue
@@ -186,6 +194,18 @@ class Match:
                         self._take(left[i], key, form[path], what, param)
                     )
                     misfits += [param] * (len(self.report.mismatched) > before)
+        if left_shared.pop(EVALUATING, False):
+            shared[EVALUATING] = True
+            swapped = {
+                i for stage in route.stages if stage.rule._evaluates() for i in stage.members
+            }
+            for i in swapped & set(left):
+                param, what = (
+                    self.params[i],
+                    f"{TRAINING_WEIGHTS!r} of {self.paths[i]!r} (saved after eval())",
+                )
+                taken = self._take(left[i], TRAINING_WEIGHTS, form_of(param), what, param)
+                store.setdefault(param, {}).update(taken)
         self.report.unexpected += map(repr, left_shared)
         self.report.unexpected += [f"{k!r} of {self.paths[i]!r}" for i in left for k in left[i]]
         for param in misfits:  # Its counts must not outlive its moments.

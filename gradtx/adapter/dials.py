@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Collection, Sequence
 from typing import Any
 
@@ -27,7 +26,7 @@ class Dials:
         self.group_of = [n for n, span in enumerate(self.spans) for _ in span]
         #: For each group whose rate is not its own: the stage and leaf that give it, if any.
         self.owned: dict[int, tuple[Stage, int] | None] = {}
-        rates = self.users.get("lr", [])
+        rates = [stage for stage in route.stages if stage.rule._role == "rate"]
         for n, span in enumerate(self.spans):
             rated = [i for i in span if i in route.rates]
             scheduled = [i for i in rated if is_scheduled(route.rates[i].given("lr", i))]
@@ -74,15 +73,22 @@ class Dials:
             if any(stage.idle and stage.rule._specs[key].off for stage in stages):
                 if not all(self._is_off(stage, key, values) for stage in stages if stage.idle):
                     return False
-            valid = [value is not None for value in values]
-            size = stages[0].rule._specs[key].size
-            numbers, plain = self._numbers(stages[0], key, values)
+            plain = True
             for stage in stages:
+                spec, used = stage.rule._specs[key], self._used[stage]
+                # A group outside the stage may hold another rule's form of the value.
+                mine = (
+                    values
+                    if len(stages) == 1
+                    else [v if n in used else None for n, v in enumerate(values)]
+                )
+                numbers, all_plain = self._numbers(stage, key, mine)
+                plain, valid = plain and all_plain, [value is not None for value in mine]
                 for part, column in enumerate(numbers):
-                    name = key if size is None else f"{key}.{part}"
+                    name = key if spec.size is None else f"{key}.{part}"
                     engine.replace((stage.name, name), column, self.group_of, valid)
             # A tensor may change in place, so it is read every time.
-            self._read[key] = plain and ([copy.copy(v) for v in values] if size else values)
+            self._read[key] = plain and [v.copy() if type(v) is list else v for v in values]
         return True
 
     def _numbers(self, stage: Stage, key: str, values: list[Any]) -> tuple[list[Tensor], bool]:

@@ -11,14 +11,16 @@ import torch
 from gradtx.adapter import settings
 from gradtx.adapter.checkpoint import header_of
 from gradtx.adapter.dials import Dials
-from gradtx.adapter.ledger import Ledger, Store
+from gradtx.adapter.ledger import EVALUATING, TRAINING_WEIGHTS, Ledger, Store
 from gradtx.adapter.parameters import Group, params_in
 from gradtx.core.arguments import taken
+from gradtx.core.evaluation import evaluated
 from gradtx.core.form import bare
 from gradtx.core.route import Route
 from gradtx.core.state import State
 from gradtx.core.torch_private import never_compiled
 from gradtx.core.transform import Transform
+from gradtx.core.weights import by_path
 from gradtx.engine.engine import Engine
 
 
@@ -46,6 +48,15 @@ def is_fake_step(groups: list[Group]) -> bool:
     )
 
 
+def _per_example(given: dict[str, Any], route: Route) -> list[Any]:
+    leaves = route.leaves
+    trained = [path for i, path in enumerate(leaves.paths) if i not in leaves.dormant]
+    found = by_path(
+        given, [path for path in trained if given.get(path, path) is not None], "per_example_grads"
+    )
+    return [found.get(path) for path in leaves.paths]
+
+
 class Driver:
     """All that an `Optimizer` keeps besides torch's attributes.
 
@@ -57,11 +68,17 @@ class Driver:
         self.engine: Engine | None = None
         self.dials: Dials | None = None
         self.inputs: list[str] = []
+        self.evaluating = False
         self._watched: list[Any] = []
         self._dormant: list[Any] = []
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**Driver(self.ledger.tx, self.fused).__dict__, "ledger": self.ledger}
+        return {
+            **Driver(self.ledger.tx, self.fused).__dict__,
+            "ledger": self.ledger,
+            "inputs": self.inputs,
+            "evaluating": self.evaluating,
+        }
 
     def share(self, groups: list[Group], shared: dict[str, Any]) -> None:
         for group in groups:
@@ -92,6 +109,7 @@ class Driver:
         opt.state.clear()
         opt.state.update(store)
         self.ledger.early.clear()
+        self.evaluating = bool(shared.get(EVALUATING, False))
         self.share(opt.param_groups, shared)
         self.refresh(opt)
 
@@ -145,15 +163,46 @@ class Driver:
             if dials is None or not any(dials.wrote(groups, n) for n in dials.owned):
                 self.start(opt)
                 return
+        if self.evaluating:
+            raise RuntimeError(
+                "the model holds its evaluation weights; call optimizer.train() first"
+            )
         params = params_in(groups)
         engine = self._current_engine(opt, params)
         dials = self.dials
         assert dials is not None
         if dials.owned:
             dials.guard(groups, engine.state)
-        engine.step([param.grad for param in params], inputs)
+        grads: Any = [param.grad for param in params]
+        if "per_example_grads" in inputs and any(stage.rule._batched for stage in engine.stages):
+            inputs = dict(inputs)
+            given = self.ledger.roster.by_path(
+                inputs.pop("per_example_grads"), groups, "per_example_grads"
+            )
+            grads = _per_example(given, engine.route)
+        engine.step(grads, inputs)
         if dials.owned:
             dials.write(groups, engine.state)
+
+    @torch.no_grad()
+    def swap_weights(self, opt: Any, evaluating: bool) -> None:
+        """Put the evaluation weights in the model, or the training weights back, bit for bit."""
+        shared = header_of(opt.param_groups) or {}
+        if evaluating == self.evaluating or EVALUATING not in shared or not opt.state:
+            return
+        if evaluating:
+            engine = self._current_engine(opt, params_in(opt.param_groups))
+            for i, values in evaluated(engine.route, engine.state).items():
+                param = engine.route.leaves.tensors[i]
+                opt.state[param][TRAINING_WEIGHTS] = param.detach().clone()
+                param.copy_(values)
+        else:
+            for param in [param for param, held in opt.state.items() if TRAINING_WEIGHTS in held]:
+                param.copy_(opt.state[param].pop(TRAINING_WEIGHTS))
+        self.evaluating = evaluating
+        self.share(
+            opt.param_groups, {**(header_of(opt.param_groups) or {}), EVALUATING: evaluating}
+        )
 
     def adopt_groups(self, opt: Any, first: int) -> Route:
         """Check the groups from index `first` on, and give them the chain's numbers."""

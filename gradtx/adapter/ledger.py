@@ -18,6 +18,8 @@ from gradtx.core.transform import Transform
 from gradtx.core.tree import Leaves
 
 VERSION = 1
+# Between eval() and train(), the header says so and each parameter's entry has its other weights.
+EVALUATING, TRAINING_WEIGHTS = "evaluating", "training_weights"
 Store: TypeAlias = "MutableMapping[Tensor, dict[str, Any]]"
 
 
@@ -84,7 +86,8 @@ class Ledger:
             for stage in route.running(())
             for key, tensor in states.initial_shared(stage, route.leaves).items()
         }
-        return {**first, **shared, "version": VERSION, "chain": fingerprint(route)}
+        mode = {EVALUATING: False} if any(s.rule._evaluates() for s in route.stages) else {}
+        return {**first, **mode, **shared, "version": VERSION, "chain": fingerprint(route)}
 
     def stages_with_state(self, store: Store, shared: dict[str, Any], route: Route) -> set[str]:
         keys = {*shared, *(key for entries in store.values() for key in entries)}

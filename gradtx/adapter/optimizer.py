@@ -140,6 +140,14 @@ class Optimizer(torch.optim.Optimizer):
         driver.share(groups, shared)
         (driver.dials or dials).write(groups, driver.ledger.shared_state(route, shared))
 
+    def eval(self) -> None:
+        """Put the evaluation weights in the model, if the chain keeps any, until `train()`."""
+        self._driver.swap_weights(self, evaluating=True)
+
+    def train(self) -> None:
+        """Put the training weights back in the model."""
+        self._driver.swap_weights(self, evaluating=False)
+
     def metrics(self) -> dict[str, Tensor]:
         """What the last step recorded: `lr`, `grad_norm` (each per label), `skipped_steps`."""
         return self._driver.ledger.metrics(header_of(self.param_groups) or {})

@@ -120,10 +120,17 @@ def fill(route: Route, groups: Sequence[Group], first: int, defaults: dict[str, 
             if not any(stage in reached for stage in stages_of.get(key, ())):
                 _refuse_unused(key, group[key], reached, where)
         for key, stages in stages_of.items():
+            stages = [s for s in stages if key != "lr" or s.rule._role == "rate"] or stages
             values = [s.given(key, i) for s in stages for i in span if i in chosen[s]]
             values = _distinct([_number(value) for value in values])
             if group.get(key) is not None:
-                group[key] = checked(stages[0], key, group[key], where, copy=True)
+                group[key] = checked(
+                    next((s for s in stages if s in reached), stages[0]),
+                    key,
+                    group[key],
+                    where,
+                    copy=True,
+                )
                 if key == "lr" and any(map(is_scheduled, values)):
                     raise two_owners(where, group[key])
             elif key == "lr" and len(values) > 1:

@@ -39,7 +39,7 @@ def _flags(stages: Sequence[Stage], decays: Sequence[Stage]) -> dict[str, bool]:
     """What a leaf's stages amount to, in the words of torch's groups."""
     flags = {"maximize": sum(map(_is_ascent, stages)) % 2 == 1}
     for stage in [stage for stage in stages if stage.rule._torch_class]:
-        flags |= {key: getattr(stage.rule, key) for key in _FLAGS if key in stage.rule._fields}
+        flags |= {key: getattr(stage.rule, key) for key in stage.rule._torch_flags}
         for decay in [decay for decay in decays if decay in stages]:
             flags["decoupled_weight_decay"] = decay.index > stage.index
     return flags
@@ -59,7 +59,11 @@ def _differences(
         if group.get(key) and key not in route_users:
             found.append(f"{key} was {group[key]}, but the chain has no stage for it")
     for stage in [stage for stage in stages if stage.rule._has_slots() and not stage.idle]:
-        keys = [k for k in stage.rule._fields if k in _FLAGS or stage in route_users.get(k, ())]
+        keys = [
+            k
+            for k in stage.rule._fields
+            if k in stage.rule._torch_flags or stage in route_users.get(k, ())
+        ]
         if not stage.rule._torch_class or not all(key in group for key in keys):
             found.append(f"the optimizer that was saved has no counterpart of {stage.name}")
     return found

@@ -10,8 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gradtx.core.hyper import Spec, whole
-from gradtx.core.maths import Norm
+from gradtx.core.hyper import Hyper, Spec, hyper, whole
+from gradtx.core.maths import Norm, Sum
 from gradtx.core.rule import Gate, Step
 
 
@@ -62,15 +62,7 @@ class accumulate(Gate):
         return total * x.share, {"sum": torch.where(x.done, 0.0, total)}
 
 
-class skip_nonfinite(Gate):
-    """Skips a step whose gradients hold a NaN or inf: no parameter or state of `tx` changes.
-
-    The metric `skipped_steps` counts them. Around `accumulate` it drops one micro-batch; inside,
-    the whole window. Where ranks hold different leaves, pass their `process_group`.
-
-    >>> tx = gtx.skip_nonfinite(gtx.adamw(1e-3))
-    """
-
+class _Skip(Gate):
     _: KW_ONLY
     process_group: Any = None
 
@@ -80,9 +72,36 @@ class skip_nonfinite(Gate):
     def shared(self) -> Mapping[str, int]:
         return {"skipped_steps": 0}
 
+    def _unless(self, skip: Tensor, x: Any) -> dict[str, Tensor]:
+        return {"open": ~skip, "skipped_steps": x.skipped_steps + skip}
+
+
+class skip_nonfinite(_Skip):
+    """Skips a step whose gradients hold a NaN or inf: no parameter or state of `tx` changes.
+
+    The metric `skipped_steps` counts them. Around `accumulate` it drops one micro-batch; inside,
+    the whole window. Where ranks hold different leaves, pass their `process_group`.
+
+    >>> tx = gtx.skip_nonfinite(gtx.adamw(1e-3))
+    """
+
     def measure(self, g: Tensor, x: Any) -> dict[str, Norm]:
         return {"largest": Norm(g, math.inf)}
 
     def derive(self, x: Any) -> dict[str, Tensor]:
-        finite = x.largest < math.inf
-        return {"open": finite, "skipped_steps": x.skipped_steps + ~finite}
+        return self._unless(~(x.largest < math.inf), x)
+
+
+class skip_large_updates(_Skip):
+    """As `skip_nonfinite`, and also skips a step whose squared norm reaches `max_squared_norm`.
+
+    >>> tx = gtx.skip_large_updates(gtx.adamw(1e-3), max_squared_norm=1e4)
+    """
+
+    max_squared_norm: Hyper = hyper(within="[0, inf]")
+
+    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+        return {"square": Sum(g * g)}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return self._unless(~(x.square < x.max_squared_norm), x)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradtx.combine.routing import chain, freeze, partition
+from gradtx.combine.routing import chain, freeze, masked, partition
 from gradtx.core.route import Route
 from gradtx.core.rule import Gate, Rule
 from gradtx.core.transform import Transform, clean_transform
@@ -20,7 +20,7 @@ def _rules(tx: Transform) -> list[Rule]:
 def insert_after_clipping(tx: Transform, stage: Transform) -> Transform:
     """`tx` with `stage` after whatever clips its gradients, and before its momentum and rate.
 
-    It looks inside `partition`, `accumulate` and `skip_nonfinite`.
+    It looks inside `partition` and wrappers such as `accumulate`.
 
     >>> tx = gtx.chain(gtx.clip_by_global_norm(1.0), gtx.sgd(0.1))
     >>> gtx.insert_after_clipping(tx, gtx.add_proximal_term(0.5)).txs[:2]
@@ -38,9 +38,11 @@ def insert_after_clipping(tx: Transform, stage: Transform) -> Transform:
                     name: insert_after_clipping(inner, stage) for name, inner in part.txs.items()
                 }
                 return chain(*parts[:n], part._replace(txs=txs), *parts[n + 1 :])
-            if isinstance(part, Gate):
-                inner = insert_after_clipping(part.tx, stage)
-                return chain(*parts[:n], part._replace(tx=inner), *parts[n + 1 :])
+            field = next((k for k in ("tx", "optimizer") if k in part._fields), None)
+            always = isinstance(part, Gate) or any(rule._role == "rate" for rule in rules)
+            if field and always and not isinstance(part, masked):
+                inner = insert_after_clipping(getattr(part, field), stage)
+                return chain(*parts[:n], part._replace(**{field: inner}), *parts[n + 1 :])
             break
         flips = isinstance(part, Rule) and not part._opaque and part._placement() == "signed"
         if clips or isinstance(part, freeze) or (flips and n == place):

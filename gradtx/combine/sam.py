@@ -84,6 +84,4 @@ class sam(TreeRule):
                     move = dressed(bare(move) * -rho, move)
                 point[path] = point[path] - move
             grads = inputs[VALUE_FN].value_and_grad(point)[1]
-        if "step" in state:  # Behind a gate the engine stores the clock as it is returned here.
-            state = {**state, "step": state["step"] + 1}
         return grads, state

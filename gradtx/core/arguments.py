@@ -12,7 +12,7 @@ from gradtx.core.form import is_sharded
 from gradtx.core.hyper import as_scalar
 from gradtx.core.objective import VALUE_FN
 from gradtx.core.route import Route, Stage
-from gradtx.core.tree import is_trainable, listing
+from gradtx.core.tree import Leaves, is_trainable, listing
 
 
 def form_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -20,9 +20,29 @@ def form_of(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.shape, tensor.dtype, tensor.layout, tensor.device, is_sharded(tensor)
 
 
+def _one_example(stage: Stage, leaves: Leaves, grads: Sequence[Any], i: int) -> Tensor | None:
+    grad, shape = grads[i], tuple(leaves.tensors[i].shape)
+    if grad is None:
+        return None
+    examples = next(grads[k].shape[:1] for k in stage.members if grads[k] is not None)
+    if not grad.ndim or not len(grad) or grad.shape != (*examples, *shape):
+        raise ValueError(
+            f"{stage.name} takes one gradient for each example, so {leaves.paths[i]!r} needs "
+            f"the shape (examples, *{shape}), with as many examples as the others; got "
+            f"{tuple(grad.shape)}. Use vmap(grad(...)); with an Optimizer, pass the result as "
+            "step(per_example_grads=...)"
+        )
+    return grad[0]
+
+
 def check_gradients(route: Route, stages: list[Stage], grads: Sequence[Tensor | None]) -> None:
     """Raise unless each gradient fits its parameter."""
     leaves = route.leaves
+    batched = {i: stage for stage in stages if stage.rule._batched for i in stage.members}
+    grads = [
+        _one_example(batched[i], leaves, grads, i) if i in batched else g
+        for i, g in enumerate(grads)
+    ]
     for i, (path, param, grad) in enumerate(zip(leaves.paths, leaves.tensors, grads, strict=True)):
         if grad is None or (form_of(grad) == form_of(param) and grad.is_floating_point()):
             continue

@@ -53,6 +53,7 @@ class TreeRule(Rule):
     def _update_tree(
         self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
     ) -> tuple[Any, Any]:
+        """The updates and the next state. `inputs["x"]` has the hyperparameters and taps."""
         raise NotImplementedError
 
 
@@ -97,7 +98,7 @@ class transform(TreeRule):
     def _update_tree(
         self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
     ) -> tuple[Any, Any]:
-        result = self.update_fn(grads, state, params, **inputs)
+        result = self.update_fn(grads, state, params, **{k: inputs[k] for k in inputs if k != "x"})
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
             raise TypeError(f"{self!r}: update must return ({{path: update}}, state)")
         after = result[1] or {}

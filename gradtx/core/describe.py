@@ -40,7 +40,7 @@ def _cells(stage: Stage, i: int, replaced: Replaced) -> dict[str, str]:
     group = stage.labels[stage.label_of[i]] if stage.labelled else None
     cells = {"label": "/".join(stage.branch)}
     for field, column in (("max_norm", "clip"), ("weight_decay", "decay"), ("lr", "lr")):
-        if field in stage.rule._specs:
+        if field in stage.rule._specs and (field != "lr" or stage.rule._role == "rate"):
             value = replaced.get((stage.name, field), {}).get(i, stage.given(field, i))
             cells[column] = _text(value)
     if "clip" in cells:

@@ -73,6 +73,20 @@ def dense_gradient(grad: Tensor, param: Tensor) -> Tensor:
     return placed_like(grad, param) if is_sharded(grad) else grad
 
 
+#: In place of a stage's index: the stream that says which elements a gradient has.
+PATTERN = -2
+
+
+def pattern_of(grad: Tensor, param: Tensor) -> Tensor:
+    """1 for the elements that a sparse gradient stores, zeros included; for a dense one, all 0."""
+    if not grad.is_sparse:
+        return torch.zeros_like(bare(param), dtype=bare(grad).dtype)
+    grad = grad.coalesce()
+    ones = torch.full_like(grad.values(), 1 + 1j if grad.is_complex() else 1)
+    stored = torch.sparse_coo_tensor(grad.indices(), ones, grad.shape, check_invariants=False)
+    return bare(stored.to_dense())
+
+
 def blank(like: Tensor) -> Tensor:
     """Zeros of this shape that take the memory of one element."""
     if is_sharded(like):

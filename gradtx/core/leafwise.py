@@ -11,6 +11,7 @@ from gradtx.core import scalars as sc
 from gradtx.core.arguments import missing_input
 from gradtx.core.form import bare, cast, dressed, sharded_like, working, working_dtype
 from gradtx.core.maths import Sum
+from gradtx.core.noise import positions
 from gradtx.core.route import Route, Stage
 from gradtx.core.view import View, checked_step
 
@@ -51,7 +52,10 @@ class Leafwise:
         streams: dict[int, Stream],
     ) -> None:
         self.leaves, self.stage, self.held, self.scalars = route.leaves, stage, held, scalars
-        self.stream = streams[stage.index]
+        self.stream = list(streams[stage.index])
+        for i in stage.members if stage.fills else ():
+            if self.stream[i] is None:
+                self.stream[i] = torch.zeros_like(working(route.leaves.tensors[i]))
         self.tapped = {name: streams[index] for name, index in stage.taps.items()}
         self.busy = [i for i in stage.members if self.stream[i] is not None]
         self.slots = [k for k, v in held.items() if isinstance(v, dict) and k not in stage.tallies]
@@ -72,9 +76,11 @@ class Leafwise:
             return self._scalar((self.stage.name, name), i)
         if name in self.tapped:
             return self.tapped[name][i]
+        if name == "position" and self.stage.rule._positional:
+            return positions(bare(self.leaves.tensors[i]))
         return working(self.leaves.tensors[i]) if name == "param" else None
 
-    def _view(self, i: int) -> View:
+    def view(self, i: int) -> View:
         return View(self.stage, lambda name: self._lookup(i, name))
 
     def _gate(self, key: sc.Key, i: int, value: Tensor, otherwise: Any) -> Tensor:
@@ -89,7 +95,7 @@ class Leafwise:
         stats: dict[str, Sum] = {}
         parts: dict[str, dict[int, Tensor]] = {}
         for i in self.busy:
-            stats = dict(self.stage.rule.measure(self.stream[i], self._view(i)))  # type: ignore[arg-type]
+            stats = dict(self.stage.rule.measure(self.stream[i], self.view(i)))  # type: ignore[arg-type]
             for name, stat in stats.items():
                 terms = stat.terms(self.leaves.tensors[i].is_complex())
                 part = terms.amax() if stat.by_max and terms.numel() else terms.sum()
@@ -118,7 +124,7 @@ class Leafwise:
         for i in self.busy:
             g: Any = self.stream[i]
             path, param = self.leaves.paths[i], self.leaves.tensors[i]
-            update, slots = checked_step(stage, stage.rule.apply(g, self._view(i)), self.slots)
+            update, slots = checked_step(stage, stage.rule.apply(g, self.view(i)), self.slots)
             out[i] = self._finished(i, update)
             for name, value in slots.items():
                 old = bare(self.held[name][path])
@@ -140,7 +146,9 @@ class Leafwise:
         return cast(value, like.dtype)
 
     def _finished(self, i: int, update: Any) -> Tensor:
-        update = self._fitted("update", self.leaves.paths[i], update, self.stream[i])  # type: ignore[arg-type]
+        like: Any = self.stream[i]
+        like = like[0] if self.stage.rule._batched else like
+        update = self._fitted("update", self.leaves.paths[i], update, like)
         return self._gate(sc.outflow(self.stage), i, update, 0.0)
 
     def _apply_tree(self, inputs: dict[str, Any]) -> tuple[Stream, dict[str, Any]]:
@@ -161,7 +169,19 @@ class Leafwise:
             for name, entry in self.held.items()
         }
         mine = {name: inputs[name] for name in rule._takes() if name in inputs}
-        updates, after = rule._update_tree(grads, state, params, mine)
+
+        def lookup(name: str) -> Any:
+            if name not in self.tapped:
+                return self.scalars.get((stage.name, name))
+            tapped = {path: self.tapped[name][i] for path, i in busy.items()}
+            return {
+                path: torch.zeros_like(grads[path])
+                if t is None
+                else dressed(working(t), params[path])
+                for path, t in tapped.items()
+            }
+
+        updates, after = rule._update_tree(grads, state, params, {**mine, "x": View(stage, lookup)})
         for path, i in busy.items():
             update = updates.get(path)
             out[i] = self._finished(i, bare(update) if isinstance(update, Tensor) else update)
@@ -169,6 +189,8 @@ class Leafwise:
         live = self.scalars.get((stage.level, sc.LIVE))
         changed: dict[str, Any] = {}
         for name, entry in self.held.items():
+            if name in stage.shared:
+                continue
             if not isinstance(entry, dict):
                 value = self._fitted(name, None, after.get(name), entry)
                 changed[name] = value if live is None else torch.where(live, value, entry)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+import torch
 from torch import Tensor
 
 from gradtx.core.torch_private import is_transformed
@@ -24,6 +25,12 @@ def _power(x: Tensor, exponent: float | Tensor) -> Tensor:
 def safe_sqrt(x: Tensor) -> Tensor:
     """`x.sqrt()`, with derivatives of 0 rather than inf at 0. The values are the same."""
     return safe_pow(x, 0.5)
+
+
+def safe_div(a: Tensor, b: Tensor, otherwise: float = 0.0) -> Tensor:
+    """`a / b`, or `otherwise` where `b` is 0, with finite derivatives."""
+    zero = b == 0
+    return torch.where(zero, otherwise, a / torch.where(zero, 1.0, b))
 
 
 class Sum:

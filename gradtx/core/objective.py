@@ -91,10 +91,11 @@ class ClosureObjective(Objective):
                 "step(value_fn=...), a function from the dict of parameters to the loss"
             )
         h = eps ** (1 / 3) / 8
-        ahead, behind = (
-            self.value_and_grad({k: p + sign * h * vector[k] for k, p in point.items()})[1]
-            for sign in (1, -1)
-        )
+        devices = {p.device for p in point.values() if p.device.type != "cpu"}
+        kind = next(iter(devices)).type if devices else "cuda"
+        with torch.random.fork_rng(devices, device_type=kind):  # Both must see one dropout mask.
+            ahead = self.value_and_grad({k: p + h * vector[k] for k, p in point.items()})[1]
+        behind = self.value_and_grad({k: p - h * vector[k] for k, p in point.items()})[1]
         return {path: (ahead[path] - behind[path]) / (2 * h) for path in point}
 
 

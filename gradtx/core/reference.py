@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradtx.core import scalars as sc
 from gradtx.core.arguments import check_gradients, check_inputs, scalar_inputs
-from gradtx.core.form import dense_gradient, dressed, working
+from gradtx.core.form import PATTERN, dense_gradient, dressed, pattern_of, working
 from gradtx.core.leafwise import Leafwise, Stream
 from gradtx.core.route import Route, Stage, key_of
 from gradtx.core.state import State, check
@@ -45,16 +45,15 @@ def update(
     running = {stage.index for stage in stages if sc.steps(stage, included)}
     tapped = {index for stage in stages for index in stage.taps.values()}
     streams: dict[int, Stream] = {}
+    if PATTERN in tapped:
+        pairs = zip(grads, leaves.tensors, strict=True)
+        streams[PATTERN] = [None if g is None else working(pattern_of(g, p)) for g, p in pairs]
     for stage in route.stages:
         streams = {index: kept for index, kept in streams.items() if index in tapped}
         streams[stage.index] = stream
         if stage.index not in running:
             continue
         held = state.get(stage.name, {})
-        if stage.rule._fills:
-            stream = streams[stage.index] = list(stream)
-            for i in [i for i in stage.members if stream[i] is None]:
-                stream[i] = torch.zeros_like(working(leaves.tensors[i]))
         _load(route, stage, held, inputs, scalars)
         sc.prepare(route, stage, scalars)
         leafwise = Leafwise(route, stage, held, scalars, streams)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradtx.core.form import is_sharded
 from gradtx.core.hyper import is_scheduled, is_zero
-from gradtx.core.select import assign, by_param_group, label, select
+from gradtx.core.select import assign, by_param_group, clean_selector, label, select
 from gradtx.core.tree import Leaves, is_trainable, listing
 
 if TYPE_CHECKING:
@@ -49,6 +49,10 @@ class Stage:
         self.label_of: dict[int, int] = {}
         #: Earlier points of the chain whose updates the rule reads, as `{name: stage index}`.
         self.taps: dict[str, int] = {}
+        #: It works on leaves without a gradient too: by its nature, or after a stage that does.
+        self.fills = False
+        #: The leaves that each further selector field picks.
+        self.picked: dict[str, set[int]] = {}
 
         #: The hyperparameters as given, with a tuple's parts as `betas.0`, `betas.1`.
         self.hypers: dict[str, Any] = {}
@@ -105,6 +109,7 @@ class Route:
         #: The stage that gave each leaf its learning rate.
         self.rates: dict[int, Stage] = {}
         self._sealed: dict[int, Stage] = {}
+        self._filled: set[int] = set()
         self._finishing: dict[int, Stage] = {}
         self._repeats: dict[str, int] = {}
         tx._route(self, Scope([i for i, t in enumerate(leaves.tensors) if is_trainable(t)]))
@@ -127,6 +132,9 @@ class Route:
         stage = Stage(name, len(self.stages), rule, scope, opens)
         stage.offered = self.unfrozen(scope.members)
         stage.chosen = select(getattr(rule, "mask", None), self.leaves, stage.offered)
+        for field, clean in rule._cleaners:
+            if clean is clean_selector and field != "mask":
+                stage.picked[field] = set(select(getattr(rule, field), self.leaves, stage.chosen))
         if stage.labelled:
             self._label(stage)
         stage.members = [i for i in stage.chosen if i not in self.leaves.dormant]
@@ -134,6 +142,8 @@ class Route:
         for i in stage.members:
             self._accept(stage, self.leaves.paths[i], self.leaves.tensors[i])
         self.stages.append(stage)
+        stage.fills = rule._fills or not self._filled.isdisjoint(stage.chosen)
+        self._filled.update(stage.chosen if stage.fills and not opens else ())
         return stage
 
     def seal(self, gate: Stage) -> None:
@@ -182,6 +192,11 @@ class Route:
 
     def _check_order(self, stage: Stage) -> None:
         role, paths = stage.rule._placement(), self.leaves.paths
+        for earlier in self.stages if stage.rule._batched else ():
+            if earlier.name != "_step" and not set(earlier.chosen).isdisjoint(stage.chosen):
+                raise ValueError(
+                    f"{stage.name} takes per-example gradients, so it goes before {earlier.name}"
+                )
         for i in stage.chosen if self._sealed or role else ():
             if i in self._sealed:
                 gate = self._sealed[i].name
@@ -240,7 +255,7 @@ class Route:
         for stage in self.stages:
             if stage.rule._fills and len({i in included for i in stage.members}) > 1:
                 raise ValueError(
-                    f"only={only!r} would split the window of {stage.name}; put one in each branch "
+                    f"only={only!r} would split the leaves of {stage.name}; put one in each branch "
                     "of the partition instead"
                 )
         return included

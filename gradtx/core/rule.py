@@ -7,7 +7,7 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from gradtx.core.hyper import Spec
+from gradtx.core.hyper import Hyper, Spec, hyper
 from gradtx.core.maths import Sum
 from gradtx.core.record import cleaned
 from gradtx.core.route import Route, Scope
@@ -67,9 +67,16 @@ class Rule(Transform):
     _clips: ClassVar[bool] = False
     # The class of torch.optim whose checkpoints hold this rule's slots, and its names for them.
     _torch_class: ClassVar[str | None] = None
+    _torch_flags: ClassVar[Sequence[str]] = ()
     _torch_slots: ClassVar[Mapping[str, str]] = {}
     # A missing gradient counts as zeros, and `x.present` says which were there.
     _fills: ClassVar[bool] = False
+    # The rule reads `x.position`, each element's index in its leaf.
+    _positional: ClassVar[bool] = False
+    # The gradients have a leading axis of examples, which this stage removes.
+    _batched: ClassVar[bool] = False
+    # Its schedules are read this many steps ahead.
+    _ahead: ClassVar[int] = 0
     # The stage takes whole trees, through `_init_tree` and `_update_tree`.
     _opaque: ClassVar[bool] = False
 
@@ -88,6 +95,10 @@ class Rule(Transform):
     def accept(self, path: str, param: Tensor) -> None:
         """Raise if this rule cannot serve the leaf."""
 
+    def prepare(self, x: Any) -> Mapping[str, Tensor]:
+        """Scalars that `measure` needs. As `derive`, but before the statistics exist."""
+        return {}
+
     def measure(self, g: Tensor, x: Any) -> Mapping[str, Sum]:
         """The statistics that `derive` needs, each a `Sum` or a `Norm`."""
         return {}
@@ -96,13 +107,19 @@ class Rule(Transform):
         """Scalars for `apply`. One named like a tally or shared value becomes its next value.
 
         A scalar that differs between leaves is a vector here, so write elementwise maths.
-        `x.size` is each leaf's number of elements, and `x.total(v)` sums `v` over the leaves.
+        `x.size` is each leaf's number of elements, `x.rate` its learning rate from an earlier
+        stage, and `x.total(v)` sums `v` over the leaves. A selector field other than `mask` reads
+        as whether it picks the leaf.
         """
         return {}
 
     def apply(self, g: Tensor, x: Any) -> Step:
         """One leaf's update and its changed slots. `x.param` is the parameter."""
         return g, {}
+
+    def evaluated(self, x: Any) -> Tensor | None:
+        """The weights to evaluate with, from `x.param` and the state, if not the parameter."""
+        return None
 
     def hear(self, state: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
         """The entries of this stage's state that `events` change. `None` empties a slot."""
@@ -118,6 +135,9 @@ class Rule(Transform):
 
     def _has_slots(self) -> bool:
         return type(self).slots is not Rule.slots
+
+    def _evaluates(self) -> bool:
+        return type(self).evaluated is not Rule.evaluated
 
     def _measures(self) -> bool:
         return type(self).measure is not Rule.measure
@@ -139,3 +159,23 @@ class Gate(Rule):
         gate = route.add(self, scope, opens=True)
         self.tx._route(route, scope.behind(gate))
         route.seal(gate)
+
+
+class Follower(Rule):
+    """A rule that runs on the updates of `tx`. `x.grad` is what went into `tx`."""
+
+    tx: Transform = cleaned(clean_transform)
+
+    def _route(self, route: Route, scope: Scope) -> None:
+        start = len(route.stages)
+        self.tx._route(route, scope)
+        route.add(self, scope).taps["grad"] = start
+
+
+class Descent(Rule):
+    """A rule whose maths needs the rate, so that it takes the place of `scale_by_lr`."""
+
+    lr: Hyper = hyper(group=True)
+
+    reports: ClassVar[Sequence[str]] = ("lr",)
+    _role = "rate"

@@ -16,6 +16,7 @@ from torch import Tensor
 from gradtx.core import ranks
 from gradtx.core.form import cast
 from gradtx.core.maths import Sum
+from gradtx.core.noise import salt_of
 from gradtx.core.route import Route, Stage, key_of
 from gradtx.core.state import resolve, scalar_dtype
 from gradtx.core.view import View
@@ -46,12 +47,12 @@ def part(name: str) -> str:
 
 def activity(stage: Stage) -> Key:
     """The flag that says which leaves a stage works on."""
-    return stage.level, LIVE if stage.rule._fills else ACTIVE
+    return stage.level, LIVE if stage.fills else ACTIVE
 
 
 def outflow(stage: Stage) -> Key:
     """The flag that says which leaves have an update after a stage."""
-    return stage.name if stage.opens else stage.level, ACTIVE
+    return (stage.name, ACTIVE) if stage.opens else activity(stage)
 
 
 def steps(stage: Stage, included: Collection[int] | None) -> bool:
@@ -71,6 +72,11 @@ def spread(route: Route, stage: Stage, per_label: Tensor) -> Tensor:
 
 def _indices(values: Any, route: Route) -> Tensor:
     return torch.tensor(values, dtype=torch.int64, device=route.leaves.device)
+
+
+def _flags(chosen: set[int], route: Route) -> Tensor:
+    flags = [i in chosen for i in range(len(route.leaves))]
+    return torch.tensor(flags, dtype=torch.bool, device=route.leaves.device)
 
 
 def hyper_by_label(route: Route, stage: Stage, name: str, given: Any, state: Any) -> Tensor:
@@ -101,13 +107,15 @@ def gather(route: Route, stage: Stage, state: dict[str, Any], name: str) -> Tens
 
 
 def prepare(route: Route, stage: Stage, scalars: Scalars) -> None:
-    """Show a stage its tallies and shared values."""
+    """Show a stage its tallies and shared values, and run its `prepare`."""
     for name in stage.tallies:
         value = scalars[stage.name, held(name)]
         # Also for leaves that sit this step out: a count of 0 would put NaN in derivatives.
         scalars[stage.name, name] = value + 1 if name == "count" else value
     for name in [*stage.rule.shared(), *(["step"] if stage.rule.clocked else [])]:
         scalars[stage.name, name] = spread(route, stage, scalars[stage.name, held(name)])
+    for name, value in stage.rule.prepare(_view(route, stage, scalars)).items():
+        scalars[stage.name, name] = value
 
 
 def _over_groups(route: Route, stage: Stage, per_leaf: Tensor, by_max: bool) -> Tensor:
@@ -142,10 +150,7 @@ def _view(route: Route, stage: Stage, scalars: Scalars) -> View:
     leaves = route.leaves
 
     def sum_over_leaves(value: Tensor) -> Tensor:
-        inside = set(stage.members)
-        flags = [i in inside for i in range(len(leaves))]
-        member = torch.tensor(flags, dtype=torch.bool, device=leaves.device)
-        value = torch.where(member, value.to(torch.float64), 0.0)
+        value = torch.where(_flags(set(stage.members), route), value.to(torch.float64), 0.0)
         return spread(route, stage, _over_groups(route, stage, value, False))
 
     def lookup(name: str) -> Any:
@@ -156,6 +161,20 @@ def _view(route: Route, stage: Stage, scalars: Scalars) -> View:
         if name == "size":
             sizes = [t.numel() * (2 if t.is_complex() else 1) for t in leaves.tensors]
             return _indices(sizes, route).to(torch.float64)
+        if name in stage.picked:
+            return _flags(stage.picked[name], route)
+        if name == "salt":
+            return _indices(
+                [salt_of(*leaf) for leaf in zip(leaves.paths, leaves.tensors, strict=True)], route
+            )
+        if name == "rate":
+            rate = torch.zeros(len(leaves), dtype=torch.float64, device=leaves.device)
+            for other in route.stages[: stage.index]:
+                if other.rule._role == "rate" and (other.name, "lr") in scalars:
+                    rate = torch.where(
+                        _flags(set(other.members), route), scalars[other.name, "lr"], rate
+                    )
+            return rate
         if name == "present":
             everyone = torch.ones(len(leaves), dtype=torch.bool, device=leaves.device)
             return scalars.get((stage.level, PRESENT), everyone)

@@ -60,6 +60,7 @@ def resolve(
     if not (isinstance(value, Adaptive) or callable(value)):
         return as_scalar(value, device)
     step = as_scalar(held[key_of("step", group)], device)
+    step = step + stage.rule._ahead if stage.rule._ahead else step
     if isinstance(value, Adaptive):
         memory = {k: held[key_of(f"{name}_{k}", group)].to(device) for k in value.start()}
         return value.at(step, memory)

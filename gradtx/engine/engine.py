@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradtx.core import scalars as sc
 from gradtx.core.arguments import check_gradients, check_inputs, scalar_inputs
-from gradtx.core.form import bare, dense_gradient, is_sharded
+from gradtx.core.form import PATTERN, bare, dense_gradient, is_sharded, pattern_of, working
 from gradtx.core.hyper import is_fixed
 from gradtx.core.leafwise import Leafwise, probe_stats
 from gradtx.core.maths import Sum
@@ -58,6 +58,7 @@ class Engine:
         self._fixed: sc.Scalars = {}
         self._replaced: dict[sc.Key, tuple[Sequence[int], Sequence[bool]]] = {}
         self._version = 0
+        self._patterned = any(PATTERN in stage.taps.values() for stage in self.stages)
         self._seen: Any = None
         self._patterns: dict[Any, int] = {}
         tensors = route.leaves.tensors
@@ -238,6 +239,11 @@ class Engine:
         step = Step(
             scalars, {GRADIENT: stream}, self._present, self._included, self._pattern, script.steady
         )
+        if self._patterned:
+            pairs = zip(grads, route.leaves.tensors, strict=True)
+            step.streams["stream", PATTERN] = [
+                g if g is None else pattern_of(g, p) for g, p in pairs
+            ]
         later: list[tuple[Tensor, Tensor]] = []
         for n, (tasks, action, stage) in enumerate(script.acts):
             if n not in script.phases:
@@ -253,6 +259,16 @@ class Engine:
     def _leafwise(self, stage: Stage, step: Step) -> Leafwise:
         """The plain runner of a stage that is not elementwise, with its input made whole."""
         if ("input", stage.index) not in step.streams:
+            if stage.rule._batched:
+                pairs = zip(step.streams[GRADIENT], step.present, strict=True)
+                raw: Any = [working(g) if there else None for g, there in pairs]  # type: ignore[arg-type]
+                return Leafwise(
+                    self.route,
+                    stage,
+                    self.state.get(stage.name, {}),
+                    step.scalars,
+                    {stage.index: raw},
+                )
             shut = self._passes.is_shut(stage, step.scalars)
             nothing: Any = [None] * len(self.route.leaves)
             step.streams["input", stage.index] = {  # type: ignore[assignment]
@@ -277,7 +293,7 @@ class Engine:
     ) -> list[tuple[Tensor, Tensor]]:
         """Run a stage that is not elementwise. Returns what to write to its state."""
         step.streams["stream", stage.index], changed = self._leafwise(stage, step).apply(inputs)
-        del step.streams["input", stage.index]
+        step.streams.pop(("input", stage.index), None)
         held, pairs = self.state.get(stage.name, {}), []
         for name, entry in changed.items():
             if isinstance(entry, dict):

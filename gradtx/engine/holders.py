@@ -16,9 +16,11 @@ from gradtx.core.tree import Leaves
 from gradtx.engine.layout import (
     BASE,
     FILL,
+    FIRST,
     OWNER,
     PARAM,
     ROW,
+    ROWS,
     Kind,
     Limits,
     is_dense,
@@ -40,6 +42,11 @@ class Pool:
         if key not in self._buffers or len(self._buffers[key]) < shape[0]:
             self._buffers[key] = torch.full(shape, fill, **options)
         return self._buffers[key][: shape[0]]
+
+    def counting(self, length: int, device: torch.device) -> Tensor:
+        if len(self._buffers.get(device, ())) < length:
+            self._buffers[device] = torch.arange(length, dtype=torch.int32, device=device)
+        return self._buffers[device][:length]
 
 
 class Piece:
@@ -126,8 +133,12 @@ class Pack(Holder):
         options: dict[str, Any] = {"dtype": torch.int32, "device": kind.device}
         self.share(OWNER, torch.tensor(owner, **options))
         self.share(FILL, torch.tensor(fill, **options)[:, None])
+        if kind.in_order:
+            self.share(
+                ROWS, torch.tensor([r for n in self.cells for r in range(n)], **options)[:, None]
+            )
         for piece in self.pieces:
-            piece.tensors[BASE] = torch.zeros((), **options)
+            piece.tensors[BASE] = piece.tensors[FIRST] = torch.zeros((), **options)
         buffer = self.new_rows(kind.dtype)
         self.share(PARAM, buffer)
         self.staged = list(zip(members, self.unsplit(buffer), self.params, strict=True))
@@ -181,6 +192,9 @@ class Whole(Holder):
             piece.tensors[PARAM], piece.tensors[BASE] = rows, base
             piece.tensors[OWNER] = pool.get("index", (piece.rows,), 0, **options)
             piece.tensors[FILL] = pool.get("index", (piece.rows, 1), fill, **options)
+            if kind.in_order:
+                piece.tensors[ROWS] = pool.counting(piece.rows, kind.device)[:, None]
+                piece.tensors[FIRST] = torch.full((), piece.start, **options)
         if self.rest:
             last = self.pieces[-1].tensors[PARAM][0, : self.rest]
             self.staged = [(leaf, last, self._rest_of(self.param))]
@@ -231,7 +245,9 @@ def holders_of(kind: Kind, leaves: Leaves, state: State, fused: bool, pool: Pool
     filled = 0
     for i in kind.members:
         param = bare(leaves.tensors[i])
-        if param.numel() > limits.small and is_dense(param):
+        if param.numel() > limits.small and (
+            param.is_contiguous() if kind.in_order else is_dense(param)
+        ):
             holders.append(Whole(kind, i, leaves, state, limits, pool))
             continue
         size = ROW * rows_for(param.numel())

@@ -23,6 +23,8 @@ PARAM = ("param",)
 OUT = ("out",)
 OWNER = ("owner",)  # For each row, its leaf's index less BASE.
 BASE = ("base",)
+ROWS = ("rows of leaf",)  # For each row, its number in its leaf less FIRST.
+FIRST = ("first",)
 FILL = ("fill",)  # For each row, how many of its elements are not padding.
 
 
@@ -57,6 +59,11 @@ class Kind:
     #: The dtype of each slot that is laid out in rows, by stage.
     slots: dict[str, dict[str, torch.dtype]]
     members: list[int]
+
+    @property
+    def in_order(self) -> bool:
+        """Whether elements must be laid out in row-major order, whatever the leaf's strides."""
+        return any(stage.rule._positional for stage in self.stages)
 
     @property
     def working(self) -> torch.dtype:

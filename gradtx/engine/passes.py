@@ -195,7 +195,7 @@ class Passes:
         present = [n for n, i in enumerate(holder.members) if flags["", sc.ACTIVE][i]]
 
         def flowing(index: int) -> list[int]:
-            fills = any(stage.rule._fills and stage.index < index for stage in kind.stages)
+            fills = any(stage.fills and stage.index < index for stage in kind.stages)
             return list(range(len(holder.members))) if fills else present
 
         job = Job(holder, flowing(sys.maxsize if goal is STEP else goal.at))
@@ -214,7 +214,7 @@ class Passes:
             lasting = [self._argument(goal, kind, piece, k, scalars, lookups) for k in program.keys]
             changing = [(n, key) for n, key in enumerate(program.keys) if lasting[n] is None]
             job.calls.append((program, lasting, changing, lookups))
-            job.streams.update({key: flowing(key[1]) for _, key in changing if key != OUT})
+            job.streams.update({key: flowing(key[1] + 1) for _, key in changing if key != OUT})
         if job.calls and PARAM in job.calls[0][0].keys:
             moving = {holder.members[n] for n in job.flowing}
             staged = [pair for i, *pair in holder.staged if i in moving]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 
 from gradtx.core import scalars as sc
+from gradtx.core.form import PATTERN
 from gradtx.core.leafwise import as_operand
 from gradtx.core.route import Stage
 from gradtx.core.view import View, checked_step
-from gradtx.engine.layout import FILL, GRADIENT, OUT, PARAM, ROW, Kind
+from gradtx.engine.layout import FILL, FIRST, GRADIENT, OUT, PARAM, ROW, ROWS, Kind
 from gradtx.engine.tape import Tape
 
 EXAMPLE_ROWS = 3
@@ -68,12 +70,25 @@ class _Recorder:
     def param(self) -> Tensor:
         return self.read(PARAM, self.kind.dtype).to(self.kind.working)
 
+    @functools.cached_property
+    def position(self) -> Tensor:
+        options: dict[str, Any] = {"dtype": torch.int32, "device": self.kind.device}
+        with self.tape.written_by("the engine"):
+            row = self.read(ROWS, torch.int32, 1) + self.tape.input(
+                FIRST, lambda: torch.zeros((), **options)
+            )
+            return row * ROW + torch.arange(ROW, **options)
+
     def view(self, stage: Stage) -> View:
         def lookup(name: str) -> Tensor | None:
             if name in self.kind.slots[stage.name]:
                 return self.slot(stage, name)
             if (stage.name, name) in self.scalars:
                 return self.scalar((stage.name, name))
+            if name == "position" and stage.rule._positional:
+                return self.position
+            if stage.taps.get(name) == PATTERN:
+                return self.read(("stream", PATTERN), self.kind.grad_dtype).to(self.kind.working)
             if name in stage.taps:
                 return self.streams[stage.taps[name]]
             return self.param() if name == "param" else None

@@ -11,6 +11,36 @@ from torch import Tensor
 from gradtx.engine.tape import Call, Tape, Value
 
 _ARITHMETIC = {"add", "sub", "rsub", "mul", "div"}
+# The common operations that torch has as functions with `out=`. Any other makes a new tensor.
+_WITH_OUT = {
+    *(
+        "abs",
+        "add",
+        "addcdiv",
+        "addcmul",
+        "bitwise_and",
+        "bitwise_not",
+        "bitwise_or",
+        "clamp",
+        "cos",
+    ),
+    *(
+        "div",
+        "eq",
+        "exp",
+        "floor",
+        "ge",
+        "gt",
+        "le",
+        "lerp",
+        "log",
+        "lt",
+        "maximum",
+        "minimum",
+        "mul",
+    ),
+    *("ne", "neg", "pow", "reciprocal", "rsqrt", "sign", "sqrt", "sub", "tanh", "where"),
+}
 
 
 class Source:
@@ -42,18 +72,8 @@ class Source:
     def takes_out(self, call: Call) -> bool:
         """Whether the call can be made through torch's own function, which takes `out=`."""
         name, args = self._with_tensor_operands(call)
-        pointwise = torch.Tag.pointwise in call.op.tags and not call.several
-        plain = _all_tensors(args) or (
-            name in ("clamp", "pow", "ne", "eq") and _all_tensors(args[:1])
-        )
-        has_out = any("out" in overload for overload in call.op.overloadpacket.overloads())
-        return (
-            pointwise
-            and plain
-            and has_out
-            and name not in ("clone", "relu")
-            and hasattr(torch, name)
-        )
+        plain = _all_tensors(args[:1] if name in ("clamp", "pow", "ne", "eq", "lt", "gt") else args)
+        return plain and name in _WITH_OUT
 
     def call(self, call: Call, out: Any = None) -> None:
         """Add a line for a call. `out` is the text of a tensor to write its result to."""

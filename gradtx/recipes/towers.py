@@ -10,6 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradtx.adapter.optimizer import Optimizer
+from gradtx.combine.averaging import lookahead
 from gradtx.combine.routing import partition
 from gradtx.core.record import Record
 from gradtx.core.select import label, weight_decay_mask
@@ -45,10 +46,12 @@ def _undecayed(model: nn.Module) -> _named:
     return _named(tuple(sorted({name for name, param in named if id(param) in skipped})))
 
 
-def _preset(args: Any, mask: Any) -> Callable[[float], Transform]:
+def _preset(args: Any, mask: Any, given: Any) -> Callable[[float], Transform]:
     """The optimizer that the flags ask for, as a function of its rate."""
-    given = lookup(args, "opt", required=True)
     name = {"nesterov": "sgd", "momentum": "sgd"}.get(word(given), word(given))
+    if name.startswith("lookahead_") and name.count("lookahead_") == 1:
+        inner = _preset(args, mask, name.removeprefix("lookahead_"))
+        return lambda lr: lookahead(inner(lr), sync_period=6, slow_step_size=0.5)  # timm's numbers.
     if name not in PRESETS:
         raise ValueError(
             f"the flag 'opt' is {given!r}, which is no optimizer; it must be nesterov, momentum or "
@@ -57,6 +60,8 @@ def _preset(args: Any, mask: Any) -> Callable[[float], Transform]:
     takes = inspect.signature(PRESETS[name]).parameters
     decay = number(lookup(args, "weight_decay", required=True), "weight_decay")
     options: dict[str, Any] = {"weight_decay": decay, "mask": mask}
+    needs = [k for k, p in takes.items() if p.default is p.empty and k != "lr"]
+    options |= {key: number(lookup(args, key, required=True), key) for key in needs}
     if "momentum" in takes:
         options["momentum"] = number(lookup(args, "momentum", required=True), "momentum")
     for option, read in (("eps", number), ("betas", numbers)):
@@ -78,7 +83,8 @@ def tower_chain(args: Any, model: nn.Module, filter_bias_and_bn: bool = True) ->
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be the nn.Module itself; got a {type(model).__name__}")
-    at_rate = _preset(args, weight_decay_mask(_undecayed(model)) if filter_bias_and_bn else None)
+    mask = weight_decay_mask(_undecayed(model)) if filter_bias_and_bn else None
+    at_rate = _preset(args, mask, lookup(args, "opt", required=True))
     lr = number(lookup(args, "lr", required=True), "lr")
     text_lr = number(lookup(args, "text_lr") or 0, "text_lr", least=-math.inf)
     rates, parts = ({"visual": lr}, {"visual": "visual"}) if text_lr > 0 else ({}, {})

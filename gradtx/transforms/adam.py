@@ -9,9 +9,15 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gradtx.core.hyper import Hyper, flag, hyper
+from gradtx.core.hyper import Hyper, flag, hyper, is_zero
 from gradtx.core.maths import safe_sqrt
 from gradtx.core.rule import Rule, Step
+
+
+def moment_weights(x: Any) -> dict[str, Tensor]:
+    """For the nth beta: `wn`, the weight of a new value, and `cn`, the bias correction."""
+    weights = {f"w{n}": 1 - beta for n, beta in enumerate(x.betas, 1)}
+    return {**weights, **{f"c{n}": 1 - beta**x.count for n, beta in enumerate(x.betas, 1)}}
 
 
 class scale_by_adam(Rule):
@@ -21,7 +27,9 @@ class scale_by_adam(Rule):
         v = b2 v + (1 - b2) g^2
         u = (m / (1 - b1^t)) / (sqrt(v / (1 - b2^t)) + eps)
 
-    With `amsgrad`, the largest `v` so far stands in the root.
+    With `amsgrad`, the largest `v` so far stands in the root; `max_after_correction` takes the
+    largest corrected one, as Optax does. `eps_root` is added under the root. `nesterov` looks one
+    step ahead with a constant `b1`, as Optax's NAdam does.
     Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
 
     >>> tx = gtx.chain(gtx.scale_by_adam(), gtx.scale_by_lr(1e-3))
@@ -31,10 +39,18 @@ class scale_by_adam(Rule):
     eps: Hyper = hyper(1e-8, group=True)
     _: KW_ONLY
     amsgrad: bool = flag()
+    max_after_correction: bool = flag()
+    eps_root: Hyper = hyper(0.0)
+    nesterov: bool = flag()
 
     counts = True
-    _torch_class = "Adam"
+    _torch_flags = ("amsgrad",)
     _torch_slots: ClassVar = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
+
+    @property
+    def _torch_class(self) -> str | None:  # type: ignore[override]
+        plain = is_zero(self.eps_root) and not (self.nesterov or self.max_after_correction)
+        return "Adam" if plain else None
 
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0, **({"v_max": 0.0} if self.amsgrad else {})}
@@ -42,14 +58,22 @@ class scale_by_adam(Rule):
     def derive(self, x: Any) -> dict[str, Tensor]:
         b1, b2 = x.betas
         # Both bias corrections move into scalars, as at the end of the paper's section 2.
-        root = (1 - b2**x.count).sqrt()
-        return {"w1": 1 - b1, "w2": 1 - b2, "gain": root / (1 - b1**x.count), "floor": x.eps * root}
+        c1, c2 = 1 - b1**x.count, 1 - b2**x.count
+        root = c2.sqrt()
+        scalars = {"w1": 1 - b1, "w2": 1 - b2, "c2": c2, "gain": root / c1, "floor": x.eps * root}
+        if self.nesterov:
+            scalars["ahead"] = b1 * c1 / (1 - b1 ** (x.count + 1))
+        return scalars
 
     def apply(self, g: Tensor, x: Any) -> Step:
         m, v = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2)
         slots = {"m": m, "v": v}
         if self.amsgrad:
-            v = slots["v_max"] = x.v_max.maximum(v)
+            slots["v_max"] = x.v_max.maximum(v / x.c2 if self.max_after_correction else v)
+            v = slots["v_max"] * x.c2 if self.max_after_correction else slots["v_max"]
+        if self.nesterov:
+            m = m * x.ahead + g * x.w1
+        v = v if is_zero(self.eps_root) else v + x.eps_root * x.c2
         return m / (safe_sqrt(v) + x.floor) * x.gain, slots
 
 

@@ -78,3 +78,54 @@ class clip_by_group_norm(_ClipByNorm):
     def validate(self) -> None:
         if self.labels is None:
             raise TypeError("clip_by_group_norm needs labels; for one norm use clip_by_global_norm")
+
+
+class clip(Rule):
+    """Clips each element to `[-max_delta, max_delta]`, as `clip_grad_value_` does.
+
+    >>> tx = gtx.chain(gtx.clip(1.0), gtx.sgd(0.1))
+    """
+
+    max_delta: Hyper = hyper(within="[0, inf]")
+
+    sparse = True
+    _clips = True
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return g.minimum(x.max_delta).maximum(-x.max_delta), {}
+
+
+class clip_by_block_rms(Rule):
+    """Scales each leaf down so that its root mean square is at most `threshold`.
+
+    Shazeer and Stern, "Adafactor", 2018, section 6.
+
+    >>> tx = gtx.chain(gtx.scale_by_adam(), gtx.clip_by_block_rms(1.0), gtx.scale_by_lr(1e-3))
+    """
+
+    threshold: Hyper = hyper(within="[0, inf]")
+
+    sparse = True
+    _clips = True
+
+    def measure(self, g: Tensor, x: Any) -> dict[str, Norm]:
+        return {"norm": Norm(g, per_leaf=True)}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {"factor": shrink_to(x.threshold, x.norm / x.size.clamp(min=1).sqrt())}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return g * x.factor, {}
+
+
+class zero_nans(Rule):
+    """Replaces each NaN with 0. To drop the whole step instead, use `skip_nonfinite`.
+
+    >>> tx = gtx.chain(gtx.zero_nans(), gtx.sgd(0.1))
+    """
+
+    sparse = True
+    _clips = True
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return torch.where(g.isnan(), 0.0, g), {}

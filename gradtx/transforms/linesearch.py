@@ -99,8 +99,6 @@ class _LineSearch(WholeVectorRule):
             t = self._search(line, origin, float(state["step_size"]) or 1.0, numbers)
         # 0 times an update that is not finite would still be NaN.
         updates = {path: u * t if t else torch.zeros_like(u) for path, u in grads.items()}
-        if "step" in state:  # Behind a gate the engine stores the clock as it is returned here.
-            state = {**state, "step": state["step"] + 1}
         found = {"step_size": t, "trials": line.trials}
         return updates, {**state, **{k: torch.full_like(state[k], v) for k, v in found.items()}}
 

@@ -53,8 +53,8 @@ def decomposed(rule: Rule, matrix: Tensor, decompose: Callable[[Tensor], Tensor]
 
 
 def when(due: Tensor, renew: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
-    """One of two results. Where reading `due` is free, only that one is computed."""
-    if due.is_cpu and not is_transformed():
+    """One of two results. Only that one is computed, since a decomposition waits anyway."""
+    if not due.is_meta and not is_transformed():
         return renew() if due else otherwise()
     return torch.where(due, renew(), otherwise())
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyper import Hyper, flag, hyper, is_fixed
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Descent, Rule, Step
 
 
 class trace(Rule):
@@ -32,6 +32,7 @@ class trace(Rule):
     counts = True
     sparse = True
     _torch_class = "SGD"
+    _torch_flags = ("nesterov",)
     _torch_slots: ClassVar = {"buffer": "momentum_buffer"}
 
     def validate(self) -> None:
@@ -47,3 +48,89 @@ class trace(Rule):
     def apply(self, g: Tensor, x: Any) -> Step:
         buffer = x.buffer * x.momentum + g * x.take
         return g + buffer * x.momentum if self.nesterov else buffer, {"buffer": buffer}
+
+
+class ema(Rule):
+    """An exponential average of the updates: `m = decay m + (1 - decay) g`.
+
+    With `debias` the result is divided by `1 - decay^t`, as in Kingma and Ba's Adam, 2015.
+
+    >>> tx = gtx.chain(gtx.ema(0.9), gtx.scale_by_lr(0.1))
+    """
+
+    decay: Hyper = hyper(within="[0, 1)")
+    debias: bool = flag(True)
+
+    counts = True
+    sparse = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"m": 0.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {"w": 1 - x.decay, "gain": 1 / (1 - x.decay**x.count)}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        m = x.m.lerp(g, x.w)
+        return m * x.gain if self.debias else m, {"m": m}
+
+
+class scale_by_optimistic_gradient(Rule):
+    """Adds the gradient's last change: `u = alpha g + beta (g - last g)`.
+
+    Mokhtari et al., "A Unified Analysis of Extra-gradient and Optimistic Gradient Methods", 2019.
+
+    >>> tx = gtx.chain(gtx.scale_by_optimistic_gradient(), gtx.scale_by_lr(0.1))
+    """
+
+    alpha: Hyper = hyper(1.0)
+    beta: Hyper = hyper(1.0)
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"last": 0.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {"lean": x.beta * (x.count > 1)}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return g * x.alpha + (g - x.last) * x.lean, {"last": g}
+
+
+class scale_by_asgd(Descent):
+    """Averaged SGD, as in `torch.optim.ASGD`. It includes the rate.
+
+        u = -eta (g + lambd p),  then  eta = lr / (1 + lambd lr t)^alpha
+
+    The mean of the parameters since step `t0` is what `eval_params` and `eval()` give. Polyak and
+    Juditsky, "Acceleration of Stochastic Approximation by Averaging", 1992.
+
+    >>> tx = gtx.scale_by_asgd(1e-2, t0=1000)
+    """
+
+    lambd: Hyper = hyper(1e-4, group=True)
+    alpha: Hyper = hyper(0.75, group=True)
+    t0: Hyper = hyper(1e6, group=True)
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, Tensor]:
+        return {"average": param}
+
+    def tallies(self) -> Mapping[str, float]:
+        return {"eta": 0.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {
+            "factor": -torch.where(x.count == 1, x.lr, x.eta),
+            "eta": x.lr / (1 + x.lambd * x.lr * x.count) ** x.alpha,
+            "w": 1 / (x.count - 1 - x.t0).clamp(min=1),
+        }
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        u = (g + x.param * x.lambd) * x.factor
+        return u, {"average": x.average.lerp(x.param + u, x.w)}
+
+    def evaluated(self, x: Any) -> Tensor:
+        return x.average

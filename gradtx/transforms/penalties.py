@@ -1,4 +1,4 @@
-"""Terms that pull the parameters towards a point."""
+"""Terms that pull the parameters towards a point or a set."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradtx.core.form import is_blank, is_sharded, placed_like
 from gradtx.core.hyper import Hyper, flag, hyper
+from gradtx.core.route import Route, Scope
 from gradtx.core.rule import Rule, Step
 from gradtx.core.select import Selector, selector_field
 from gradtx.core.weights import by_path
@@ -92,3 +93,46 @@ def _copy_as(path: str, given: Tensor, old: Tensor) -> Tensor:
     given = given.to(old.device, old.dtype)
     # With the old strides, on which a compiled step depends.
     return given.clone() if is_blank(old) else torch.zeros_like(old) + given
+
+
+class keep_params_nonnegative(Rule):
+    """After the rate, stops each parameter at 0: `u = max(u, -p)`.
+
+    >>> tx = gtx.chain(gtx.sgd(0.1), gtx.keep_params_nonnegative())
+    """
+
+    mask: Selector = selector_field()
+
+    _role = "finish"
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return torch.where(x.param + g < 0, -x.param, g), {}
+
+
+class l1_proximal_step(Rule):
+    """After the rate, shrinks each parameter towards 0 by `lr * strength`, and stops it there.
+
+    This is the proximal step of the penalty `strength * |p|_1`, and gives exact zeros. Beck and
+    Teboulle, "A Fast Iterative Shrinkage-Thresholding Algorithm", 2009.
+
+    >>> tx = gtx.chain(gtx.sgd(0.1), gtx.l1_proximal_step(1e-3, gtx.weight_decay_mask()))
+    """
+
+    strength: Hyper = hyper(off=True)
+    mask: Selector = selector_field()
+
+    _role = "finish"
+
+    def _route(self, route: Route, scope: Scope) -> None:
+        for i in [i for i in route.add(self, scope).members if i not in route.rates]:
+            raise ValueError(
+                f"l1_proximal_step needs the learning rate of {route.leaves.paths[i]!r}; move it "
+                "after the stage that has it"
+            )
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {"reach": x.rate * x.strength}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        moved = x.param + g
+        return torch.where(moved.abs() > x.reach, g - moved.sign() * x.reach, -x.param), {}

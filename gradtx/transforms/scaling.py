@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradtx.core.hyper import ANY, Hyper, hyper
+from gradtx.core.maths import Norm, safe_div
+from gradtx.core.record import cleaned
+from gradtx.core.route import Route, Scope
 from gradtx.core.rule import Rule, Step
-from gradtx.core.select import Labels, labels_field
+from gradtx.core.select import Labels, Selector, clean_selector, labels_field, select
 
 
 class scale_by_lr(Rule):
@@ -50,3 +55,80 @@ class scale(Rule):
 
     def apply(self, g: Tensor, x: Any) -> Step:
         return g * x.step_size, {}
+
+
+class scale_by_schedule(Rule):
+    """Multiplies by `step_size_fn(step)`, and does not flip the sign.
+
+    >>> tx = gtx.chain(gtx.adam(1e-3), gtx.scale_by_schedule(gtx.linear_schedule(0.0, 1.0, 100)))
+    """
+
+    step_size_fn: Hyper = hyper(within=ANY)
+
+    sparse = True
+    _role = "signed"
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return g * x.step_size_fn, {}
+
+
+def _clean_layers(layers: Any, where: str) -> tuple[Any, ...]:
+    if isinstance(layers, str) or not isinstance(layers, Sequence) or not layers:
+        raise TypeError(
+            f"{where} must be a list of selectors, from input to output; got {layers!r}"
+        )
+    return tuple([clean_selector(layer, where) for layer in layers])
+
+
+class layerwise_lr_decay(Rule):
+    """Scales the last of `layers` by `decay`, the one before by `decay^2`, and so on.
+
+    `layers` lists selectors from input to output, and the first match wins. Other leaves, such as
+    the head's, keep their rate. It goes just before or after the rate.
+    Clark et al., "ELECTRA", 2020.
+
+    >>> layers = ["embed.*", *[f"blocks.{n}.*" for n in range(12)]]
+    >>> tx = gtx.chain(gtx.adamw(1e-3), gtx.layerwise_lr_decay(0.75, layers))
+    """
+
+    decay: Hyper = hyper(within="(0, 1]")
+    layers: Sequence[Selector] = cleaned(_clean_layers)
+
+    sparse = True
+
+    def _route(self, route: Route, scope: Scope) -> None:
+        stage = route.add(self, scope)
+        taken: set[int] = set()
+        for n, layer in enumerate(self.layers):
+            stage.picked[f"layer{n}"] = set(select(layer, route.leaves, stage.chosen)) - taken
+            taken |= stage.picked[f"layer{n}"]
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        depths = [getattr(x, f"layer{n}") * (len(self.layers) - n) for n in range(len(self.layers))]
+        return {"factor": x.decay ** torch.stack(depths).sum(0).to(x.decay.dtype)}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return g * x.factor, {}
+
+
+class normalize_by_update_norm(Rule):
+    """Gives the whole update the norm `scale_factor`: `u = scale_factor g / (|g| + eps)`.
+
+    >>> tx = gtx.chain(gtx.normalize_by_update_norm(), gtx.sgd(0.1))
+    """
+
+    scale_factor: Hyper = hyper(1.0)
+    eps: Hyper = hyper(1e-6)
+    _: KW_ONLY
+    process_group: Any = None
+
+    sparse = True
+
+    def measure(self, g: Tensor, x: Any) -> dict[str, Norm]:
+        return {"norm": Norm(g)}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {"factor": safe_div(x.scale_factor, x.norm + x.eps)}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return g * x.factor, {}

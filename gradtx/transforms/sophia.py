@@ -66,8 +66,6 @@ class hessian_diagonal(TreeRule):
     ) -> tuple[Flat, dict[str, Any]]:
         due = inputs["x"].step % self.update_interval == 0
         traced = is_transformed()
-        # Behind a gate the engine stores the clock as it is returned here.
-        state = {**state, "step": state["step"] + 1}
         if not traced and not due:
             return {path: torch.zeros_like(g) for path, g in grads.items()}, state
         if self.estimator is None:

@@ -56,7 +56,7 @@ class adaptive_grad_clip(Rule):
         squares = leaf * leaf
         if self.axis is None and leaf.squeeze().ndim < 2:
             return safe_sqrt(squares.sum())
-        return safe_sqrt(squares.sum(self.axis or tuple(range(1, leaf.ndim)), keepdim=True))
+        return safe_sqrt(squares.sum(self.axis or tuple(range(1, leaf.ndim)), keepdim=True))  # type: ignore[arg-type]
 
     def apply(self, g: Tensor, x: Any) -> Step:
         size, limit = self._norms(g), self._norms(x.param).maximum(x.eps) * x.clipping

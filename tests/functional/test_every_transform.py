@@ -42,7 +42,7 @@ def train(row, h, params, data, steps=3):
     state = tx.init(params)
     for _ in range(steps):
         grads = {path: (p - data[path]).sin() + p for path, p in params.items()}
-        updates, state = tx.update(grads, state, params, **row.inputs)
+        updates, state = tx.update(row.shaped(grads), state, params, **row.inputs)
         params = gtx.apply_updates(params, updates)
         state = tx.observe(state, **row.events(data))
     return params, state, tx.metrics(state)
@@ -108,7 +108,7 @@ def compiles_once(row, backend):
     def step(params, state, data, h):
         tx = row.make(h)
         grads = torch.func.grad(lambda p: sum((p[k] - data[k]).cosh().sum() for k in p))(params)
-        updates, state = tx.update(grads, state, params, **row.inputs)
+        updates, state = tx.update(row.shaped(grads), state, params, **row.inputs)
         return gtx.apply_updates(params, updates), state, tx.metrics(state)
 
     compiled = torch.compile(step, fullgraph=True, backend=counter)
@@ -138,7 +138,7 @@ def test_a_whole_step_compiles_with_inductor(row):
 @every_row
 def test_a_state_goes_into_an_optimizer_and_back(row):
     straight, run = Pure(row.tx, random_tree()), Pure(row.tx, random_tree())
-    for step, grads in enumerate(gradients(7)):
+    for step, grads in enumerate(row.gradients(7)):
         if step == 3:
             state, run = run.state, Adapter(row.tx, run.params)
             run.opt.load_functional_state(state)

@@ -44,6 +44,22 @@ OPTIONS = {
         {},
         {"rho": 0.5, "eps": 1e-3, "weight_decay": 0.1, "maximize": True},
     ],
+    ("adagrad", "Adagrad"): [
+        {},
+        {"lr_decay": 0.1, "initial_accumulator_value": 0.5, "eps": 1e-3},
+        {"weight_decay": 0.1, "maximize": True},
+    ],
+    ("adamax", "Adamax"): [*ADAM[:3], ADAM[4]],
+    ("nadam", "NAdam"): [
+        *ADAM[:3],
+        {"momentum_decay": 0.5, "maximize": True},
+        {"weight_decay": 0.1, "decoupled_weight_decay": True},
+    ],
+    ("asgd", "ASGD"): [
+        {},
+        {"lambd": 0.1, "alpha": 0.5, "t0": 9, "weight_decay": 0.1, "maximize": True},
+    ],
+    ("rprop", "Rprop"): [{}, {"etas": (0.7, 1.5), "step_sizes": (1e-3, 0.05), "maximize": True}],
 }
 CASES = [
     pytest.param(getattr(gtx, ours), getattr(torch.optim, theirs), options, id=f"{ours}{options}")
@@ -53,6 +69,15 @@ CASES = [
 WITH_LARGE = {**SHAPES, "text.large": (129, 129)}
 
 
+@pytest.fixture
+def _float64_default():
+    # Otherwise torch keeps NAdam's product and ASGD's rate in float32.
+    torch.set_default_dtype(torch.float64)
+    yield
+    torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.usefixtures("_float64_default")
 @every_way
 @pytest.mark.parametrize(("preset", "theirs", "options"), CASES)
 def test_matches_torch(way, preset, theirs, options):
@@ -63,6 +88,38 @@ def test_matches_torch(way, preset, theirs, options):
         give(params, grads)
         opt.step()
         run.step(grads)
+    close(run.params, params)
+    if theirs is torch.optim.ASGD:
+        close(run.evaluated(), {path: opt.state[p]["ax"] for path, p in params.items()})
+
+
+@every_way
+@pytest.mark.parametrize(
+    ("preset", "theirs", "options"),
+    [
+        (gtx.sparse_adam, torch.optim.SparseAdam, {}),
+        (
+            gtx.sparse_adam,
+            torch.optim.SparseAdam,
+            {"betas": (0.5, 0.6), "eps": 0.1, "maximize": True},
+        ),
+        (gtx.adagrad, torch.optim.Adagrad, {"lr_decay": 0.1}),
+    ],
+)
+def test_sparse_gradients_match_torch(way, preset, theirs, options):
+    start = random_tree({"small": (9, 3), "large": (300, 64)})
+    run, params = way(preset(**options), start), torch_params(start)
+    opt = theirs(params.values(), **options)
+    for step in range(50):
+        grads = {}
+        for path, p in start.items():
+            # Rows repeat, one is stored as zeros, and some steps have none.
+            rows = torch.randint(9, (1, step % 5))
+            values = torch.randn(step % 5, p.shape[1], dtype=p.dtype)
+            values[:1] = 0
+            grads[path] = torch.sparse_coo_tensor(rows, values, p.shape, check_invariants=True)
+        give(params, grads)
+        opt.step(), run.step(grads)
     close(run.params, params)
 
 

@@ -82,6 +82,11 @@ def test_the_towers_rates(args, expected):
     assert rates(args) == rates(args, filter_bias_and_bn=False) == expected
 
 
+def test_a_lookahead_prefix_is_honoured():
+    tx = recipes.tower_chain({**FLAGS, "opt": "Lookahead_Lion"}, Model(), filter_bias_and_bn=False)
+    assert tx == gtx.lookahead(gtx.lion(0.1, weight_decay=0.2), 6, 0.5)
+
+
 def test_absent_and_frozen_towers():
     assert rates(TOWERS, nn.Linear(1, 1)) == {"text": (0.01, 2)}
     model = Model()

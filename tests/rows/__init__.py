@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 import gradtx as gtx
+from tests.ways import gradients
 
 
 @dataclass
@@ -17,6 +20,16 @@ class Row:
     events: Any = lambda tree: {}
     #: Of "vmap", "grad" and "compile": what it must refuse, with an error that says "cannot".
     refuses: tuple = ()
+    #: Its gradients have a leading axis of examples.
+    batched: bool = False
+
+    def shaped(self, grads):
+        if not self.batched:
+            return grads
+        return {k: g if g is None else torch.stack([g, g * g / 50]) for k, g in grads.items()}
+
+    def gradients(self, *args, **options):
+        return map(self.shaped, gradients(*args, **options))
 
     @property
     def tx(self):

@@ -1,0 +1,159 @@
+"""Wrappers that keep a second set of weights."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyper import Hyper, hyper, whole
+from gradtx.core.maths import Norm, Sum, safe_div, safe_pow, safe_sqrt
+from gradtx.core.rule import Follower, Step
+
+
+class lookahead(Follower):
+    """Every `sync_period` steps of `tx`, moves slow weights towards the parameters, and resets.
+
+        slow = slow + slow_step_size (p - slow),  p = slow
+
+    Zhang et al., "Lookahead Optimizer: k steps forward, 1 step back", 2019.
+
+    >>> tx = gtx.lookahead(gtx.adamw(1e-3), sync_period=5, slow_step_size=0.5)
+    """
+
+    sync_period: int = whole(5)
+    slow_step_size: Hyper = hyper(0.5, "[0, 1]")
+
+    counts = True
+    _role = "finish"
+
+    def slots(self, param: Tensor) -> Mapping[str, Tensor]:
+        return {"slow": param}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {"sync": x.count % self.sync_period == 0}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        slow = x.slow.lerp(x.param + g, x.slow_step_size)
+        return torch.where(x.sync, slow - x.param, g), {"slow": torch.where(x.sync, slow, x.slow)}
+
+
+class average_params(Follower):
+    """Keeps an average of the parameters after each step of `tx`, for `eval_params` and `eval()`.
+
+    It is exponential and bias-corrected, or with `decay=None` the plain mean. Polyak and Juditsky,
+    "Acceleration of Stochastic Approximation by Averaging", 1992.
+
+    >>> tx = gtx.average_params(gtx.adamw(1e-3), decay=0.999)
+    """
+
+    decay: Hyper | None = hyper(0.999, "[0, 1)", none=0.0)
+
+    counts = True
+    _role = "finish"
+
+    def slots(self, param: Tensor) -> Mapping[str, Tensor]:
+        return {"average": param}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {"w": 1 / x.count if self.decay is None else (1 - x.decay) / (1 - x.decay**x.count)}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return g, {"average": x.average.lerp(x.param + g, x.w)}
+
+    def evaluated(self, x: Any) -> Tensor:
+        return x.average
+
+
+class schedule_free(Follower):
+    """Trains at a point `y` between the iterates `z` of `tx` and their average `x`.
+
+        z = z + u,  x = (1 - c) x + c z,  y = b1 x + (1 - b1) z
+
+    `c` weights each step by the largest `lr` so far to the `weight_lr_power`; pass the rate that
+    `tx` has. `tx` should have no momentum. Evaluate at `x`, by `eval_params` or the adapter's
+    `eval()`. Defazio et al., "The Road Less Scheduled", 2024.
+
+    >>> tx = gtx.schedule_free(gtx.sgd(0.5), 0.5)
+    """
+
+    lr: Hyper = hyper(group=True)
+    b1: Hyper = hyper(0.9, "(0, 1]")
+    weight_lr_power: Hyper = hyper(2.0)
+
+    _role = "finish"
+    _ahead = 1  # As in Optax, so that a warm-up from 0 gives its first step a weight.
+
+    def slots(self, param: Tensor) -> Mapping[str, Tensor]:
+        return {"z": param}
+
+    def tallies(self) -> Mapping[str, float]:
+        return {"max_lr": 0.0, "weights": 0.0, "mix": 1.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        max_lr = torch.where(x.lr >= x.max_lr, x.lr, x.max_lr)
+        weight = torch.where(x.weight_lr_power == 0, 1.0, safe_pow(max_lr, x.weight_lr_power))
+        c = safe_div(weight, x.weights + weight)
+        # In terms of z - y, which is small, rather than of x, which would lose digits.
+        of_gap, of_u = 1 - (1 - c) * x.b1 / x.mix, 1 - x.b1 * (1 - c)
+        return {
+            "max_lr": max_lr,
+            "weights": x.weights + weight,
+            "mix": x.b1,
+            "of_gap": of_gap,
+            "of_u": of_u,
+        }
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return (x.z - x.param) * x.of_gap + g * x.of_u, {"z": x.z + g}
+
+    def evaluated(self, x: Any) -> Tensor:
+        return x.z + (x.param - x.z) / x.mix
+
+
+class mechanize(Follower):
+    """Learns a scale `s` for the sum of `tx`'s updates, `p = p_0 + s sum(u)`. Give `tx` the rate 1.
+
+    `s` is the sum of `num_betas` bettors, with memories from 10 to `10^num_betas` steps.
+    Cutkosky et al., "Mechanic: A Learning Rate Tuner", 2023.
+
+    >>> tx = gtx.mechanize(gtx.adam(1.0))
+    """
+
+    weight_decay: Hyper = hyper(1e-2)
+    eps: Hyper = hyper(1e-8)
+    s_init: Hyper = hyper(1e-6, "(0, inf)")
+    num_betas: int = whole(6)
+    _: KW_ONLY
+    process_group: Any = None
+
+    clocked = True
+    _role = "finish"
+
+    def slots(self, param: Tensor) -> Mapping[str, Tensor]:
+        return {"origin": param}
+
+    def shared(self) -> Mapping[str, Tensor]:
+        return {k: torch.zeros(self.num_betas, dtype=torch.float64, device="cpu") for k in "smvr"}
+
+    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+        back = x.origin - x.param
+        along = {"g_back": Sum(x.grad * back), "p_back": Sum(x.param * back)}
+        return {**along, "g_norm": Norm(x.grad), "p_norm": Norm(x.param)}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        bets = torch.where(x.step == 0, x.s_init, x.s)
+        old = bets.sum() + x.eps
+        pull = x.weight_decay * bets.sum() * x.g_norm / (x.p_norm + x.eps)
+        h = (x.g_back + pull * x.p_back) / old
+        betas = 1 - 0.1 ** torch.arange(1, self.num_betas + 1, dtype=h.dtype, device=h.device)
+        m, v = (betas * x.m).maximum(h.abs() + x.eps), betas**2 * x.v + h * h
+        r = betas * x.r + h.minimum(x.m).maximum(-x.m) * bets
+        s = (x.s_init / self.num_betas * m + r.clamp(min=0)) / (safe_sqrt(v) + x.eps)
+        return {"s": s, "m": m, "v": v, "r": r, "of_u": s.sum(), "of_moved": s.sum() / old - 1}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return g * x.of_u + (x.param - x.origin) * x.of_moved, {}

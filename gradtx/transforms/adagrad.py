@@ -1,0 +1,75 @@
+"""Dividing by a root of the sum of all squared gradients."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.core.hyper import Hyper, flag, hyper, is_zero
+from gradtx.core.maths import safe_div, safe_pow, safe_sqrt
+from gradtx.core.rule import Descent, Rule, Step
+
+
+class scale_by_rss(Rule):
+    """Adagrad's direction, as in `torch.optim.Adagrad`.
+
+        s = s + g^2,  u = g / (sqrt(s) + eps) / (1 + (t - 1) lr_decay)
+
+    `eps_in_sqrt` moves `eps` under the root, as Optax does. Duchi et al., "Adaptive Subgradient
+    Methods for Online Learning and Stochastic Optimization", 2011.
+
+    >>> tx = gtx.chain(gtx.scale_by_rss(), gtx.scale_by_lr(1e-2))
+    """
+
+    initial_accumulator_value: Hyper = hyper(0.0)
+    eps: Hyper = hyper(1e-10, group=True)
+    _: KW_ONLY
+    lr_decay: Hyper = hyper(0.0, group=True)
+    eps_in_sqrt: bool = flag()
+
+    counts = True
+    sparse = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"sum": 0.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        start = x.initial_accumulator_value * (x.count == 1)
+        return {"start": start, "gain": 1 / (1 + (x.count - 1) * x.lr_decay)}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        total = x.sum + x.start + g * g
+        size = safe_sqrt(total + x.eps) if self.eps_in_sqrt else safe_sqrt(total) + x.eps
+        # With an eps of 0, the rows that a sparse gradient lacks would be 0 / 0.
+        return (safe_div(g, size) if is_zero(self.eps) else g / size) * x.gain, {"sum": total}
+
+
+class scale_by_madgrad(Descent):
+    """MADGRAD: dual averaging with a cube root, and momentum. It includes the rate.
+
+        w = (lr + eps) sqrt(t),  s = s + w g,  v = v + w g^2
+        p' = momentum p + (1 - momentum) (p_0 - s / (v^(1/3) + eps))
+
+    Defazio and Jelassi, "Adaptivity without Compromise", 2021.
+
+    >>> tx = gtx.scale_by_madgrad(1e-2)
+    """
+
+    momentum: Hyper = hyper(0.9, "[0, 1)", group=True)
+    eps: Hyper = hyper(1e-6, group=True)
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
+        return {"s": 0.0, "v": 0.0, "origin": param}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {"w": (x.lr + x.eps) * x.count.sqrt(), "pace": 1 - x.momentum}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        s, v = x.s + g * x.w, x.v + g * g * x.w
+        target = x.origin - s / (safe_pow(v, 1 / 3) + x.eps)
+        return (target - x.param) * x.pace, {"s": s, "v": v}

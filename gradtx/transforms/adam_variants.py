@@ -1,0 +1,283 @@
+"""Rules that change one of Adam's two moments."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import KW_ONLY
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core.form import PATTERN
+from gradtx.core.hyper import Hyper, flag, hyper
+from gradtx.core.maths import Sum, safe_sqrt
+from gradtx.core.route import Route, Scope
+from gradtx.core.rule import Rule, Step
+from gradtx.core.select import Selector, selector_field
+from gradtx.transforms.adam import moment_weights, scale_by_adam
+
+
+class scale_by_adamax(Rule):
+    """Adam with the infinity norm, as in `torch.optim.Adamax`.
+
+        m = b1 m + (1 - b1) g,  v = max(b2 v, |g| + eps),  u = m / ((1 - b1^t) v)
+
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015, section 7.
+
+    >>> tx = gtx.chain(gtx.scale_by_adamax(), gtx.scale_by_lr(2e-3))
+    """
+
+    betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
+    eps: Hyper = hyper(1e-8, group=True)
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"m": 0.0, "v": 0.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {"w1": 1 - x.betas[0], "gain": 1 / (1 - x.betas[0] ** x.count)}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        m, v = x.m.lerp(g, x.w1), (x.v * x.betas[1]).maximum(g.abs() + x.eps)
+        return m / v * x.gain, {"m": m, "v": v}
+
+
+class scale_by_nadam(Rule):
+    """Adam with Nesterov momentum that warms up, as in `torch.optim.NAdam`.
+
+        mu_t = b1 (1 - 0.96^(t momentum_decay) / 2),  P_t = mu_1 ... mu_t
+        u = (mu_(t+1) m / (1 - P_(t+1)) + (1 - mu_t) g / (1 - P_t)) / (sqrt(v^) + eps)
+
+    Dozat, "Incorporating Nesterov Momentum into Adam", 2016.
+
+    >>> tx = gtx.chain(gtx.scale_by_nadam(), gtx.scale_by_lr(2e-3))
+    """
+
+    betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
+    eps: Hyper = hyper(1e-8, group=True)
+    momentum_decay: Hyper = hyper(4e-3, "[0, inf]", group=True)
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"m": 0.0, "v": 0.0}
+
+    def tallies(self) -> Mapping[str, float]:
+        return {"product": 1.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        (b1, b2), t = x.betas, x.count
+        mu, mu_next = [b1 * (1 - 0.96 ** (n * x.momentum_decay) / 2) for n in (t, t + 1)]
+        product, root = x.product * mu, (1 - b2**t).sqrt()
+        return {
+            **{"w1": 1 - b1, "w2": 1 - b2, "product": product, "floor": x.eps * root},
+            "of_m": root * mu_next / (1 - product * mu_next),
+            "of_g": root * (1 - mu) / (1 - product),
+        }
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        m, v = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2)
+        return (m * x.of_m + g * x.of_g) / (safe_sqrt(v) + x.floor), {"m": m, "v": v}
+
+
+class scale_by_sparse_adam(scale_by_adam):
+    """Adam on only the elements that have a gradient, as in `torch.optim.SparseAdam`.
+
+    Those are the ones that a sparse gradient stores, or that are not 0 in a dense one. The others
+    keep their moments and get no update. `eps` is added to the root before bias correction.
+    Kingma and Ba, "Adam: A Method for Stochastic Optimization", 2015.
+
+    >>> tx = gtx.chain(gtx.scale_by_sparse_adam(), gtx.scale_by_lr(1e-3))
+    """
+
+    sparse = True
+    _torch_class = None
+
+    def _route(self, route: Route, scope: Scope) -> None:
+        stage = route.add(self, scope)
+        # Behind `accumulate`, the last gradient's pattern is not the window's.
+        summed = any(other.name in scope.gates and other.rule._fills for other in route.stages)
+        stage.taps["stored"] = stage.index if summed else PATTERN
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {**super().derive(x), "floor": x.eps}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        touched, (u, slots) = (g != 0) | (x.stored != 0), super().apply(g, x)
+        slots = {name: torch.where(touched, new, getattr(x, name)) for name, new in slots.items()}
+        return torch.where(touched, u, 0.0), slots
+
+
+class scale_by_belief(Rule):
+    """AdaBelief: Adam with the variance of the gradient about its mean.
+
+        v = b2 v + (1 - b2) (g - m)^2 + eps_root,  u = m^ / (sqrt(v^) + eps)
+
+    Zhuang et al., "AdaBelief Optimizer", 2020.
+
+    >>> tx = gtx.chain(gtx.scale_by_belief(), gtx.scale_by_lr(1e-3))
+    """
+
+    betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
+    eps: Hyper = hyper(1e-16, group=True)
+    eps_root: Hyper = hyper(1e-16)
+    _: KW_ONLY
+    nesterov: bool = flag()
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"m": 0.0, "v": 0.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        scalars = moment_weights(x)
+        return {**scalars, "ahead": x.betas[0] * scalars["c1"] / (1 - x.betas[0] ** (x.count + 1))}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        m = x.m.lerp(g, x.w1)
+        v = x.v.lerp((g - m) * (g - m), x.w2) + x.eps_root
+        top = m * x.ahead + g * x.w1 if self.nesterov else m
+        return top / x.c1 / (safe_sqrt(v / x.c2) + x.eps), {"m": m, "v": v}
+
+
+class scale_by_acprop(Rule):
+    """ACProp: the gradient over the centred second moment of the steps before it.
+
+        u = g / (sqrt(v^) + eps)
+        then  v = b2 v + (1 - b2) (g - m)^2 + eps_root,  m = b1 m + (1 - b1) g
+
+    The first step takes `v^` as 1. Zhuang et al., "Momentum Centering and Asynchronous Update for
+    Adaptive Gradient Methods", 2021.
+
+    >>> tx = gtx.chain(gtx.scale_by_acprop(), gtx.scale_by_lr(1e-3))
+    """
+
+    betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
+    eps: Hyper = hyper(1e-16, group=True)
+    eps_root: Hyper = hyper(1e-16)
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"m": 0.0, "v": 0.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        c2 = 1 - x.betas[1] ** (x.count - 1).clamp(min=1)
+        return {**moment_weights(x), "c2": c2, "first": x.count == 1}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        v = x.v.lerp((g - x.m) * (g - x.m), x.w2) + x.eps_root
+        u = g / (safe_sqrt(torch.where(x.first, 1.0, x.v / x.c2)) + x.eps)
+        return u, {"m": x.m.lerp(g, x.w1), "v": v}
+
+
+class scale_by_yogi(Rule):
+    """Yogi: Adam with a second moment that moves by bounded steps.
+
+        v = v - (1 - b2) sign(v - g^2) g^2,  u = m^ / (sqrt(v^ + eps_root) + eps)
+
+    Zaheer et al., "Adaptive Methods for Nonconvex Optimization", 2018.
+
+    >>> tx = gtx.chain(gtx.scale_by_yogi(), gtx.scale_by_lr(1e-2))
+    """
+
+    betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
+    eps: Hyper = hyper(1e-3, group=True)
+    eps_root: Hyper = hyper(0.0)
+    initial_accumulator_value: Hyper = hyper(1e-6)
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"m": 0.0, "v": 0.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {**moment_weights(x), "start": x.initial_accumulator_value * (x.count == 1)}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        m, v, square = x.m.lerp(g, x.w1), x.v + x.start, g * g
+        v = v - (v - square).sign() * square * x.w2
+        return m / x.c1 / (safe_sqrt(v / x.c2 + x.eps_root) + x.eps), {"m": m, "v": v}
+
+
+def fourth_root(step: Tensor) -> Tensor:
+    return step**0.25
+
+
+class scale_by_adopt(Rule):
+    """ADOPT: momentum of the gradient over the second moment of the steps before it.
+
+        m = b1 m + (1 - b1) clip(g / max(sqrt(v), eps), clip_value_fn(t - 1))
+        then  v = b2 v + (1 - b2) g^2
+
+    The first step only sets `v`. `clip_value_fn` gets a tensor of counts. Taniguchi et al., "ADOPT:
+    Modified Adam Can Converge with Any Beta2 with the Optimal Rate", 2024.
+
+    >>> tx = gtx.chain(gtx.scale_by_adopt(), gtx.scale_by_lr(1e-3))
+    """
+
+    betas: tuple[Hyper, Hyper] = hyper((0.9, 0.9999), "[0, 1)", size=2, group=True)
+    eps: Hyper = hyper(1e-6, group=True)
+    _: KW_ONLY
+    nesterov: bool = flag()
+    use_clipping: bool = flag(True)
+    clip_value_fn: Callable[[Tensor], Any] = fourth_root
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"m": 0.0, "v": 0.0}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        first, (b1, b2) = x.count == 1, x.betas
+        limit = torch.zeros_like(x.count) + self.clip_value_fn(x.count - 1)
+        return {"w1": (1 - b1) * ~first, "w2": torch.where(first, 1.0, 1 - b2), "limit": limit}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        ratio = g / safe_sqrt(x.v).maximum(x.eps)
+        ratio = ratio.minimum(x.limit).maximum(-x.limit) if self.use_clipping else ratio
+        m = x.m.lerp(ratio, x.w1)
+        return m.lerp(ratio, x.w1) if self.nesterov else m, {"m": m, "v": x.v.lerp(g * g, x.w2)}
+
+
+class scale_by_novograd(Rule):
+    """NovoGrad: momentum of the gradient over a running norm of its leaf, with decay inside.
+
+        v = b2 v + (1 - b2) |g|^2  (first: |g|^2)
+        u = m = b1 m + g / (sqrt(v + eps_root) + eps) + weight_decay p
+
+    Ginsburg et al., "Stochastic Gradient Methods with Layer-wise Adaptive Moments", 2019.
+
+    >>> tx = gtx.chain(gtx.scale_by_novograd(), gtx.scale_by_lr(1e-2))
+    """
+
+    betas: tuple[Hyper, Hyper] = hyper((0.9, 0.25), "[0, 1)", size=2, group=True)
+    eps: Hyper = hyper(1e-8, group=True)
+    eps_root: Hyper = hyper(0.0)
+    weight_decay: Hyper = hyper(0.0, group=True)
+    decay_mask: Selector = selector_field()
+
+    counts = True
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"m": 0.0}
+
+    def tallies(self) -> Mapping[str, float]:
+        return {"v": 0.0}
+
+    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+        return {"square": Sum(g * g, per_leaf=True)}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        v = torch.where(x.count == 1, x.square, x.square + x.betas[1] * (x.v - x.square))
+        return {
+            "v": v,
+            "size": safe_sqrt(v + x.eps_root) + x.eps,
+            "decay": x.weight_decay * x.decay_mask,
+        }
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        m = x.m * x.betas[0] + g / x.size + x.param * x.decay
+        return m, {"m": m}
