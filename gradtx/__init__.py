@@ -8,6 +8,7 @@ from gradtx.adapter.wrap import wrap
 from gradtx.combine.averaging import average_params, lookahead, mechanize, schedule_free
 from gradtx.combine.gates import accumulate, skip_large_updates, skip_nonfinite
 from gradtx.combine.insert import insert_after_clipping
+from gradtx.combine.precision import round_stochastically, store_state
 from gradtx.combine.routing import chain, freeze, masked, partition
 from gradtx.combine.sam import sam
 from gradtx.combine.selective import cautious, conditionally_mask, conditionally_transform
@@ -281,6 +282,7 @@ __all__ = [
     "recipes",
     "reduce_on_plateau",
     "rmsprop",
+    "round_stochastically",
     "rprop",
     "safe_sqrt",
     "sam",
@@ -344,6 +346,7 @@ __all__ = [
     "soap",
     "sophia",
     "sparse_adam",
+    "store_state",
     "trace",
     "transform",
     "warmup_constant_schedule",

@@ -66,7 +66,7 @@ def test_state_does_not_alias_the_arguments(row):
 
 @every_row
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_state_keeps_its_structure_and_is_never_16_bit(row, dtype):
+def test_state_keeps_its_structure_and_is_16_bit_only_if_asked(row, dtype):
     def forms(state):
         return optree.tree_map(lambda t: (t.shape, t.dtype), state)
 
@@ -75,7 +75,8 @@ def test_state_keeps_its_structure_and_is_never_16_bit(row, dtype):
     for grads in row.gradients(3, dtype=dtype):
         assert all(p.dtype == dtype for p in run.step(grads, **row.inputs).values())
         assert forms(run.state) == first
-    assert not {t.dtype for t in optree.tree_leaves(run.state)} & {torch.bfloat16, torch.float16}
+    narrow = {t.dtype for t in optree.tree_leaves(run.state)} & {torch.bfloat16, torch.float16}
+    assert narrow == ({torch.bfloat16} if row.narrow else set())
 
 
 @every_row

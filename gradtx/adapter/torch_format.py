@@ -187,7 +187,7 @@ def _refuse_others(route: Route, decays: Sequence[Stage]) -> list[str]:
         ordinary = rule._role == "rate" or (stage in decays and rule._placement() == "penalty")
         if rule._clips or stage.opens or rule._role == "penalty":
             dropped.append(stage.name)
-        elif repeated or not (rule._torch_class or ordinary or _is_ascent(stage)):
+        elif repeated or stage.storage or not (rule._torch_class or ordinary or _is_ascent(stage)):
             raise ValueError(
                 f"{stage.name} has no counterpart in torch.optim's SGD, Adam or AdamW, so this "
                 "chain cannot be exported; its state_dict() holds plain tensors"

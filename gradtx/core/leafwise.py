@@ -13,6 +13,7 @@ from gradtx.core.form import bare, cast, dressed, sharded_like, working, working
 from gradtx.core.maths import Sum
 from gradtx.core.noise import positions
 from gradtx.core.route import Route, Stage
+from gradtx.core.storage import OFFSET, SCALE, loaded_whole, stored_whole
 from gradtx.core.view import View, checked_step
 
 #: For each leaf, its update so far in working form, or None.
@@ -71,7 +72,12 @@ class Leafwise:
 
     def _lookup(self, i: int, name: str) -> Any:
         if name in self.slots and self.leaves.paths[i] in self.held[name]:
-            return bare(self.held[name][self.leaves.paths[i]])
+            path = self.leaves.paths[i]
+            slot = bare(self.held[name][path])
+            if slot.dtype is not self.stage.storage:
+                return slot
+            scale = self.held.get(name + SCALE, {}).get(path)
+            return loaded_whole(slot, scale, working_dtype(self.leaves.tensors[i].dtype))
         if (self.stage.name, name) in self.scalars:
             return self._scalar((self.stage.name, name), i)
         if name in self.tapped:
@@ -126,6 +132,12 @@ class Leafwise:
             path, param = self.leaves.paths[i], self.leaves.tensors[i]
             update, slots = checked_step(stage, stage.rule.apply(g, self.view(i)), self.slots)
             out[i] = self._finished(i, update)
+            for name, value in list(slots.items()) if stage.storage is not None else ():
+                if self.held[name][path].dtype is stage.storage:
+                    parts = stored_whole(
+                        stage.storage, value, self._scalar((stage.name, OFFSET), i)
+                    )
+                    slots = {**slots, **{name + suffix: part for suffix, part in parts.items()}}
             for name, value in slots.items():
                 old = bare(self.held[name][path])
                 value = self._fitted(name, path, value, old)

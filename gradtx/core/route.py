@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor
 
 from gradtx.core.form import is_sharded
@@ -21,15 +22,22 @@ class Scope:
     """Where in the nest of combinators a stage stands."""
 
     def __init__(
-        self, members: list[int], branch: tuple[str, ...] = (), gates: tuple[str, ...] = ()
+        self,
+        members: list[int],
+        branch: tuple[str, ...] = (),
+        gates: tuple[str, ...] = (),
+        storage: tuple[torch.dtype, int] | None = None,
     ) -> None:
-        self.members, self.branch, self.gates = members, branch, gates
+        self.members, self.branch, self.gates, self.storage = members, branch, gates, storage
 
     def narrowed(self, members: list[int], *branch: str) -> Scope:
-        return Scope(members, self.branch + branch, self.gates)
+        return Scope(members, self.branch + branch, self.gates, self.storage)
 
     def behind(self, gate: Stage) -> Scope:
-        return Scope(self.members, self.branch, (*self.gates, gate.name))
+        return Scope(self.members, self.branch, (*self.gates, gate.name), self.storage)
+
+    def stored_as(self, dtype: torch.dtype, seed: int) -> Scope:
+        return Scope(self.members, self.branch, self.gates, (dtype, seed))
 
 
 class Stage:
@@ -65,7 +73,11 @@ class Stage:
             )
             self.hypers.update(parts)
         values = [getattr(rule, name) for name in rule._specs]
-        self.clocked = rule.clocked or rule._role == "rate" or is_scheduled(tuple(values))
+        stored = scope.storage if rule._has_slots() else None
+        #: The dtype in which its slots are stored, if not that of the arithmetic.
+        self.storage = None if stored is None else stored[0]
+        ticks = rule.clocked or rule._role == "rate" or stored is not None
+        self.clocked = ticks or is_scheduled(tuple(values))
         #: A hyperparameter of 0 turns the stage off.
         self.idle = any(s.off and is_zero(getattr(rule, k)) for k, s in rule._specs.items())
         self.labelled = getattr(rule, "labels", None) is not None
@@ -73,6 +85,7 @@ class Stage:
         self.shared: dict[str, Any] = {
             **({"step": 0} if self.clocked else {}),
             **{name: 0.0 for name in rule.reports},
+            **({} if stored is None else {"storage_seed": stored[1]}),
             **rule.shared(),
         }
 
@@ -236,6 +249,11 @@ class Route:
                     f"{stage.name} works on whole real leaves, but {path!r} is {kind}; send that "
                     "leaf to an elementwise rule with partition()"
                 )
+        if stage.storage is torch.int8 and is_sharded(param):
+            raise ValueError(
+                f"int8 state cannot serve the sharded leaf {path!r}, whose blocks would depend on "
+                "the sharding; store it in torch.bfloat16"
+            )
         rule.accept(path, param)
 
     def running(self, held: Collection[str]) -> list[Stage]:

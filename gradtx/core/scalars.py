@@ -16,9 +16,10 @@ from torch import Tensor
 from gradtx.core import ranks
 from gradtx.core.form import cast
 from gradtx.core.maths import Sum
-from gradtx.core.noise import salt_of
+from gradtx.core.noise import key_for, salt_of
 from gradtx.core.route import Route, Stage, key_of
 from gradtx.core.state import resolve, scalar_dtype
+from gradtx.core.storage import OFFSET
 from gradtx.core.view import View
 
 Key: TypeAlias = "tuple[str, str]"
@@ -202,6 +203,11 @@ def derive(route: Route, stage: Stage, scalars: Scalars, included: Collection[in
         if not isinstance(value, Tensor):
             raise TypeError(f"{me}.derive must return tensors; {name!r} is {value!r}")
         scalars[me, name] = value
+
+    if stage.storage is not None:
+        seed, step = [spread(route, stage, scalars[me, held(k)]) for k in ("storage_seed", "step")]
+        key = key_for(seed, step, _view(route, stage, scalars).salt, stream=2)
+        scalars[me, OFFSET] = (key & 0xFFFF).to(torch.int32)
 
     live, active = scalars.get((stage.level, LIVE)), scalars.get(activity(stage))
     for name in stage.tallies:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator
 from typing import Any, TypeAlias
 
@@ -12,6 +13,7 @@ from torch import Tensor
 from gradtx.core.form import bare, blank, sharded_like, working, working_dtype
 from gradtx.core.hyper import Adaptive, as_scalar, value_at
 from gradtx.core.route import Route, Stage, key_of
+from gradtx.core.storage import SCALE, rows_for, stored_whole
 from gradtx.core.tree import NAMESPACE, Leaves, listing
 
 State: TypeAlias = "dict[str, dict[str, Any]]"
@@ -102,7 +104,10 @@ def initial_slots(stage: Stage, param: Tensor) -> dict[str, Tensor]:
                 f"{stage.name}'s slot {name!r} does not have its leaf's shape; set "
                 "elementwise = False on the rule"
             )
-        slots[name] = sharded_like(slot, param)
+        parts = {"": slot}
+        if stage.storage is not None and first is not values and slot.is_floating_point():
+            parts = stored_whole(stage.storage, slot, slot.new_zeros((), dtype=torch.int32))
+        slots.update({name + k: sharded_like(part, param) for k, part in parts.items()})
     return slots
 
 
@@ -145,6 +150,10 @@ def slot_forms(stage: Stage, param: Tensor) -> dict[str, Form]:
             forms[name] = (shape, dtype)
         else:
             forms[name] = (shape if stage.rule.elementwise else tuple(first.shape), first.dtype)
+        if stage.storage is not None and first is not probe and forms[name][1].is_floating_point:
+            forms[name] = (forms[name][0], stage.storage)
+            if stage.storage is torch.int8:
+                forms[name + SCALE] = ((rows_for(math.prod(forms[name][0])),), torch.float32)
     return forms
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradtx.core.form import bare, is_blank
 from gradtx.core.state import State
+from gradtx.core.storage import ROW, SCALE, rows_for
 from gradtx.core.torch_private import copy_each
 from gradtx.core.tree import Leaves
 from gradtx.engine.layout import (
@@ -19,13 +20,11 @@ from gradtx.engine.layout import (
     FIRST,
     OWNER,
     PARAM,
-    ROW,
     ROWS,
     Kind,
     Limits,
     is_dense,
     rehome,
-    rows_for,
     same_order,
     window,
 )
@@ -94,13 +93,25 @@ class Holder:
     def adopt_all(self, pool: Pool) -> None:
         """Lay the state out in rows."""
         for key, tensors in self.slots.items():
-            if all(is_blank(t) and not t[(0,) * t.ndim] for t in tensors):
+            if not key[2].endswith(SCALE) and all(
+                is_blank(t) and not t[(0,) * t.ndim] for t in tensors
+            ):
                 self.blank.add(key)
                 options = {"dtype": tensors[0].dtype, "device": self.kind.device}
                 for piece in self.pieces:
                     piece.tensors[key] = pool.get("zeros", (piece.rows, ROW), 0, **options)
+            elif key[2].endswith(SCALE):
+                self._adopt_scales(key)
             else:
                 self.adopt(key)
+
+    def _adopt_scales(self, key: Any) -> None:
+        tensors = self.slots[key]
+        buffer = torch.cat([tensor.to(self.kind.device) for tensor in tensors])
+        starts = itertools.accumulate(map(len, tensors), initial=0)
+        for tensor, start in zip(tensors, starts, strict=False):
+            rehome(tensor, window(buffer, start, tensor.shape))
+        self.share(key, buffer[:, None])
 
     def adopt(self, key: Any) -> None:
         raise NotImplementedError

@@ -1,4 +1,7 @@
-"""How leaves are laid out: as rows of `ROW` elements, small leaves packed together."""
+"""How leaves are laid out: as rows of `ROW` elements, small leaves packed together.
+
+A row belongs to one leaf, so scalars that differ between leaves are looked up once a row.
+"""
 
 from __future__ import annotations
 
@@ -12,9 +15,6 @@ from torch import Tensor
 from gradtx.core.form import bare, working_dtype
 from gradtx.core.route import Route, Stage
 from gradtx.core.state import State
-
-#: A row belongs to one leaf, so scalars that differ between leaves are looked up once a row.
-ROW = 64
 
 # Keys of a pass's arguments. There are also ("slot", stage, name), ("scalar", key, dtype),
 # ("stream", stage index), ("rows", n), ("total", n) and ("scratch", dtype, n).
@@ -63,7 +63,7 @@ class Kind:
     @property
     def in_order(self) -> bool:
         """Whether elements must be laid out in row-major order, whatever the leaf's strides."""
-        return any(stage.rule._positional for stage in self.stages)
+        return any(s.rule._positional or (s.storage and s.rule.elementwise) for s in self.stages)
 
     @property
     def working(self) -> torch.dtype:
@@ -106,10 +106,6 @@ def _row_slots(stage: Stage, state: State, path: str) -> dict[str, torch.dtype]:
         for name, entry in held.items()
         if isinstance(entry, dict) and name not in stage.tallies
     }
-
-
-def rows_for(elements: int) -> int:
-    return -(-elements // ROW)
 
 
 def is_dense(tensor: Tensor) -> bool:

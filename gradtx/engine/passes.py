@@ -16,10 +16,11 @@ from gradtx.core.leafwise import Stream, as_operand
 from gradtx.core.maths import Sum
 from gradtx.core.route import Route, Stage
 from gradtx.core.state import State
+from gradtx.core.storage import ROW
 from gradtx.core.torch_private import copy_each
 from gradtx.engine import fused, unfused
 from gradtx.engine.holders import Holder, Piece, Pool, holders_of
-from gradtx.engine.layout import OUT, OWNER, PARAM, ROW, Kind
+from gradtx.engine.layout import OUT, OWNER, PARAM, Kind
 from gradtx.engine.program import STEP, Goal, Variant, record
 
 

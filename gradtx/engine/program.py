@@ -14,8 +14,9 @@ from gradtx.core import scalars as sc
 from gradtx.core.form import PATTERN
 from gradtx.core.leafwise import as_operand
 from gradtx.core.route import Stage
+from gradtx.core.storage import OFFSET, ROW, SCALE, decode, dither, encode
 from gradtx.core.view import View, checked_step
-from gradtx.engine.layout import FILL, FIRST, GRADIENT, OUT, PARAM, ROW, ROWS, Kind
+from gradtx.engine.layout import FILL, FIRST, GRADIENT, OUT, PARAM, ROWS, Kind
 from gradtx.engine.tape import Tape
 
 EXAMPLE_ROWS = 3
@@ -52,6 +53,8 @@ class _Recorder:
         self.tape = Tape()
         self.writes: dict[Any, Tensor] = {}
         self.streams: dict[int, Tensor] = {}
+        self.slots: dict[tuple[Stage, str], Tensor] = {}
+        self.noise: dict[Stage, Tensor] = {}
 
     def read(self, key: Any, dtype: torch.dtype, columns: int = ROW) -> Tensor:
         shape = (EXAMPLE_ROWS, columns)
@@ -64,8 +67,32 @@ class _Recorder:
 
         return self.tape.input(("scalar", key, self.kind.working), example)
 
+    def stored(self, stage: Stage, name: str) -> Tensor:
+        dtype, columns = self.kind.slots[stage.name][name], 1 if name.endswith(SCALE) else ROW
+        return self.read(("slot", stage.name, name), dtype, columns)
+
     def slot(self, stage: Stage, name: str) -> Tensor:
-        return self.read(("slot", stage.name, name), self.kind.slots[stage.name][name])
+        if (stage, name) not in self.slots:
+            slot = self.stored(stage, name)
+            if slot.dtype is stage.storage:
+                slot = decode(slot, lambda: self.stored(stage, name + SCALE), self.kind.working)
+            self.slots[stage, name] = slot
+        return self.slots[stage, name]
+
+    def encoded(self, stage: Stage, name: str, value: Tensor) -> dict[str, Tensor]:
+        if self.kind.slots[stage.name][name] is not stage.storage:
+            return {"": value}
+        if stage not in self.noise:
+            self.noise[stage] = dither(self.scalar((stage.name, OFFSET)), self.position)
+        value = self.unpadded(value) if stage.storage is torch.int8 else value
+        return encode(stage.storage, value, self.noise[stage])  # type: ignore[arg-type]
+
+    def unpadded(self, values: Tensor) -> Tensor:
+        """The values, with zeros for whatever the padding has become."""
+        if self.variant.whole_rows:
+            return values
+        column = torch.arange(ROW, dtype=torch.int32, device=self.kind.device)
+        return torch.where(column < self.read(FILL, torch.int32, 1), values, 0)
 
     def param(self) -> Tensor:
         return self.read(PARAM, self.kind.dtype).to(self.kind.working)
@@ -124,10 +151,11 @@ class _Recorder:
         with self.tape.written_by(f"{stage.name}.apply", elementwise=True):
             result, changed = checked_step(stage, stage.rule.apply(update, self.view(stage)), slots)
         for name, value in changed.items():
-            old = self.slot(stage, name)
-            value = self.gate(sc.activity(stage), _fitted(stage, value, old), old)
-            if value is not old:
-                self.writes["slot", stage.name, name] = value
+            for suffix, part in self.encoded(stage, name, _fitted(stage, value, update)).items():
+                old = self.stored(stage, name + suffix)
+                part = self.gate(sc.activity(stage), part.to(old.dtype), old)
+                if part is not old:
+                    self.writes["slot", stage.name, name + suffix] = part
         return _fitted(stage, result, update)
 
     def step(self) -> Mapping[Any, Tensor]:
@@ -145,10 +173,7 @@ class _Recorder:
             stats = stage.rule.measure(update, self.view(stage))
         results = {}
         for n, stat in enumerate(stats.values()):
-            _fitted(stage, stat.values, update)
-            if not self.variant.whole_rows:
-                column = torch.arange(ROW, dtype=torch.int32, device=self.kind.device)
-                stat.values = torch.where(column < self.read(FILL, torch.int32, 1), stat.values, 0)
+            stat.values = self.unpadded(_fitted(stage, stat.values, update))
             terms = stat.terms(self.kind.pairs)
             # Rows are short, and are added up in float64, so a long sum loses nothing.
             rows = (terms.amax(-1) if stat.by_max else terms.sum(-1)).to(torch.float64)

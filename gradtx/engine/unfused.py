@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradtx.engine.layout import ROW
+from gradtx.core.storage import ROW
 from gradtx.engine.source import Source
 from gradtx.engine.tape import Call, Tape, Value
 

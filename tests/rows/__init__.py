@@ -22,6 +22,8 @@ class Row:
     refuses: tuple = ()
     #: Its gradients have a leading axis of examples.
     batched: bool = False
+    #: It asks for 16-bit state.
+    narrow: bool = False
 
     def shaped(self, grads):
         if not self.batched:

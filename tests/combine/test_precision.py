@@ -1,0 +1,64 @@
+"""Stochastic rounding keeps means, and small state keeps training."""
+
+import pytest
+import torch
+from torch import nn
+
+import gradtx as gtx
+from tests.ways import Adapter, InPlace, Pure, close, every_way, gradients, identical, random_tree
+
+STORAGES = pytest.mark.parametrize("storage", [torch.bfloat16, "int8"])
+
+
+@every_way
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_small_updates_do_not_stall(way, dtype):
+    ones = {"small": torch.ones(1000, dtype=dtype), "large": torch.ones(131, 131, dtype=dtype).T}
+    run = way(gtx.chain(gtx.sgd(1e-4), gtx.round_stochastically()), ones)
+    for _ in range(1000):
+        run.step(ones)
+    assert [p.float().mean().item() for p in run.params.values()] == pytest.approx(
+        [0.9] * 2, abs=5e-3
+    )
+
+
+@STORAGES
+def test_a_slow_average_is_not_lost_to_rounding(storage):
+    grad = {"w": torch.linspace(0.01, 1, 4096).flip(0).reshape(64, 64).T}
+    run = InPlace(gtx.store_state(gtx.ema(0.999, debias=False), storage), {"w": grad["w"] * 0})
+    for _ in range(2000):
+        run.step(grad)
+    mean = run.tx.update(grad, run.state, run.params)[0]["w"] / grad["w"]
+    assert mean.mean().item() == pytest.approx(1 - 0.999**2001, abs=5e-3)
+
+
+@pytest.mark.parametrize(("storage", "most"), [(torch.bfloat16, 4.01), ("int8", 2.2)])
+@pytest.mark.parametrize("fused", [False, True])
+def test_bytes_an_element_and_exact_resume(storage, most, fused):
+    shapes = {"large": (301, 301), "small": (99,)}
+    tx, start = gtx.store_state(gtx.adamw(0.1), storage), random_tree(shapes, torch.float32)
+    straight, resumed = Adapter(tx, start, fused), Adapter(tx, start, fused)
+    for grads in gradients(4, shapes, torch.float32):
+        resumed.resume()
+        identical(resumed.step(grads), straight.step(grads))
+    held = [t for entries in straight.state[0].values() for t in entries.values()]
+    assert sum(t.untyped_storage().nbytes() for t in held) / (301**2 + 99) < most
+
+
+@STORAGES
+@pytest.mark.parametrize(
+    "make", [gtx.adafactor, gtx.muon, lambda lr: gtx.lookahead(gtx.lion(lr), 2)]
+)
+def test_any_rule_follows_its_float_version(storage, make):
+    exact, *stored = (
+        Pure(make(0.01), random_tree()),
+        *(way(gtx.store_state(make(0.01), storage), random_tree()) for way in (Pure, InPlace)),
+    )
+    for grads in gradients(5):
+        exact.step(grads)
+        close(stored[1].step(grads), stored[0].step(grads))
+    moved = [
+        torch.cat([(r.params[k] - p).flatten() for k, p in random_tree().items()])
+        for r in (exact, stored[0])
+    ]
+    assert nn.functional.cosine_similarity(*moved, dim=0) > 0.95
