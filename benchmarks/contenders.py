@@ -20,9 +20,13 @@ class Contender:
     #: Untimed: takes fresh gradients, and returns the step to time.
     load: Callable[[Tree], Callable[[], Any]]
     params: Callable[[], Tree]
+    #: Drops the gradients, as `zero_grad` does.
+    release: Callable[[], Any] = lambda: None
 
 
 def chain_for(recipe: str) -> gtx.Transform:
+    if recipe in ("bfloat16", "int8"):
+        return gtx.store_state(gtx.adamw(LR), recipe)
     if recipe != "five":
         return getattr(gtx, recipe)(LR)
     towers = gtx.label({"a": "a.*"}, default="b")
@@ -45,7 +49,7 @@ def through_grad(params: Tree, step: Callable[[], Any]) -> Contender:
             param.grad = grads[path]
         return step
 
-    return Contender(load, lambda: params)
+    return Contender(load, lambda: params, lambda: load(dict.fromkeys(params)))
 
 
 def gradtx_adapter(recipe: str, start: Tree, fused: bool) -> Contender:
@@ -87,3 +91,66 @@ def torch_optim(recipe: str, start: Tree, **mode: bool) -> Contender:
         opt.step()
 
     return through_grad(params, step)
+
+
+def gradtx_pure(recipe: str, start: Tree) -> Contender:
+    tx = chain_for(recipe)
+    return _functional(start, tx.init, tx.update, gtx.apply_updates)
+
+
+def _functional(start: Tree, init: Any, update: Any, apply: Any) -> Contender:
+    params = {path: leaf.clone() for path, leaf in start.items()}
+    carry = [params, init(params)]
+
+    def step(grads: Tree) -> None:
+        updates, carry[1] = update(grads, carry[1], carry[0])
+        carry[0] = apply(carry[0], updates)
+
+    return Contender(lambda grads: lambda: step(grads), lambda: carry[0])
+
+
+def torchopt_adamw(recipe: str, start: Tree, inplace: bool) -> Contender:
+    import torchopt
+
+    tx = torchopt.adamw(LR, weight_decay=DECAY)
+    return _functional(
+        start,
+        tx.init,
+        lambda grads, state, params: tx.update(grads, state, params=params, inplace=inplace),
+        lambda params, updates: torchopt.apply_updates(params, updates, inplace=inplace),
+    )
+
+
+def heavyball_optimizer(recipe: str, start: Tree) -> Contender:
+    import heavyball
+
+    params = as_parameters(start)
+    opt = heavyball.AdamW(list(params.values()), LR, (0.9, 0.999), weight_decay=DECAY)
+    return through_grad(params, opt.step)
+
+
+def optax_jitted(recipe: str, start: Tree) -> Contender:
+    """With donated buffers. Gradients are converted outside the timing."""
+    import jax
+    import numpy as np
+    import optax
+
+    def to_jax(tree: Tree) -> Any:
+        return jax.block_until_ready({k: jax.numpy.array(v.cpu().numpy()) for k, v in tree.items()})
+
+    tx = optax.adamw(LR, weight_decay=DECAY) if recipe == "adamw" else getattr(optax, recipe)(LR)
+
+    def update(carry: Any, grads: Any) -> Any:
+        updates, state = tx.update(grads, carry[1], carry[0])
+        return [optax.apply_updates(carry[0], updates), state]
+
+    jitted, carry = jax.jit(update, donate_argnums=0), [to_jax(start)]
+    carry.append(tx.init(carry[0]))
+
+    def load(grads: Tree) -> Callable[[], Any]:
+        converted = to_jax(grads)
+        return lambda: carry.__setitem__(
+            slice(None), jax.block_until_ready(jitted(carry, converted))
+        )
+
+    return Contender(load, lambda: {k: torch.from_numpy(np.array(v)) for k, v in carry[0].items()})

@@ -1,58 +1,155 @@
-"""Times one optimizer step beside torch.optim: python -m benchmarks.step"""
+"""Times one optimizer step beside its peers: python -m benchmarks.step"""
 
 from __future__ import annotations
 
 import argparse
+import ctypes
+import json
+import re
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import torch
 from tabulate import tabulate
 
-from benchmarks import contenders
-from benchmarks.timing import race
+from benchmarks import contenders as c
+from benchmarks.timing import race, timed
 from benchmarks.trees import TREES, random_tree
 
-ENTRIES = {
-    "torch default": contenders.torch_optim,
-    "torch fused": partial(contenders.torch_optim, fused=True),
-    "gradtx adapter": partial(contenders.gradtx_adapter, fused=False),
-    "gradtx adapter fused": partial(contenders.gradtx_adapter, fused=True),
-    "gradtx inplace": partial(contenders.gradtx_inplace, fused=False),
-    "gradtx inplace fused": partial(contenders.gradtx_inplace, fused=True),
+Entries = dict[str, Callable[..., c.Contender]]
+FUSED: Entries = {
+    "gradtx adapter, fused": partial(c.gradtx_adapter, fused=True),
+    "gradtx inplace_step, fused": partial(c.gradtx_inplace, fused=True),
+}
+CORE: Entries = {
+    "torch default": c.torch_optim,
+    "torch foreach": partial(c.torch_optim, foreach=True),
+    "torch fused": partial(c.torch_optim, fused=True),
+    "gradtx adapter": partial(c.gradtx_adapter, fused=False),
+    "gradtx inplace_step": partial(c.gradtx_inplace, fused=False),
+    **FUSED,
+}
+PEERS: Entries = {
+    "torch fused": CORE["torch fused"],
+    "Optax jitted": c.optax_jitted,
+    "HeavyBall": c.heavyball_optimizer,
+    "TorchOpt in place": partial(c.torchopt_adamw, inplace=True),
+    "gradtx adapter, fused": FUSED["gradtx adapter, fused"],
+}
+PURE: Entries = {
+    "TorchOpt pure": partial(c.torchopt_adamw, inplace=False),
+    "gradtx update": c.gradtx_pure,
+}
+WITHOUT_KERNEL = {k: CORE[k] for k in ("torch default", "torch foreach", "gradtx adapter, fused")}
+STORED: Entries = {
+    "torch fused": CORE["torch fused"],
+    "gradtx bfloat16 state, fused": lambda _, start: c.gradtx_adapter("bfloat16", start, True),
+    "gradtx int8 state, fused": lambda _, start: c.gradtx_adapter("int8", start, True),
+}
+
+#: For each suite, its races: a recipe, the bytes that it must move an element, and the entries.
+SUITES: dict[str, list[tuple[str, int, Entries]]] = {
+    "torch": [("adamw", 28, CORE), ("five", 36, CORE)],
+    "peers": [("adamw", 28, PEERS)],
+    "pure": [("adamw", 28, PURE)],
+    "rules": [
+        *[(name, 28, WITHOUT_KERNEL) for name in ("radam", "nadam", "adamax", "adadelta")],
+        ("rmsprop", 20, WITHOUT_KERNEL),
+        ("lion", 20, {k: PEERS[k] for k in ("Optax jitted", "gradtx adapter, fused")}),
+        ("lamb", 44, {k: PEERS[k] for k in ("Optax jitted", "gradtx adapter, fused")}),
+    ],
+    "storage": [("adamw", 20, STORED)],
 }
 
 
-def distance(a: contenders.Tree, b: contenders.Tree) -> float:
-    return sum(torch.dist(a[path], b[path]).item() ** 2 for path in a) ** 0.5
+def distance(a: c.Tree, b: c.Tree) -> float:
+    return sum(torch.dist(a[path].cpu(), b[path].cpu()).item() ** 2 for path in a) ** 0.5
 
 
-def compare(recipe: str, tree: str, device: str) -> list[list[str]]:
-    start = random_tree(TREES[tree], device, seed=0, scale=0.02)
-    grads = random_tree(TREES[tree], device, seed=1, scale=0.01)
-    field = {name: make(recipe, start) for name, make in ENTRIES.items()}
+def bandwidth(device: str) -> float:
+    """Bytes a second that `a += b` moves, on tensors far larger than any cache."""
+    a, b = torch.ones(2, 1 << 27, device=device)
+    return 3 * a.nbytes / min(timed(partial(a.add_, b), device) for _ in range(7))
 
-    def fresh(name: str):
+
+def peak(step: Callable[[], Any], device: str) -> int:
+    """The most memory that a step holds beyond what it started with. On CPU this needs Linux."""
+    if device != "cpu":
+        torch.accelerator.reset_peak_memory_stats()
+        before = torch.accelerator.memory_allocated()
+        step()
+        return torch.accelerator.max_memory_allocated() - before
+
+    def resident(field: str) -> int:
+        status = Path("/proc/self/status").read_text()
+        return 1024 * int(re.findall(rf"{field}:\s+(\d+)", status)[0])
+
+    ctypes.CDLL(None).malloc_trim(0)  # Or the step could reuse freed pages unseen.
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    step()
+    return resident("VmHWM") - before
+
+
+def baseline_for(name: str, medians: dict[str, float]) -> str:
+    """torch's kernel for a fused entry, or else the best peer; torch's default for the others."""
+    if "fused" not in name and "torch default" in medians:
+        return "torch default"
+    peers = [other for other in medians if not other.startswith("gradtx")]
+    return "torch fused" if "torch fused" in medians else min(peers, key=medians.__getitem__)
+
+
+def compare(
+    tree: str, recipe: str, moved: int, entries: Entries, args: Any
+) -> list[dict[str, Any]]:
+    start = random_tree(TREES[tree], args.device, seed=0, scale=0.02)
+    grads = random_tree(TREES[tree], args.device, seed=1, scale=0.01)
+    elements = sum(leaf.numel() for leaf in start.values())
+    field = {name: make(recipe, start) for name, make in entries.items()}
+
+    def fresh(name: str) -> Callable[[], Any]:
+        for contender in field.values():
+            contender.release()
         return field[name].load({path: grad.clone() for path, grad in grads.items()})
 
-    rounds = {"tiny": 500, "gpt2": 9}.get(tree, 40)
-    timings = race({name: partial(fresh, name) for name in field}, rounds, device)
-    rows, theirs = [], field["torch default"].params()
-    for name, timing in timings.items():
-        gap = distance(field[name].params(), theirs) / distance(start, theirs)
-        assert gap < 1e-3, f"{name} does not compute torch's update: it is off by {gap:.2g}"
-        baseline = timings["torch fused" if "fused" in name else "torch default"]
-        rows.append([tree, recipe, name, str(timing), f"{timing.median / baseline.median:.2f}"])
-    return rows
+    rounds = args.rounds or {"tiny": 500, "many": 25, "mid": 25}.get(tree, 9)
+    timings = race({name: partial(fresh, name) for name in field}, rounds, args.device)
+    medians = {name: timing.median for name, timing in timings.items()}
+    theirs = next(iter(field.values())).params()
+    for name, contender in field.items():
+        gap = distance(contender.params(), theirs) / distance(start, theirs)
+        assert gap < (0.05 if "state" in name else 1e-3), f"{name}'s update is off by {gap:.2g}"
+    return [
+        {
+            **{"tree": tree, "recipe": recipe, "contender": name, "ms (quartiles)": str(timing)},
+            "ratio": round(timing.median / medians[baseline_for(name, medians)], 2),
+            "over": baseline_for(name, medians),
+            "first step, s": round(timing.first, 2),
+            "peak, % of params": round(100 * peak(fresh(name), args.device) / (4 * elements), 1),
+            "% of bandwidth": round(100 * moved * elements / timing.median / args.bandwidth),
+        }
+        for name, timing in timings.items()
+    ]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trees", nargs="+", choices=TREES, default=list(TREES))
+    parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--device", default="cpu")
+    parser.add_argument("--rounds", type=int, help="timed steps for each contender")
+    parser.add_argument("--json", type=Path, help="also write the rows here, for benchmarks.chart")
     args = parser.parse_args()
+    args.bandwidth, results = bandwidth(args.device), []
+    print(f"Memory bandwidth: {args.bandwidth / 1e9:.0f} GB/s, {torch.get_num_threads()} threads\n")
     for tree in args.trees:
-        rows = [row for recipe in ("adamw", "five") for row in compare(recipe, tree, args.device)]
-        print(tabulate(rows, ["tree", "recipe", "contender", "ms (quartiles)", "ratio"]), "\n")
+        for entry in [entry for suite in args.suites for entry in SUITES[suite]]:
+            results += (rows := compare(tree, *entry, args))
+            print(tabulate(rows, "keys"), end="\n\n", flush=True)
+            if args.json:
+                args.json.write_text(json.dumps(results))
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from gradtx.core.noise import key_for
 from gradtx.core.record import cleaned
 from gradtx.core.route import Route, Scope
 from gradtx.core.rule import Rule, Step
-from gradtx.core.storage import dither, rounded
+from gradtx.core.storage import OFFSET, rounded
 from gradtx.core.transform import Transform, clean_transform
 
 
@@ -73,8 +73,12 @@ class round_stochastically(Rule):
 
     def derive(self, x: Any) -> dict[str, Tensor]:
         offset = key_for(x.seed, x.step, x.salt, stream=3) & 0xFFFF
-        dropped = torch.where(x.half, 0x1FFF, 0xFFFF)
-        return {"offset": offset.to(torch.int32), "dropped": dropped.to(torch.int32)}
+        one = torch.ones_like(x.step)
+        eps, tiny = (
+            torch.where(x.half, one * 2.0**-10, 2.0**-7),
+            torch.where(x.half, one * 2.0**-14, 2.0**-100),
+        )
+        return {OFFSET: offset.to(torch.int32), "eps": eps, "tiny": tiny}
 
     def apply(self, g: Tensor, x: Any) -> Step:
-        return rounded(x.param + g, dither(x.offset, x.position), x.dropped) - x.param, {}
+        return rounded(x.param + g, x.dither, x.eps, x.tiny) - x.param, {}

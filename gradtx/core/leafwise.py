@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, TypeAlias
 
 import torch
@@ -13,8 +14,11 @@ from gradtx.core.form import bare, cast, dressed, sharded_like, working, working
 from gradtx.core.maths import Sum
 from gradtx.core.noise import positions
 from gradtx.core.route import Route, Stage
-from gradtx.core.storage import OFFSET, SCALE, loaded_whole, stored_whole
+from gradtx.core.storage import OFFSET, SCALE, dither_for, from_rows, loaded_whole, stored_whole
+from gradtx.core.torch_private import is_transformed
 from gradtx.core.view import View, checked_step
+
+_BLOCK = 1 << 17
 
 #: For each leaf, its update so far in working form, or None.
 Stream: TypeAlias = "list[Tensor | None]"
@@ -82,6 +86,11 @@ class Leafwise:
             return self._scalar((self.stage.name, name), i)
         if name in self.tapped:
             return self.tapped[name][i]
+        if name == "dither" and (self.stage.name, OFFSET) in self.scalars:
+            param = bare(self.leaves.tensors[i])
+            return from_rows(
+                dither_for(param, self._scalar((self.stage.name, OFFSET), i)), param.shape
+            )
         if name == "position" and self.stage.rule._positional:
             return positions(bare(self.leaves.tensors[i]))
         return working(self.leaves.tensors[i]) if name == "param" else None
@@ -124,13 +133,61 @@ class Leafwise:
         with torch.autocast(kind if kind != "meta" else "cpu", enabled=False):
             return self._apply_tree(inputs) if self.stage.rule._opaque else self._apply_each()
 
+    def _apply_to(self, g: Tensor, x: View) -> tuple[Any, dict[str, Any]]:
+        return checked_step(self.stage, self.stage.rule.apply(g, x), self.slots)
+
+    def _suits_blocks(self, i: int, g: Tensor) -> bool:
+        if (
+            not self.slots
+            or torch.compiler.is_compiling()
+            or g.numel() < 8 * _BLOCK
+            or not g.is_cpu
+        ):
+            return False
+        built_in = type(self.stage.rule).__module__.startswith("gradtx.")
+        if not (built_in and self.stage.rule.elementwise) or is_transformed():
+            return False
+        return not (g.requires_grad or self.leaves.tensors[i].requires_grad)
+
+    def _apply_in_blocks(self, i: int, g: Tensor) -> tuple[Any, dict[str, Any]]:
+        """The same values, without large temporaries, whose fresh pages cost the most."""
+        order = sorted(range(g.ndim), key=g.stride, reverse=True)
+        known: dict[str, Any] = {}
+
+        def blocks(name: str) -> Any:
+            if name not in known:
+                value = g if name == "" else self._lookup(i, name)
+                whole = value is not None and value.ndim
+                known[name] = value.permute(order).reshape(-1).split(_BLOCK) if whole else value
+            return known[name]
+
+        def part(n: int, name: str) -> Any:
+            return blocks(name)[n] if isinstance(blocks(name), tuple) else blocks(name)
+
+        results: dict[str, Tensor] = {}
+        for n, block in enumerate(blocks("")):
+            update, slots = self._apply_to(block, View(self.stage, functools.partial(part, n)))
+            if any(value.requires_grad for value in (update, *slots.values())):
+                return self._apply_to(g, self.view(i))
+            for name, value in {"": update, **slots}.items():
+                if name not in results:
+                    results[name] = value.new_empty(g.numel())
+                results[name][n * _BLOCK : (n + 1) * _BLOCK] = value
+        back = [order.index(dim) for dim in range(g.ndim)]
+        shaped = {k: flat.view(g.permute(order).shape).permute(back) for k, flat in results.items()}
+        return shaped.pop(""), shaped
+
     def _apply_each(self) -> tuple[Stream, dict[str, Any]]:
         stage, out = self.stage, list(self.stream)
         changed: dict[str, Any] = {}
         for i in self.busy:
             g: Any = self.stream[i]
             path, param = self.leaves.paths[i], self.leaves.tensors[i]
-            update, slots = checked_step(stage, stage.rule.apply(g, self.view(i)), self.slots)
+            update, slots = (
+                self._apply_in_blocks(i, g)
+                if self._suits_blocks(i, g)
+                else self._apply_to(g, self.view(i))
+            )
             out[i] = self._finished(i, update)
             for name, value in list(slots.items()) if stage.storage is not None else ():
                 if self.held[name][path].dtype is stage.storage:

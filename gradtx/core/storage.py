@@ -31,13 +31,31 @@ def from_rows(rows: Tensor, shape: torch.Size) -> Tensor:
     return rows.reshape(rows.numel())[: math.prod(shape)].reshape(shape).clone()
 
 
-def dither(offset: Tensor, position: Tensor) -> Tensor:
-    """16 random bits for each position, as int32.
+# 2^16 over the square of the golden ratio.
+_STRIDE = 25033
 
-    Unbiased rounding needs each element's bits to be uniform and new at each step, not independent
+
+def lanes(device: torch.device) -> Tensor:
+    """What `dither` adds for each column of a row."""
+    columns = torch.arange(ROW, dtype=torch.int32, device=device)
+    return (columns * _STRIDE & 0xFFFF).to(torch.float32) * 2.0**-16
+
+
+def dither(offset: Tensor, row: Tensor, lanes: Tensor) -> Tensor:
+    """A float32 from [0, 1) for each element of the rows with these numbers.
+
+    Unbiased rounding needs each element's draw to be uniform and new at each step, not independent
     of its neighbours'. So one random offset serves a whole leaf, in strides of the golden ratio.
     """
-    return (offset + (position & 0xFFFF) * 25033) & 0xFFFF
+    start = (offset + (row & 0x3FF) * (ROW * _STRIDE & 0xFFFF)) & 0xFFFF
+    draws = start.to(torch.float32) * 2.0**-16 + lanes
+    return draws - draws.floor()
+
+
+def dither_for(values: Tensor, offset: Tensor) -> Tensor:
+    """`dither` for all the rows of a leaf."""
+    row = torch.arange(rows_for(values.numel()), dtype=torch.int32, device=values.device)
+    return dither(offset, row[:, None], lanes(values.device))
 
 
 def _refuse_derivatives(values: Tensor) -> None:
@@ -49,11 +67,21 @@ def _refuse_derivatives(values: Tensor) -> None:
         )
 
 
-def rounded(values: Tensor, noise: Tensor, dropped: Tensor | int = 0xFFFF) -> Tensor:
-    """Float32 values with the bits in `dropped` cleared, up or down so that the mean is kept."""
+def rounded(
+    values: Tensor, noise: Tensor, eps: Tensor | float = 2.0**-7, tiny: Tensor | float = 2.0**-100
+) -> Tensor:
+    """Values rounded up or down so that the mean is kept, for a float type: bfloat16 by default.
+
+    `eps` is the type's gap at 1, and below `tiny` its gap stays the same.
+    """
     _refuse_derivatives(values)
-    bits = values.to(torch.float32).view(torch.int32)
-    return ((bits + (noise & dropped)) & ~dropped).view(torch.float32)
+    values = values.to(torch.float32)
+    # Reading the exponent's bits would stop Inductor from vectorizing. Instead: the last bit of
+    # 2^23 x is worth the largest power of two in x, and adding 0.625 x rounds to one such bit.
+    size = values.abs().clamp(max=2.0**100).clamp(min=tiny)
+    large = size * 2.0**23
+    gap = ((large + size * 0.625) - large) * eps
+    return (values / gap + noise).floor() * gap
 
 
 def _fourth_power(x: Tensor) -> Tensor:
@@ -72,7 +100,7 @@ def encode(storage: torch.dtype, rows: Tensor, noise: Tensor) -> dict[str, Tenso
     exact = size / torch.where(scale == 0, 1.0, scale) * 127.0**4
     low = exact.sqrt().sqrt().floor()
     below, above = _fourth_power(low), _fourth_power(low + 1)
-    up = exact - below > (above - below) * (noise.to(torch.float32) * 2.0**-16)
+    up = exact - below > (above - below) * noise
     # Nothing but 0 is stored as 0, since a rule may divide by it.
     level = torch.where(up, low + 1, low).clamp(1, 127) * rows.sign().to(torch.float32)
     return {"": level.to(torch.int8), SCALE: scale}
@@ -88,9 +116,7 @@ def decode(stored: Tensor, scale: Callable[[], Tensor], dtype: torch.dtype) -> T
 
 def stored_whole(storage: torch.dtype, values: Tensor, offset: Tensor) -> dict[str, Tensor]:
     """`encode` for a whole leaf."""
-    rows = as_rows(values)
-    position = torch.arange(rows.numel(), dtype=torch.int32, device=rows.device).view(rows.shape)
-    parts = encode(storage, rows, dither(offset, position))
+    parts = encode(storage, as_rows(values), dither_for(values, offset))
     return {k: part[:, 0] if k else from_rows(part, values.shape) for k, part in parts.items()}
 
 

@@ -97,7 +97,7 @@ class Spy(TorchDispatchMode):
 
 
 def compile_kernel(
-    fn: Callable[..., Any], examples: Sequence[Tensor], dynamic: Collection[int]
+    fn: Callable[..., Any], examples: Sequence[Tensor], dynamic: Collection[int], row: int
 ) -> Callable[[list[Tensor]], Any]:
     """Compile `fn` with Inductor. A first dimension whose example size is in `dynamic` may vary.
 
@@ -105,9 +105,12 @@ def compile_kernel(
     empties, and checks nothing: Dynamo's guards and AOTAutograd's wrappers would cost more than a
     small kernel does.
     """
+    from unittest import mock
+
     from torch._dispatch.python import enable_python_dispatcher
     from torch._guards import TracingContext, tracing
     from torch._inductor import config
+    from torch._inductor.codegen.cpp import TilingSelect
     from torch._inductor.compile_fx import compile_fx_inner
     from torch._inductor.decomposition import select_decomp_table
     from torch._inductor.virtualized import V
@@ -129,7 +132,20 @@ def compile_kernel(
         "cpp.dynamic_threads": True,  # Follow torch.set_num_threads, and share the disk cache.
         "compile_threads": 1,  # One kernel at a time does not repay a pool of workers.
     }
-    with config.patch(options), tracing(TracingContext(mode)), torch.no_grad():
+    select_tiling = TilingSelect.select_tiling
+
+    def by_whole_rows(*args: Any) -> Any:
+        # On CPU, longer turns of the inner loop, so that a row's scalars are worked out less often.
+        # With 16-bit tensors a turn must fill exactly one register, or conversions go one by one.
+        factors, dims, *rest = select_tiling(*args)
+        whole = list(dims) == [1] and all(
+            [*sum(map(tuple, sizes), ())][1:] == [row] for sizes in args[2]
+        )
+        narrow = any(example.element_size() == 2 for example in examples)
+        return [min(row, 2 * factors[0]) if narrow else row] if whole else factors, dims, *rest
+
+    tiling = mock.patch.object(TilingSelect, "select_tiling", by_whole_rows)
+    with tiling, config.patch(options), tracing(TracingContext(mode)), torch.no_grad():
         with mode, enable_python_dispatcher():
             graph = make_fx(fn, select_decomp_table())(*fakes)
         with V.set_fake_mode(mode):

@@ -82,10 +82,12 @@ class Engine:
 
     def _remember_memory(self) -> None:
         params = self.route.leaves.tensors
-        whole = [params[h.leaf] for h in self._passes.holders if isinstance(h, Whole)]
-        self._strided = whole + [p for p in params if p.is_complex()]
+        # `p.data = p.data.T` keeps the address. A vector has no other order.
+        self._strided = [param for param in params if param.ndim > 1]
         self._strides = list(map(Tensor.stride, self._strided))
-        watched = params + [holder[key] for holder, key in custody.entries(self.state)]
+        held = [holder[key] for holder, key in custody.entries(self.state)]
+        # Counts are many, and whatever moves them in bulk moves the first and the last too.
+        watched = params + [tensor for tensor in held if tensor.ndim] + held[:1] + held[-1:]
         self._plain = [tensor for tensor in watched if not is_sharded(tensor)]
         self._sharded = [tensor for tensor in watched if is_sharded(tensor)]
         self._addresses = self._current_addresses()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core import torch_private
+from gradtx.core.storage import ROW
 from gradtx.engine.layout import BASE, OWNER
 from gradtx.engine.program import EXAMPLE_ROWS
 from gradtx.engine.tape import Tape, Value
@@ -61,7 +62,7 @@ def build(tape: Tape, device: torch.device) -> tuple[list[Hashable], Callable[[l
         examples = [torch.empty(shape, dtype=torch.int32, device=device) for shape in (_ROWS, ())]
         examples += [_example(key, {**tape.outputs, **tape.inputs}[key], device) for key in keys]
         try:
-            _kernels[signature] = torch_private.compile_kernel(run, examples, (_ROWS, _LEAVES))
+            _kernels[signature] = torch_private.compile_kernel(run, examples, (_ROWS, _LEAVES), ROW)
         except Exception as error:
             needs = "a C++ compiler" if device.type == "cpu" else "Triton and a C compiler"
             cause = f"{type(error).__name__}: {error}".strip().splitlines()[0]

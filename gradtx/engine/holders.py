@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch
@@ -78,6 +79,8 @@ class Holder:
         }
         #: Copies of parameters that the pieces work on, as (member, copy, original).
         self.staged: list[tuple[int, Tensor, Tensor]] = []
+        #: The same copying as one `cat`, which costs a third as much: its parts and its result.
+        self.gather: tuple[list[Tensor], Tensor] | None = None
         #: Slots that are zeros without memory, and stay so until a pass writes them.
         self.blank: set[Any] = set()
 
@@ -153,6 +156,12 @@ class Pack(Holder):
         buffer = self.new_rows(kind.dtype)
         self.share(PARAM, buffer)
         self.staged = list(zip(members, self.unsplit(buffer), self.params, strict=True))
+        if all(param.is_contiguous() for param in self.params):
+            parts, padding = [], buffer.new_zeros(ROW)
+            for param, size in zip(self.params, sizes, strict=True):
+                parts += [param.detach().view(-1), *([padding[size % ROW :]] if size % ROW else [])]
+            self.gather = parts, buffer.view(-1)
+        self._mine: Any = itemgetter(*members) if len(members) > 1 else lambda s: [s[members[0]]]
         self._inflows: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
 
     def adopt(self, key: Any) -> None:
@@ -167,7 +176,7 @@ class Pack(Holder):
             self._inflows[key] = self.unsplit(buffer), [piece.cut(buffer) for piece in self.pieces]
         views, rows = self._inflows[key]
         if len(present) == len(views):
-            copy_each(views, [stream[i] for i in self.members])
+            copy_each(views, self._mine(stream))
         else:
             copy_each([views[n] for n in present], [stream[self.members[n]] for n in present])
         return rows

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+from itertools import chain
 from operator import is_
 from typing import Any
 
@@ -22,9 +24,37 @@ def _flatten(tree: Any) -> tuple[list[Any], optree.PyTreeSpec]:
     return optree.tree_flatten(tree, none_is_leaf=True, namespace=NAMESPACE)
 
 
+_PLAIN = {Tensor, type(None)}
+
+
+def _values(dicts: list[Any]) -> Iterable[Any]:
+    return chain.from_iterable(map(dict.values, dicts))
+
+
+def _nest_of(*trees: Any) -> tuple[list[Any], list[Any]]:
+    """If the trees are only dicts and tensors: the dicts, and every object in them.
+
+    Comparing those by identity takes a tenth of the time of flattening the trees again.
+    """
+    dicts, objects = [], list(trees)
+    for item in objects:
+        if type(item) is dict:
+            dicts.append(item)
+            objects += item.values()
+        elif not (item is None or isinstance(item, Tensor)):
+            return [], []
+    return dicts, objects
+
+
+def _same_objects(a: list[Any], b: list[Any]) -> bool:
+    return len(a) == len(b) and all(map(is_, a, b))
+
+
 def _same_memory(a: Any, b: Any) -> bool:
+    if a is b:
+        return True
     both = type(a) is type(b) is Tensor and a.device == b.device and not a.is_meta
-    return a is b or (both and a.dtype == b.dtype and a.is_set_to(b))
+    return both and a.dtype == b.dtype and a.is_set_to(b)
 
 
 class inplace_step:
@@ -46,6 +76,7 @@ class inplace_step:
         self._tx, self._fused = clean_transform(tx, "inplace_step: tx"), fused
         self._engine: Engine | None = None
         self._bound: tuple[list[Any], Any] = [], None
+        self._nest: tuple[list[Any], list[Any]] = [], []
         self._order: tuple[list[int], Any] = [], None
 
     def __repr__(self) -> str:
@@ -55,21 +86,28 @@ class inplace_step:
         return inplace_step(self._tx, fused=self._fused).__dict__
 
     def _engine_for(self, state: State, params: Any) -> Engine:
-        tensors, spec = _flatten((params, state))
-        known, known_spec = self._bound
         engine = self._engine
-        if engine is not None and spec == known_spec and engine.is_current():
-            if all(map(is_, tensors, known)) or all(map(_same_memory, tensors, known)):
-                engine.state = state
+        if engine is not None and engine.is_current():
+            dicts, objects = self._nest
+            if objects and _same_objects([params, state, *_values(dicts)], objects):
+                return engine
+            (tensors, spec), (known, known_spec) = _flatten((params, state)), self._bound
+            if spec == known_spec and all(map(_same_memory, tensors, known)):
+                engine.state, self._nest = state, _nest_of(params, state)
                 return engine
         self._engine, self._order = None, ([], None)
         engine = Engine(
             Route(self._tx, Leaves(flatten_tensors(params, "params")[0])), state, self._fused
         )
         self._engine, self._bound = engine, _flatten((params, state))
+        self._nest = _nest_of(params, state)
         return engine
 
     def _paired(self, grads: Any, params: Any, paths: list[str]) -> list[Tensor | None]:
+        if type(grads) is dict and list(grads) == paths:
+            paired = list(grads.values())
+            if _PLAIN.issuperset(map(type, paired)):
+                return paired
         leaves, spec = _flatten(grads)
         order, known_spec = self._order
         if spec == known_spec and len(order) == len(leaves):

@@ -25,6 +25,7 @@ OWNER = ("owner",)  # For each row, its leaf's index less BASE.
 BASE = ("base",)
 ROWS = ("rows of leaf",)  # For each row, its number in its leaf less FIRST.
 FIRST = ("first",)
+LANES = ("lanes",)
 FILL = ("fill",)  # For each row, how many of its elements are not padding.
 
 
@@ -42,7 +43,7 @@ class Limits:
         if device.type != "cpu":
             return Limits(1 << 18, 1 << 25 if fused else 1 << 23)
         # Unfused, the temporaries of a block must stay in cache.
-        return Limits(1 << 12, 1 << 22) if fused else Limits(1 << 14, 1 << 17)
+        return Limits(1 << 12, 1 << 22) if fused else Limits(1 << 14, 1 << 18)
 
 
 @dataclass(eq=False)

@@ -16,11 +16,11 @@ from gradtx.core.leafwise import Stream, as_operand
 from gradtx.core.maths import Sum
 from gradtx.core.route import Route, Stage
 from gradtx.core.state import State
-from gradtx.core.storage import ROW
+from gradtx.core.storage import ROW, lanes
 from gradtx.core.torch_private import copy_each
 from gradtx.engine import fused, unfused
 from gradtx.engine.holders import Holder, Piece, Pool, holders_of
-from gradtx.engine.layout import OUT, OWNER, PARAM, Kind
+from gradtx.engine.layout import LANES, OUT, OWNER, PARAM, Kind
 from gradtx.engine.program import STEP, Goal, Variant, record
 
 
@@ -56,6 +56,7 @@ class Job:
         self.calls: list[tuple[Program, list[Any], list[tuple[int, Any]], list[Any]]] = []
         self.streams: dict[Any, list[int]] = {}
         self.load: tuple[list[Tensor], list[Tensor]] = [], []
+        self.gather: tuple[list[Tensor], Tensor] | None = None
         self.store: tuple[list[Tensor], list[Tensor]] = [], []
 
     def run(self, streams: Mapping[Any, Stream], out: Tensor | None = None) -> None:
@@ -63,7 +64,10 @@ class Job:
         rows = {key: holder.split(key, streams[key], have) for key, have in self.streams.items()}
         if out is not None:
             rows[OUT] = [piece.cut(out) for piece in holder.pieces]
-        copy_each(*self.load)
+        if self.gather is not None:
+            torch.cat(self.gather[0], out=self.gather[1])
+        elif self.load[0]:
+            copy_each(*self.load)
         for n, (program, lasting, changing, lookups) in enumerate(self.calls):
             arguments = lasting.copy()
             for position, key in changing:
@@ -71,7 +75,8 @@ class Job:
             for column, owner, per_row in lookups:
                 torch.index_select(column, 0, owner, out=per_row)
             program.run(arguments)
-        copy_each(*self.store)
+        if self.store[0]:
+            copy_each(*self.store)
 
 
 class Passes:
@@ -138,7 +143,7 @@ class Passes:
         }
         off = frozenset(key for key, values in seen.items() if values == {False})
         on = frozenset(key for key, values in seen.items() if values == {True})
-        return Variant(off, on, not piece.padded)
+        return Variant(off, on, not piece.padded, "rows" if piece.leaf is None else "total")
 
     def _program(self, kind: Kind, goal: Goal, variant: Variant, scalars: sc.Scalars) -> Any:
         if (kind, goal, variant) not in self._programs:
@@ -163,6 +168,8 @@ class Passes:
     ) -> Any:
         if key in piece.tensors or key[0] == "stream" or key == OUT:
             return piece.tensors.get(key)
+        if key == LANES:
+            return piece.tensors.setdefault(key, lanes(kind.device))
         if key[0] == "scratch":
             return self.pool.get(key, (piece.rows, ROW), 0, dtype=key[1], device=kind.device)
         if key[0] != "scalar":
@@ -220,6 +227,7 @@ class Passes:
             moving = {holder.members[n] for n in job.flowing}
             staged = [pair for i, *pair in holder.staged if i in moving]
             job.load = [copy for copy, _ in staged], [param for _, param in staged]
+            job.gather = holder.gather
             if PARAM in job.calls[0][0].writes:
                 job.store = job.load[1], job.load[0]
         return job
@@ -273,7 +281,8 @@ class Passes:
         goal, device = Goal("measure", stage.index), self.leaves.device
         # Cells that a pass leaves out keep old values, but those leaves are not active.
         if stats and not self.is_shut(stage, step.scalars):
-            for job in self.jobs(goal, stage, step):
+            # Backwards, so that the next pass starts on what is still in cache.
+            for job in reversed(self.jobs(goal, stage, step)):
                 job.run(step.streams)
         for n, (name, stat) in enumerate(stats.items()):
             cells = self._cells_of(goal, n, device)

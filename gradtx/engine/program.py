@@ -14,9 +14,9 @@ from gradtx.core import scalars as sc
 from gradtx.core.form import PATTERN
 from gradtx.core.leafwise import as_operand
 from gradtx.core.route import Stage
-from gradtx.core.storage import OFFSET, ROW, SCALE, decode, dither, encode
+from gradtx.core.storage import OFFSET, ROW, SCALE, decode, dither, encode, lanes
 from gradtx.core.view import View, checked_step
-from gradtx.engine.layout import FILL, FIRST, GRADIENT, OUT, PARAM, ROWS, Kind
+from gradtx.engine.layout import FILL, FIRST, GRADIENT, LANES, OUT, PARAM, ROWS, Kind
 from gradtx.engine.tape import Tape
 
 EXAMPLE_ROWS = 3
@@ -45,6 +45,8 @@ class Variant:
     on: frozenset[sc.Key] = frozenset()
     #: No row has padding.
     whole_rows: bool = False
+    #: The one form of a statistic that is wanted, "rows" or "total", if not both.
+    wanted: str | None = None
 
 
 class _Recorder:
@@ -82,10 +84,8 @@ class _Recorder:
     def encoded(self, stage: Stage, name: str, value: Tensor) -> dict[str, Tensor]:
         if self.kind.slots[stage.name][name] is not stage.storage:
             return {"": value}
-        if stage not in self.noise:
-            self.noise[stage] = dither(self.scalar((stage.name, OFFSET)), self.position)
         value = self.unpadded(value) if stage.storage is torch.int8 else value
-        return encode(stage.storage, value, self.noise[stage])  # type: ignore[arg-type]
+        return encode(stage.storage, value, self.dither(stage))  # type: ignore[arg-type]
 
     def unpadded(self, values: Tensor) -> Tensor:
         """The values, with zeros for whatever the padding has become."""
@@ -98,13 +98,20 @@ class _Recorder:
         return self.read(PARAM, self.kind.dtype).to(self.kind.working)
 
     @functools.cached_property
+    def row(self) -> Tensor:
+        """Each row's number in its leaf."""
+        rows = self.read(ROWS, torch.int32, 1)
+        return rows + self.tape.input(FIRST, lambda: rows.new_zeros(()))
+
     def position(self) -> Tensor:
-        options: dict[str, Any] = {"dtype": torch.int32, "device": self.kind.device}
         with self.tape.written_by("the engine"):
-            row = self.read(ROWS, torch.int32, 1) + self.tape.input(
-                FIRST, lambda: torch.zeros((), **options)
-            )
-            return row * ROW + torch.arange(ROW, **options)
+            return self.row * ROW + torch.arange(ROW, dtype=torch.int32, device=self.kind.device)
+
+    def dither(self, stage: Stage) -> Tensor:
+        if stage not in self.noise:
+            columns = self.tape.input(LANES, lambda: lanes(self.kind.device))
+            self.noise[stage] = dither(self.scalar((stage.name, OFFSET)), self.row, columns)
+        return self.noise[stage]
 
     def view(self, stage: Stage) -> View:
         def lookup(name: str) -> Tensor | None:
@@ -113,7 +120,9 @@ class _Recorder:
             if (stage.name, name) in self.scalars:
                 return self.scalar((stage.name, name))
             if name == "position" and stage.rule._positional:
-                return self.position
+                return self.position()
+            if name == "dither" and (stage.name, OFFSET) in self.scalars:
+                return self.dither(stage)
             if stage.taps.get(name) == PATTERN:
                 return self.read(("stream", PATTERN), self.kind.grad_dtype).to(self.kind.working)
             if name in stage.taps:
@@ -179,7 +188,7 @@ class _Recorder:
             rows = (terms.amax(-1) if stat.by_max else terms.sum(-1)).to(torch.float64)
             results["rows", n] = rows
             results["total", n] = rows.amax() if stat.by_max else rows.sum()
-        return results
+        return {k: v for k, v in results.items() if self.variant.wanted in (None, k[0])}
 
     def emit(self, index: int) -> Mapping[Any, Tensor]:
         update, flag = self.run_to(index)
