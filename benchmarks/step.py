@@ -138,6 +138,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--trees", nargs="+", choices=TREES, default=list(TREES))
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
+    parser.add_argument("--recipes", nargs="+", help="only these, such as adamw, five or lion")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--rounds", type=int, help="timed steps for each contender")
     parser.add_argument("--json", type=Path, help="also write the rows here, for benchmarks.chart")
@@ -145,7 +146,8 @@ def main() -> None:
     args.bandwidth, results = bandwidth(args.device), []
     print(f"Memory bandwidth: {args.bandwidth / 1e9:.0f} GB/s, {torch.get_num_threads()} threads\n")
     for tree in args.trees:
-        for entry in [entry for suite in args.suites for entry in SUITES[suite]]:
+        entries = [entry for suite in args.suites for entry in SUITES[suite]]
+        for entry in [entry for entry in entries if entry[0] in (args.recipes or entry[:1])]:
             results += (rows := compare(tree, *entry, args))
             print(tabulate(rows, "keys"), end="\n\n", flush=True)
             if args.json:

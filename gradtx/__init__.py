@@ -1,5 +1,12 @@
 """gradtx: optimizers for PyTorch as chains of pure gradient transforms."""
 
+# ruff: noqa: E402
+import gc as _gc
+
+# A full collection over the objects that torch has just made would take longer than this import.
+_collecting = _gc.isenabled()
+_gc.disable()
+
 from gradtx import recipes
 from gradtx.adapter.factory import optimizer_class
 from gradtx.adapter.optimizer import Optimizer
@@ -169,6 +176,9 @@ from gradtx.transforms.signs import scale_by_lion, scale_by_rprop, scale_by_sign
 from gradtx.transforms.sophia import scale_by_sophia
 from gradtx.transforms.trust import scale_by_fromage, scale_by_trust_ratio
 from gradtx.transforms.unitwise import adaptive_grad_clip, centralize
+
+if _collecting:
+    _gc.enable()
 
 __version__ = "0.1.0"
 

@@ -1,6 +1,7 @@
 """The package as a user meets it: import, demo, docs and notebooks."""
 
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -57,3 +58,8 @@ def test_a_notebook_runs_and_plots(path, tmp_path):
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert any("image/png" in output.get("data", ()) for output in outputs)
+
+
+def test_the_reference_is_up_to_date():
+    made = runpy.run_path(str(ROOT / "docs/make_reference.py"))["reference"]()
+    assert (ROOT / "docs/reference.md").read_text() == made, "run python docs/make_reference.py"

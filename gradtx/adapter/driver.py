@@ -158,9 +158,10 @@ class Driver:
     @never_compiled
     def step(self, opt: Any, inputs: dict[str, Any]) -> None:
         groups = opt.param_groups
-        if not opt.state and is_fake_step(groups):
+        if not opt.state:
             dials = self.dials
-            if dials is None or not any(dials.wrote(groups, n) for n in dials.owned):
+            ours = dials is not None and any(dials.wrote(groups, n) for n in dials.owned)
+            if not ours and is_fake_step(groups):
                 self.start(opt)
                 return
         if self.evaluating:

@@ -7,12 +7,12 @@ import math
 import torch
 from torch import Tensor
 
-from gradtx.core.torch_private import is_transformed
+from gradtx.core.torch_private import is_differentiated
 
 
 def safe_pow(x: Tensor, exponent: float | Tensor) -> Tensor:
     """`x ** exponent` for a positive exponent, with derivatives of 0 rather than inf at 0."""
-    if not (x.requires_grad or is_transformed()):
+    if not (is_differentiated(x) or (isinstance(exponent, Tensor) and is_differentiated(exponent))):
         return _power(x, exponent)
     zero = x == 0
     return _power(x.masked_fill(zero, 1.0), exponent).masked_fill(zero, 0.0)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import inspect
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
@@ -20,6 +21,9 @@ class Record:
     """
 
     _fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
+    _positional_fields: ClassVar[tuple[str, ...]] = ()
+    _defaults: ClassVar[dict[str, Any]] = {}
+    __signature__: ClassVar[inspect.Signature | None]
     _cleaners: ClassVar[tuple[tuple[str, Any], ...]] = ()
 
     def __init_subclass__(cls) -> None:
@@ -28,16 +32,46 @@ class Record:
         for base in bases:
             base.__dataclass_fields__ = base._fields
         try:
-            init = "__init__" not in cls.__dict__
-            dataclasses.dataclass(init=init, frozen=True, eq=False, repr=False)(cls)
+            # Only to collect the fields. Generating methods for every rule would slow the import.
+            dataclasses.dataclass(init=False, eq=False, repr=False)(cls)
         finally:
             for base in bases:
                 del base.__dataclass_fields__
         cls._fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
         fields = cls._fields.items()
         cls._cleaners = tuple((k, f.metadata["clean"]) for k, f in fields if "clean" in f.metadata)
-        for name in ("__dataclass_fields__", "__setattr__", "__delattr__"):
-            delattr(cls, name)
+        cls._positional_fields = tuple(k for k, f in fields if not f.kw_only)
+        cls._defaults = {k: f.default for k, f in fields if f.default is not dataclasses.MISSING}
+        delattr(cls, "__dataclass_fields__")
+        if cls.__init__ is Record.__init__:
+            kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
+            parameters = [
+                inspect.Parameter(
+                    k, kinds[bool(f.kw_only)], default=cls._defaults.get(k, inspect.Parameter.empty)
+                )
+                for k, f in sorted(fields, key=lambda item: bool(item[1].kw_only))
+            ]
+            cls.__signature__ = inspect.Signature(parameters)
+        else:
+            cls.__signature__ = None
+
+    def __init__(self, /, *args: Any, **kwargs: Any) -> None:
+        given = dict(zip(self._positional_fields, args, strict=False))
+        values = {**self._defaults, **given, **kwargs}
+        if (
+            len(given) < len(args)
+            or any(k in given for k in kwargs)
+            or set(values) != set(self._fields)
+        ):
+            try:
+                inspect.signature(type(self)).bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(
+                    f"{type(self).__name__}{type(self).__signature__}: {error}"
+                ) from None
+        for name in self._fields:
+            object.__setattr__(self, name, values[name])
+        self.__post_init__()
 
     def __post_init__(self) -> None:
         for name, clean in self._cleaners:

@@ -14,7 +14,6 @@ from gradtx.core.form import PATTERN, dense_gradient, dressed, pattern_of, worki
 from gradtx.core.leafwise import Leafwise, Stream
 from gradtx.core.route import Route, Stage, key_of
 from gradtx.core.state import State, check
-from gradtx.core.torch_private import is_transformed
 
 
 def update(
@@ -108,4 +107,4 @@ def _store(
 def _like(value: Tensor, old: Tensor) -> Tensor:
     """`value`, batched and strided as `old` is, so that a compiled step need not compile again."""
     # Inductor would drop a clone or an added zero, and return a view.
-    return torch.where(old == 0, value, value) if is_transformed() else value
+    return torch.where(old == 0, value, value) if torch.compiler.is_compiling() else value

@@ -52,6 +52,15 @@ def is_transformed() -> bool:
     )
 
 
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether a derivative may be taken through a tensor. vmap alone takes none."""
+    if torch.compiler.is_compiling() or torch.autograd.forward_ad._current_level >= 0:
+        return True
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """`target.copy_(source)` for each pair, in one call."""
     if targets:

@@ -206,7 +206,8 @@ class Engine:
             self._patterns.clear()
         self._version += 1
         self._pattern = self._patterns.setdefault((self._present, only), self._version)
-        present = torch.tensor(self._present, dtype=torch.bool, device=leaves.device)
+        present = torch.tensor(self._present, dtype=torch.bool, device="cpu")
+        present = present.to(leaves.device, non_blocking=True)
         self._fixed["", sc.PRESENT] = self._fixed["", sc.ACTIVE] = present
 
     def step(self, grads: Sequence[Tensor | None], inputs: dict[str, Any]) -> None:

@@ -128,6 +128,11 @@ class Holder:
         raise NotImplementedError
 
 
+def _stacking(param: Tensor) -> tuple[int, ...]:
+    """If a leaf fills whole rows: the shape that `cat` gives a run of such leaves, in one call."""
+    return (-1, *param.shape[1:]) if param.numel() and not param.numel() % ROW else ()
+
+
 class Pack(Holder):
     """Leaves side by side. Their state lives here; gradients and parameters are copied in."""
 
@@ -161,8 +166,7 @@ class Pack(Holder):
             for param, size in zip(self.params, sizes, strict=True):
                 parts += [param.detach().view(-1), *([padding[size % ROW :]] if size % ROW else [])]
             self.gather = parts, buffer.view(-1)
-        self._mine: Any = itemgetter(*members) if len(members) > 1 else lambda s: [s[members[0]]]
-        self._inflows: dict[Any, tuple[list[Tensor], list[Tensor]]] = {}
+        self._inflows: dict[Any, Any] = {}
 
     def adopt(self, key: Any) -> None:
         buffer = self.new_rows(self.slots[key][0].dtype)
@@ -170,15 +174,32 @@ class Pack(Holder):
             rehome(tensor, window(buffer, start, param.shape))
         self.share(key, buffer)
 
+    def _inflow(self, dtype: torch.dtype) -> Any:
+        buffer = self.new_rows(dtype)
+        views, flat = self.unsplit(buffer), buffer.view(-1)
+        stacks, loose = [], []
+        for tail, group in itertools.groupby(
+            range(len(views)), lambda n: _stacking(self.params[n])
+        ):
+            run = list(group)
+            if tail and len(run) > 3:
+                out = flat[self.starts[run[0]] : self.starts[run[-1] + 1]].view(tail)
+                stacks.append((itemgetter(*[self.members[n] for n in run]), out))
+            else:
+                loose += run
+        return views, stacks, loose, [piece.cut(buffer) for piece in self.pieces]
+
     def split(self, key: Any, stream: Sequence[Any], present: Sequence[int]) -> Sequence[Tensor]:
         if key not in self._inflows:
-            buffer = self.new_rows(self.kind.grad_dtype if key[1] < 0 else self.kind.working)
-            self._inflows[key] = self.unsplit(buffer), [piece.cut(buffer) for piece in self.pieces]
-        views, rows = self._inflows[key]
+            self._inflows[key] = self._inflow(
+                self.kind.grad_dtype if key[1] < 0 else self.kind.working
+            )
+        views, stacks, loose, rows = self._inflows[key]
         if len(present) == len(views):
-            copy_each(views, self._mine(stream))
-        else:
-            copy_each([views[n] for n in present], [stream[self.members[n]] for n in present])
+            for parts, out in stacks:
+                torch.cat(parts(stream), out=out)
+            present = loose
+        copy_each([views[n] for n in present], [stream[self.members[n]] for n in present])
         return rows
 
     def unsplit(self, buffer: Tensor) -> list[Tensor]:
@@ -263,7 +284,7 @@ def holders_of(kind: Kind, leaves: Leaves, state: State, fused: bool, pool: Pool
     holders: list[Holder] = []
     packs: list[list[int]] = [[]]
     filled = 0
-    for i in kind.members:
+    for i in sorted(kind.members, key=lambda i: _stacking(bare(leaves.tensors[i]))):
         param = bare(leaves.tensors[i])
         if param.numel() > limits.small and (
             param.is_contiguous() if kind.in_order else is_dense(param)

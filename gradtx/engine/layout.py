@@ -127,6 +127,8 @@ def window(buffer: Tensor, start: int, shape: Sequence[int], strides: Sequence[i
     of the buffer along.
     """
     size, count = buffer.element_size(), torch.Size(shape).numel()
+    if buffer.untyped_storage().device.type == "meta":  # There is no memory to slice.
+        return buffer.new_empty_strided(shape, strides) if strides else buffer.new_empty(shape)
     storage = buffer.untyped_storage()[start * size : (start + count) * size]
     return buffer.new_empty(0).set_(storage, 0, shape, strides)  # type: ignore[call-overload,no-any-return]
 

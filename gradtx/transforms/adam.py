@@ -20,6 +20,21 @@ def moment_weights(x: Any) -> dict[str, Tensor]:
     return {**weights, **{f"c{n}": 1 - beta**x.count for n, beta in enumerate(x.betas, 1)}}
 
 
+def adam_scalars(x: Any, count: Tensor) -> dict[str, Tensor]:
+    """Adam's weights, with both bias corrections moved into `gain` and `floor`."""
+    b1, b2 = x.betas
+    c1, c2 = 1 - b1**count, 1 - b2**count
+    root = c2.sqrt()
+    return {
+        "w1": 1 - b1,
+        "w2": 1 - b2,
+        "c1": c1,
+        "c2": c2,
+        "gain": root / c1,
+        "floor": x.eps * root,
+    }
+
+
 class scale_by_adam(Rule):
     """Adam's direction, as in `torch.optim.Adam`.
 
@@ -56,13 +71,9 @@ class scale_by_adam(Rule):
         return {"m": 0.0, "v": 0.0, **({"v_max": 0.0} if self.amsgrad else {})}
 
     def derive(self, x: Any) -> dict[str, Tensor]:
-        b1, b2 = x.betas
-        # Both bias corrections move into scalars, as at the end of the paper's section 2.
-        c1, c2 = 1 - b1**x.count, 1 - b2**x.count
-        root = c2.sqrt()
-        scalars = {"w1": 1 - b1, "w2": 1 - b2, "c2": c2, "gain": root / c1, "floor": x.eps * root}
+        scalars, b1 = adam_scalars(x, x.count), x.betas[0]
         if self.nesterov:
-            scalars["ahead"] = b1 * c1 / (1 - b1 ** (x.count + 1))
+            scalars["ahead"] = b1 * scalars["c1"] / (1 - b1 ** (x.count + 1))
         return scalars
 
     def apply(self, g: Tensor, x: Any) -> Step:
@@ -75,6 +86,10 @@ class scale_by_adam(Rule):
             m = m * x.ahead + g * x.w1
         v = v if is_zero(self.eps_root) else v + x.eps_root * x.c2
         return m / (safe_sqrt(v) + x.floor) * x.gain, slots
+
+
+#: Plain Adam's step, for rules that take it in another basis, from `adam_scalars`.
+adam_step = scale_by_adam().apply
 
 
 class scale_by_radam(Rule):

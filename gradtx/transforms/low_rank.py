@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyper import ANY, Hyper, hyper, whole
-from gradtx.core.maths import safe_sqrt
 from gradtx.core.rule import Rule, Step
 from gradtx.core.torch_private import is_transformed
+from gradtx.transforms.adam import adam_scalars, adam_step
 
 
 class _NoDerivative(torch.autograd.Function):
@@ -57,19 +57,6 @@ def when(due: Tensor, renew: Callable[[], Tensor], otherwise: Callable[[], Tenso
     if not due.is_meta and not is_transformed():
         return renew() if due else otherwise()
     return torch.where(due, renew(), otherwise())
-
-
-def adam_scalars(x: Any, count: Tensor) -> dict[str, Tensor]:
-    """Adam's weights and bias corrections, for `u = gain m / (sqrt(v) + floor)`."""
-    b1, b2 = x.betas
-    root = (1 - b2**count).sqrt()
-    return {"w1": 1 - b1, "w2": 1 - b2, "gain": root / (1 - b1**count), "floor": x.eps * root}
-
-
-def adam_step(g: Tensor, x: Any) -> Step:
-    """Adam's direction, from `adam_scalars` and the slots `m` and `v`."""
-    m, v = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2)
-    return m / (safe_sqrt(v) + x.floor) * x.gain, {"m": m, "v": v}
 
 
 class scale_by_galore(Rule):

@@ -12,7 +12,8 @@ from torch import Tensor
 from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.maths import safe_sqrt
 from gradtx.core.rule import Rule, Step
-from gradtx.transforms.low_rank import adam_scalars, adam_step, decomposed, when
+from gradtx.transforms.adam import adam_scalars, adam_step
+from gradtx.transforms.low_rank import decomposed, when
 
 
 def _unfolded(tensor: Tensor, axis: int) -> Tensor:

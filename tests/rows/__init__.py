@@ -24,6 +24,8 @@ class Row:
     batched: bool = False
     #: It asks for 16-bit state.
     narrow: bool = False
+    #: It reads values on the host, as a line search must.
+    waits: bool = False
 
     def shaped(self, grads):
         if not self.batched:

@@ -15,7 +15,7 @@ def gradient_squared(grads, params):
 
 
 LOSS = {"value_fn": coupled_loss}
-ON_HOST = {"inputs": LOSS, "refuses": ("vmap", "grad", "compile")}
+ON_HOST = {"inputs": LOSS, "refuses": ("vmap", "grad", "compile"), "waits": True}
 
 ROWS = {
     "scale_by_lbfgs": Row(lambda h: gtx.chain(gtx.scale_by_lbfgs(2), gtx.sgd(h)), compiled=True),
@@ -27,10 +27,14 @@ ROWS = {
         lambda h: gtx.chain(gtx.adam(0.1), gtx.scale_by_zoom_linesearch(4, curv_rtol=h)), **ON_HOST
     ),
     "sophia": Row(
-        lambda h: gtx.sophia(0.1, (0.9, h), gamma=1 + h, update_interval=2), LOSS, compiled=True
+        lambda h: gtx.sophia(0.1, (0.9, h), gamma=1 + h, update_interval=2),
+        LOSS,
+        compiled=True,
+        waits=True,
     ),
     "scale_by_sophia": Row(
-        lambda h: then_sgd(gtx.scale_by_sophia((h, 0.5), 0.5, 1.0, None, 2, gradient_squared))
+        lambda h: then_sgd(gtx.scale_by_sophia((h, 0.5), 0.5, 1.0, None, 2, gradient_squared)),
+        waits=True,
     ),
     "sam": Row(lambda h: gtx.sam(gtx.sgd(0.1, 0.9), rho=h), LOSS, compiled=True),
 }
