@@ -29,6 +29,7 @@ def signature(name: str, item: Any) -> str:
         return name
     bare = [p.replace(annotation=p.empty) for p in inspect.signature(item).parameters.values()]
     text = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
+    text = re.sub(r"<dataclasses\.[^>]*>", "<required>", text)
     return textwrap.fill(name + text, 96, subsequent_indent="    ")
 
 
