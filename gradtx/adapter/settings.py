@@ -150,7 +150,8 @@ def fill(route: Route, groups: Sequence[Group], first: int, defaults: dict[str, 
 
 def warn_if_decay_is_zeroed(route: Route, groups: Sequence[Group]) -> None:
     """Hugging Face's Trainer puts `weight_decay=0` in every group unless told otherwise."""
-    asked = [s for s in users(route).get("weight_decay", ()) if not s.idle and s.members]
+    asked = [s for s in users(route).get("weight_decay", ()) if s.members]
+    asked = [stage for stage in asked if not is_zero(stage.hypers["weight_decay"])]
     if asked and all(is_zero(group.get("weight_decay")) for group in groups if group["params"]):
         warnings.warn(
             f"every parameter group sets weight_decay=0, which turns off the chain's "

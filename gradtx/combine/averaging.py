@@ -53,6 +53,7 @@ class average_params(Follower):
     decay: Hyper | None = hyper(0.999, "[0, 1)", none=0.0)
 
     counts = True
+    _keeps_step = True
     _role = "finish"
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:

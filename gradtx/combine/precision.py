@@ -61,6 +61,7 @@ class round_stochastically(Rule):
     sparse = True
     _positional = True
     _role = "finish"
+    _keeps_step = True
 
     def _route(self, route: Route, scope: Scope) -> None:
         dtypes = [tensor.dtype for tensor in route.leaves.tensors]

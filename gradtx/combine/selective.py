@@ -84,6 +84,7 @@ class conditionally_transform(Follower):
 
     inputs: ClassVar = {"condition": True}
     sparse = True
+    _keeps_step = True
 
     def _route(self, route: Route, scope: Scope) -> None:
         if any(rule._role == "rate" for rule in _rules_of(self.tx)):

@@ -29,7 +29,7 @@ def evaluated(route: Route, state: State) -> dict[int, Tensor]:
             [stage.index, *stage.taps.values()], [None] * len(route.leaves)
         )
         leafwise = Leafwise(route, stage, held, scalars, nothing)
-        for i in stage.members:
+        for i in route.unfrozen(stage.members):
             param, values = route.leaves.tensors[i], stage.rule.evaluated(leafwise.view(i))
             if values is not None:
                 found[i] = dressed(values, param).to(param.dtype, copy=True)

@@ -210,6 +210,15 @@ class Route:
                 raise ValueError(
                     f"{stage.name} takes per-example gradients, so it goes before {earlier.name}"
                 )
+        for earlier in () if stage.rule._keeps_step or stage.idle else self.stages:
+            final = earlier.rule._evaluates() or (
+                earlier.rule._constrains and role in (None, "signed")
+            )
+            for i in sorted(set(stage.chosen) & set(earlier.chosen)) if final else ():
+                raise ValueError(
+                    f"{stage.name} would change the step of {paths[i]!r} after {earlier.name} has "
+                    f"taken it as final; move it before {earlier.name}, or inside it"
+                )
         for i in stage.chosen if self._sealed or role else ():
             if i in self._sealed:
                 gate = self._sealed[i].name

@@ -69,6 +69,10 @@ class Rule(Transform):
     _torch_class: ClassVar[str | None] = None
     _torch_flags: ClassVar[Sequence[str]] = ()
     _torch_slots: ClassVar[Mapping[str, str]] = {}
+    # It puts the new weights in a set, which only a "finish" stage may then leave.
+    _constrains: ClassVar[bool] = False
+    # It does not rework the step, so it may follow a stage that counts on the step being final.
+    _keeps_step: ClassVar[bool] = False
     # A missing gradient counts as zeros, and `x.present` says which were there.
     _fills: ClassVar[bool] = False
     # The rule reads `x.position`, each element's index in its leaf.

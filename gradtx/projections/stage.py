@@ -84,6 +84,7 @@ class project_params(TreeRule):
     mask: Selector = selector_field()
 
     _role = "finish"
+    _constrains = True
     # A norm or a sum over only the leaves with a gradient would describe another set.
     _fills = True
 

@@ -100,7 +100,7 @@ class scale_by_dowg(Rule):
 class _EstimatesDistance(Descent):
     betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2)
     _: KW_ONLY
-    eps: Hyper = hyper(1e-8)
+    eps: Hyper = hyper(1e-8, group=True)
     estim_lr0: Hyper = hyper(1e-6, "(0, inf)")
     weight_decay: Hyper = hyper(0.0, group=True)
     decay_mask: Selector = selector_field()

@@ -104,6 +104,7 @@ class keep_params_nonnegative(Rule):
     mask: Selector = selector_field()
 
     _role = "finish"
+    _constrains = True
 
     def apply(self, g: Tensor, x: Any) -> Step:
         return torch.where(x.param + g < 0, -x.param, g), {}
@@ -122,6 +123,7 @@ class l1_proximal_step(Rule):
     mask: Selector = selector_field()
 
     _role = "finish"
+    _constrains = True
 
     def _route(self, route: Route, scope: Scope) -> None:
         for i in [i for i in route.add(self, scope).members if i not in route.rates]:

@@ -129,3 +129,30 @@ def test_the_loss_comes_from_the_closure_or_is_asked_for():
 def test_groups_with_different_lengths_of_betas():
     tx = gtx.partition({"a": gtx.adan(0.5), "b": gtx.adam(0.25)}, lambda path, _: path)
     close(Adapter(tx, tensors(a=0, b=0)).step(tensors(a=1, b=1)), tensors(a=-0.5, b=-0.25), 1e-7)
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [
+        gtx.cautious(gtx.chain(gtx.adam(), gtx.project_params(gtx.projection_box, -1.0, 1.0))),
+        gtx.chain(gtx.sgd(), gtx.keep_params_nonnegative(), gtx.scale(2.0)),
+        gtx.chain(gtx.average_params(gtx.adam()), gtx.keep_params_nonnegative()),
+    ],
+)
+def test_a_final_step_is_not_changed_afterwards(tx):
+    with pytest.raises(ValueError, match="taken it as final"):
+        tx.init(tensors(p=0))
+
+
+@unfused_ways
+def test_an_average_around_a_projection_or_before_a_freeze(way):
+    boxed = gtx.chain(gtx.sgd(1.0), gtx.project_params(gtx.projection_box, -1.0, 1.0))
+    run = way(gtx.chain(gtx.average_params(boxed, None), gtx.freeze("b")), tensors(a=0, b=0, c=5))
+    for _ in range(2):
+        run.step(tensors(a=0.75, b=1, c=None))
+    close(run.evaluated(), tensors(a=-0.875, b=0, c=1))
+
+
+@pytest.mark.filterwarnings("error")
+def test_groups_do_not_warn_about_a_decay_that_was_never_asked_for():
+    gtx.Optimizer([{"params": [torch.zeros(1, requires_grad=True)], "eps": 1e-6}], gtx.prodigy())
