@@ -14,17 +14,14 @@ from tests.ways import InPlace, Pure, cloned, close, identical, tensors
 Pair = collections.namedtuple("Pair", "w b")
 
 
-@optree.register_pytree_node_class(namespace="torch")
 class Box:
     def __init__(self, w):
         self.w = w
 
-    def __tree_flatten__(self):
-        return (self.w,), None, ("w",)
 
-    @classmethod
-    def __tree_unflatten__(cls, _, children):
-        return cls(*children)
+optree.register_pytree_node(
+    Box, lambda box: ((box.w,), None, ("w",)), lambda _, leaves: Box(*leaves), namespace="torch"
+)
 
 
 def one():
