@@ -56,7 +56,7 @@ class Record:
             cls.__signature__ = None
 
     def __init__(self, /, *args: Any, **kwargs: Any) -> None:
-        given = dict(zip(self._positional_fields, args, strict=False))
+        given = {name: args[n] for n, name in enumerate(self._positional_fields[: len(args)])}
         values = {**self._defaults, **given, **kwargs}
         if (
             len(given) < len(args)
