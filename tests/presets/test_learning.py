@@ -16,7 +16,10 @@ from gradtx.presets.preset import PRESETS
 RATES = dict.fromkeys(["sgd", "asgd", "noisy_sgd", "optimistic_gradient_descent", "dpsgd"], 0.5)
 RATES |= {"lars": 5.0, "simplified_ademamix": 5e-4, "adagrad": 0.1, "radam": 0.05, "sm3": 0.1}
 RATES |= {"fromage": 0.05, "lamb": 0.05, "adafactor": 0.1, "shampoo": 0.3, "muon": 0.03}
-OPTIONS = {"dpsgd": {"l2_norm_clip": 3.0, "noise_multiplier": 0.5}}
+# At a rate of 1, the last iterates of DoG and DoWG oscillate, by luck of rounding.
+RATES |= {"dog": 0.5, "dowg": 0.3}
+OPTIONS = {"dog": {"init_step": ("distance", 1.0)}}
+OPTIONS |= {"dpsgd": {"l2_norm_clip": 3.0, "noise_multiplier": 0.5}}
 
 
 @pytest.mark.parametrize("name", sorted(PRESETS))
