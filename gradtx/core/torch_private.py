@@ -136,7 +136,7 @@ def compile_kernel(
         context: Any = shapes.StatelessSymbolicContext(dynamic_sizes=sizes)
         fakes.append(mode.from_tensor(example, symbolic_context=context))
     options = {
-        "size_asserts": False,
+        "size_asserts": True,  # Newer Inductor defines its size symbols only in these.
         "assert_indirect_indexing": False,
         "cpp.dynamic_threads": True,  # Follow torch.set_num_threads, and share the disk cache.
         "compile_threads": 1,  # One kernel at a time does not repay a pool of workers.
