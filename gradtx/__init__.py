@@ -1,17 +1,15 @@
 """gradtx: optimizers for PyTorch as chains of pure gradient transforms."""
 
-# ruff: noqa: E402
-import gc as _gc
-
-# A full collection over the objects that torch has just made would take longer than this import.
-_collecting = _gc.isenabled()
-_gc.disable()
-
 from gradtx import recipes
 from gradtx.adapter.factory import optimizer_class
 from gradtx.adapter.optimizer import Optimizer
 from gradtx.adapter.scheduler import PassiveLR
 from gradtx.adapter.wrap import wrap
+from gradtx.api.custom import transform
+from gradtx.api.evaluation import eval_params
+from gradtx.api.inplace import inplace_step
+from gradtx.api.rule import Rule
+from gradtx.api.transform import Transform
 from gradtx.combine.averaging import average_params, lookahead, mechanize, schedule_free
 from gradtx.combine.gates import accumulate, skip_large_updates, skip_nonfinite
 from gradtx.combine.insert import insert_after_clipping
@@ -19,15 +17,10 @@ from gradtx.combine.precision import round_stochastically, store_state
 from gradtx.combine.routing import chain, freeze, masked, partition
 from gradtx.combine.sam import sam
 from gradtx.combine.selective import cautious, conditionally_mask, conditionally_transform
-from gradtx.core.custom import transform
-from gradtx.core.evaluation import eval_params
 from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.maths import Norm, Sum, safe_sqrt
-from gradtx.core.rule import Rule
 from gradtx.core.select import by_param_group, label, weight_decay_mask
-from gradtx.core.transform import Transform
 from gradtx.core.tree import apply_updates, detach, params_of
-from gradtx.engine.inplace import inplace_step
 from gradtx.presets.contrib import (
     acprop,
     ademamix,
@@ -176,9 +169,6 @@ from gradtx.transforms.signs import scale_by_lion, scale_by_rprop, scale_by_sign
 from gradtx.transforms.sophia import scale_by_sophia
 from gradtx.transforms.trust import scale_by_fromage, scale_by_trust_ratio
 from gradtx.transforms.unitwise import adaptive_grad_clip, centralize
-
-if _collecting:
-    _gc.enable()
 
 __version__ = "0.1.0"
 

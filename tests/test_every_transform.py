@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gradtx as gtx
-from tests.catalogue import MODULES, ROWS, compiled_rows, every_row
+from tests.catalogue import MODULES, ROWS, every_row
 from tests.ways import (
     F64,
     SHAPES,
@@ -110,7 +110,7 @@ def test_the_engine_follows_update(row, way):
     follows_update(row, way, fused=False)
 
 
-@compiled_rows
+@every_row
 def test_the_fused_engine_follows_update(row):
     follows_update(row, InPlace, fused=True)
     follows_update(row, Adapter, fused=True)

@@ -16,6 +16,7 @@ from gradtx.adapter.ledger import (
     Ledger,
     fingerprint,
     flat_key,
+    prefixes,
     template,
 )
 from gradtx.adapter.parameters import Group, is_unnamed, params_in, paths_in
@@ -23,8 +24,8 @@ from gradtx.adapter.settings import spans, users
 from gradtx.core.form import copy_of, is_sharded, placed_like
 from gradtx.core.names import unwrapped
 from gradtx.core.record import same
-from gradtx.core.route import Route
-from gradtx.core.state import Form, form_of
+from gradtx.plan.route import Route
+from gradtx.plan.state import Form, form_of
 
 
 @dataclass
@@ -56,10 +57,10 @@ class LoadReport:
 
 def header_of(groups: Sequence[Group], key: str = "gradtx") -> dict[str, Any] | None:
     """The shared state. Distributed checkpoints may drop it from an empty group."""
-    for group in sorted(groups, key=lambda group: not group["params"]):
-        if key in group:
-            return group[key]  # type: ignore[no-any-return]
-    return None
+    for group in groups:
+        if key in group and group["params"]:
+            return group[key]
+    return next((group[key] for group in groups if key in group), None)
 
 
 def _check_layout(saved: Any) -> None:
@@ -133,7 +134,7 @@ class Match:
         merged = []
         for n, (group, span) in enumerate(zip(self.groups, spans(self.groups), strict=True)):
             homes = {i: self.group_of[self.ids[i]] for i in span if i in self.ids}
-            sources = set(homes.values()) if span else {n} & set(range(len(theirs)))
+            sources = set(homes.values()) if span else {n} if n < len(theirs) else set()
             values = {key: value for key, value in group.items() if key != "gradtx"}
             keys = {key: None for source in sources for key in theirs[source]}
             own = ("params", "param_names", "name", *(["gradtx"] if route else []))
@@ -167,6 +168,7 @@ class Match:
         left = {i: dict(saved) for i, saved in entries.items()}
         left_shared = {k: v for k, v in header.items() if k not in ("version", "chain")}
         keys = {*left_shared, *(key for saved in left.values() for key in saved)}
+        with_state = prefixes(keys)
         index = {path: i for i, path in enumerate(self.paths)}
         store: dict[Tensor, dict[str, Any]] = {}
         shared: dict[str, Any] = {}
@@ -175,11 +177,11 @@ class Match:
             can_be_off = any(
                 spec.off and (spec.group or stage.idle) for spec in stage.rule._specs.values()
             )
-            if can_be_off and not any(key.startswith(f"{stage.name}/") for key in keys):
+            if can_be_off and stage.name not in with_state:
                 continue
             for name, form in template(route, stage).items():
                 key = flat_key(stage.name, name)
-                if stage.rule._opaque and not entries and key not in keys:
+                if stage.rule._whole_tree and not entries and key not in keys:
                     continue  # It is made at the first step.
                 if not isinstance(form, dict):
                     shared.update(self._take(left_shared, key, form, repr(key), None))

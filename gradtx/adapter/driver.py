@@ -2,34 +2,37 @@
 
 from __future__ import annotations
 
-from itertools import chain
-from operator import is_
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from gradtx.adapter import settings
 from gradtx.adapter.checkpoint import header_of
-from gradtx.adapter.dials import Dials
+from gradtx.adapter.hyperparameters import GroupHyperparameters, Reading, Shown
 from gradtx.adapter.ledger import EVALUATING, TRAINING_WEIGHTS, Ledger, Store
+from gradtx.adapter.links import Link
 from gradtx.adapter.parameters import Group, params_in
-from gradtx.core.arguments import taken
-from gradtx.core.evaluation import evaluated
-from gradtx.core.form import bare
-from gradtx.core.route import Route
-from gradtx.core.state import State
-from gradtx.core.torch_private import never_compiled
-from gradtx.core.transform import Transform
+from gradtx.adapter.stepper import Stepper
+from gradtx.api.evaluation import evaluated
+from gradtx.api.transform import Transform
+from gradtx.core.form import to_local
+from gradtx.core.record import is_built_in
 from gradtx.core.weights import by_path
+from gradtx.engine.binding import Bound
 from gradtx.engine.engine import Engine
+from gradtx.plan.arguments import taken
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Stage
+from gradtx.plan.state import State
 
 
 def refuse_climbing(route: Route) -> None:
     """Raise if a leaf goes only through built-in stages, none of which flips the sign."""
     safe = {*route.rates, *route.frozen, *route.leaves.dormant}
     for stage in route.stages:
-        built_in = type(stage.rule).__module__.startswith("gradtx.")
-        if not built_in or stage.rule._placement() == "signed":
+        if not is_built_in(type(stage.rule)) or stage.rule._placement() == "signed":
             safe.update(stage.members)
     for i in route.stages[0].members:
         if i not in safe:
@@ -41,10 +44,10 @@ def refuse_climbing(route: Route) -> None:
 
 def is_fake_step(groups: list[Group]) -> bool:
     """Whether this is the step with which torch.distributed.checkpoint makes a state appear."""
-    trained = [param for param in params_in(groups) if param.requires_grad]
     return all(group.get("lr") == 0 for group in groups) and all(
-        param.grad is not None and not param.grad.is_sparse and not bare(param.grad).any()
-        for param in trained
+        param.grad is not None and not param.grad.is_sparse and not to_local(param.grad).any()
+        for param in params_in(groups)
+        if param.requires_grad
     )
 
 
@@ -57,53 +60,81 @@ def _per_example(given: dict[str, Any], route: Route) -> list[Any]:
     return [found.get(path) for path in leaves.paths]
 
 
+class Survey(NamedTuple):
+    """The chain over an optimizer's parameters, groups and state as they are now."""
+
+    route: Route
+    hyperparameters: GroupHyperparameters
+    reading: Reading
+    #: The stages that run.
+    stages: list[Stage]
+    shared: dict[str, Any]
+
+
+class _Running(NamedTuple):
+    """An engine, and what the groups must go on saying for it to serve."""
+
+    stepper: Stepper
+    hyperparameters: GroupHyperparameters
+    reading: Reading
+
+    def serves(self, reading: Reading) -> bool:
+        return reading.overrides == self.reading.overrides and (
+            (self.reading.off - reading.off).issubset(self.stepper.engine.stages)
+        )
+
+
 class Driver:
     """All that an `Optimizer` keeps besides torch's attributes.
 
     It is one mutable object because trainers' wrappers forward attribute reads but not writes.
     """
 
-    def __init__(self, tx: Transform, fused: bool) -> None:
+    def __init__(self, tx: Transform, fused: bool | None) -> None:
         self.ledger, self.fused = Ledger(tx), fused
-        self.engine: Engine | None = None
-        self.dials: Dials | None = None
-        self.inputs: list[str] = []
+        self.inputs: frozenset[str] = frozenset()
         self.evaluating = False
-        self._watched: list[Any] = []
-        self._dormant: list[Any] = []
+        self.links: list[Link] = []
+        self._shown: dict[int, Shown] = {}
+        self._running: _Running | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {
-            **Driver(self.ledger.tx, self.fused).__dict__,
-            "ledger": self.ledger,
-            "inputs": self.inputs,
-            "evaluating": self.evaluating,
-        }
+        return {k: v for k, v in self.__dict__.items() if not k.startswith("_")}
+
+    def __setstate__(self, state: Mapping[str, Any]) -> None:
+        self.ledger, self.fused, self.inputs = state["ledger"], state["fused"], state["inputs"]
+        self.evaluating, self.links = state["evaluating"], state.get("links", [])
+        self._shown, self._running = {}, None
 
     def share(self, groups: list[Group], shared: dict[str, Any]) -> None:
         for group in groups:
             group["gradtx"] = shared
 
-    def survey(self, opt: Any) -> tuple[Route, Dials, dict[str, Any]]:
-        """Route the chain over the optimizer's parameters as they are now."""
-        route = self.ledger.route(opt.param_groups, {p for p, held in opt.state.items() if held})
-        shared = self.ledger.header(route, header_of(opt.param_groups) or {})
-        dials = Dials(
-            route, opt.param_groups, self.ledger.stages_with_state(opt.state, shared, route)
-        )
-        if self.dials is not None:
-            dials.inherit(self.dials)
-        return route, dials, shared
+    def survey(self, opt: Any) -> Survey:
+        groups = opt.param_groups
+        self.ledger.roster.follow(groups)
+        for link in self.links:
+            link.follow(groups)
+        route = self.ledger.route(groups, {p for p, held in opt.state.items() if held})
+        shared = self.ledger.header(route, header_of(groups) or {})
+        hyperparameters = GroupHyperparameters(route, groups, self._shown)
+        reading = hyperparameters.read(groups)
+        stages = hyperparameters.running(reading, self.ledger.stages_with_state(opt.state, shared))
+        return Survey(route, hyperparameters, reading, stages, shared)
 
-    def refresh(self, opt: Any) -> None:
+    def refresh(self, opt: Any, route: Route | None = None) -> None:
         """After groups or state were replaced: show the chain's rates, and drop the engine."""
-        route, self.dials, shared = self.survey(opt)
-        self.engine, self.inputs = None, taken(route)
-        self.share(opt.param_groups, shared)
-        self.dials.write(opt.param_groups, self.ledger.shared_state(route, shared))
+        groups, self._running = opt.param_groups, None
+        route = route or self.ledger.route(groups, {p for p, held in opt.state.items() if held})
+        shared = self.ledger.header(route, header_of(groups) or {})
+        GroupHyperparameters(route, groups, self._shown).show(groups, shared)
+        self.share(groups, shared)
+        self.inputs = taken(route)
 
     def install(self, opt: Any, groups: list[Group], store: Store, shared: dict[str, Any]) -> None:
         """Replace the groups' values and the whole state, keeping the containers."""
+        for link in self.links:  # What is loaded is newer than any change so far.
+            link.follow(opt.param_groups)
         for group, values in zip(opt.param_groups, groups, strict=True):
             group.update(values)
         opt.state.clear()
@@ -113,67 +144,60 @@ class Driver:
         self.share(opt.param_groups, shared)
         self.refresh(opt)
 
-    def complete_state(self, opt: Any) -> tuple[Route, Dials, dict[str, Any], State]:
+    def complete_state(self, opt: Any) -> tuple[Survey, State]:
         """The functional state, with first values where there is none yet. Nothing is stored."""
-        route, dials, shared = self.survey(opt)
-        return route, dials, shared, self.ledger.gather(route, route.running(()), opt.state, shared)
+        survey = self.survey(opt)
+        return survey, self.ledger.gather(survey.route, survey.stages, opt.state, survey.shared)
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def start(self, opt: Any) -> Engine:
-        """Give every trained parameter its state, and build the engine on it."""
-        self.engine = None  # Its buffers go first.
-        route, dials, shared, state = self.complete_state(opt)
+    def start(self, opt: Any) -> tuple[_Running, Bound]:
+        """Give every trained parameter its state, and make an engine for it."""
+        (route, hyperparameters, reading, stages, shared), state = self.complete_state(opt)
         refuse_climbing(route)
-        engine = Engine(route, state, self.fused)
-        dials.read(opt.param_groups, engine)
+        engine = Engine(
+            route, state, self.fused, stages, reading.overrides, hyperparameters.previews
+        )
         self.ledger.publish(route, state, opt.state, shared)
         self.share(opt.param_groups, shared)
-        self.engine, self.dials, self.inputs = engine, dials, taken(route)
-        self._dormant = [route.leaves.tensors[i] for i in route.leaves.dormant]
-        self._watched = self._objects(opt, route.leaves.tensors)
-        return engine
+        self.inputs = taken(route)
+        self._running = _Running(Stepper(engine, opt.param_groups), hyperparameters, reading)
+        return self._running, engine.bound_to(route, state)
 
-    @staticmethod
-    def _objects(opt: Any, params: list[Any]) -> list[Any]:
-        groups = opt.param_groups
-        first = next((group for group in groups if group["params"]), groups[0])
-        held = chain.from_iterable(map(dict.values, opt.state.values()))
-        return [*params, *held, *first.get("gradtx", {}).values(), *groups]
+    def _ready(self, opt: Any, params: list[Tensor]) -> tuple[_Running, Bound]:
+        """An engine for the optimizer as it is now, and the tensors for its step."""
+        running, groups = self._running, opt.param_groups
+        bound = running and running.stepper.bind(groups, params, opt.state, header_of(groups) or {})
+        if running is None or bound is None:
+            return self.start(opt)
+        for link in self.links:
+            link.follow(groups)
+        reading = running.hyperparameters.read(groups)
+        if reading is not running.reading:
+            if not running.serves(reading):
+                return self.start(opt)
+            running = self._running = running._replace(reading=reading)
+        return running, bound
 
-    def _current_engine(self, opt: Any, params: list[Any]) -> Engine:
-        engine = self.engine
-        if engine is not None:
-            objects = self._objects(opt, params)
-            if (
-                len(objects) == len(self._watched)
-                and all(map(is_, objects, self._watched))
-                and engine.is_current()
-                and not any(p.requires_grad or p.grad is not None for p in self._dormant)
-                and self.dials.read(opt.param_groups, engine)  # type: ignore[union-attr]
-            ):
-                return engine
-        return self.start(opt)
-
-    @never_compiled
     def step(self, opt: Any, inputs: dict[str, Any]) -> None:
+        if torch.compiler.is_compiling():  # It runs between the graphs, with its own kernels.
+            return torch.compiler.disable(self.step)(opt, inputs)
         groups = opt.param_groups
         if not opt.state:
-            dials = self.dials
-            ours = dials is not None and any(dials.wrote(groups, n) for n in dials.owned)
+            ours = any(
+                n < len(groups) and shown.is_in(groups[n]) for n, shown in self._shown.items()
+            )
             if not ours and is_fake_step(groups):
                 self.start(opt)
-                return
+                return None
         if self.evaluating:
             raise RuntimeError(
                 "the model holds its evaluation weights; call optimizer.train() first"
             )
         params = params_in(groups)
-        engine = self._current_engine(opt, params)
-        dials = self.dials
-        assert dials is not None
-        if dials.owned:
-            dials.guard(groups, engine.state)
+        (stepper, hyperparameters, reading), bound = self._ready(opt, params)
+        engine, shared = stepper.engine, header_of(groups) or {} if hyperparameters.owned else {}
+        hyperparameters.guard(groups, shared)
         grads: Any = [param.grad for param in params]
         if "per_example_grads" in inputs and any(stage.rule._batched for stage in engine.stages):
             inputs = dict(inputs)
@@ -181,9 +205,17 @@ class Driver:
                 inputs.pop("per_example_grads"), groups, "per_example_grads"
             )
             grads = _per_example(given, engine.route)
-        engine.step(grads, inputs)
-        if dials.owned:
-            dials.write(groups, engine.state)
+        scalars: Any = engine.step(bound, grads, inputs, reading.values)
+        if hyperparameters.owned:
+            hyperparameters.show(groups, shared, scalars)
+        return None
+
+    def observe(self, opt: Any, events: dict[str, Any]) -> None:
+        groups, (_, hyperparameters, _, _, shared) = opt.param_groups, self.survey(opt)
+        hyperparameters.guard(groups, shared)
+        self.ledger.observe(groups, opt.state, shared, events)
+        self.share(groups, shared)
+        hyperparameters.show(groups, shared)
 
     @torch.no_grad()
     def swap_weights(self, opt: Any, evaluating: bool) -> None:
@@ -192,9 +224,9 @@ class Driver:
         if evaluating == self.evaluating or EVALUATING not in shared or not opt.state:
             return
         if evaluating:
-            engine = self._current_engine(opt, params_in(opt.param_groups))
-            for i, values in evaluated(engine.route, engine.state).items():
-                param = engine.route.leaves.tensors[i]
+            survey, state = self.complete_state(opt)
+            for i, values in evaluated(survey.route, survey.stages, state).items():
+                param = survey.route.leaves.tensors[i]
                 opt.state[param][TRAINING_WEIGHTS] = param.detach().clone()
                 param.copy_(values)
         else:
@@ -207,10 +239,12 @@ class Driver:
 
     def adopt_groups(self, opt: Any, first: int) -> Route:
         """Check the groups from index `first` on, and give them the chain's numbers."""
+        self.ledger.roster.follow(opt.param_groups)
         route = self.ledger.route(opt.param_groups, opt.state)
         refuse_climbing(route)
         if first == 0:
             opt.defaults.update(settings.defaults_of(route))
-        settings.fill(route, opt.param_groups, first, opt.defaults)
-        self.refresh(opt)
+        links = settings.fill(route, opt.param_groups, first, opt.defaults)
+        self.refresh(opt, route)
+        self.links += links
         return route

@@ -8,13 +8,13 @@ from typing import Any
 from torch import nn
 
 from gradtx.adapter.optimizer import Optimizer
-from gradtx.core.transform import Transform
+from gradtx.api.transform import Transform
 
 
 def optimizer_class(
     factory: Callable[..., Transform], *, names: nn.Module | None = None
 ) -> type[Optimizer]:
-    """A subclass of `Optimizer` that is built as `cls(params, fused=False, **kwargs)`.
+    """A subclass of `Optimizer` that is built as `cls(params, fused=None, **kwargs)`.
 
     Args:
         factory: Makes the chain from `kwargs`. A preset will do.
@@ -31,7 +31,9 @@ def optimizer_class(
         )
 
     class Built(Optimizer):
-        def __init__(self, params: Any, *args: Any, fused: bool = False, **kwargs: Any) -> None:
+        def __init__(
+            self, params: Any, *args: Any, fused: bool | None = None, **kwargs: Any
+        ) -> None:
             params = list(params) if isinstance(params, Iterator) else params
             if isinstance(params, list):
                 params = [_without(item, kwargs) for item in params]

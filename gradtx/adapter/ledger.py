@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, MutableMapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 from torch import Tensor
 
 from gradtx.adapter.parameters import Group, Roster
-from gradtx.core import state as states
+from gradtx.api.rule import Rule
+from gradtx.api.transform import Transform
 from gradtx.core.form import copy_of, is_blank
 from gradtx.core.names import unwrapped
-from gradtx.core.route import Route, Scope, Stage
-from gradtx.core.rule import Rule
-from gradtx.core.state import State
-from gradtx.core.transform import Transform
 from gradtx.core.tree import Leaves
+from gradtx.plan import events as between_steps, state as states
+from gradtx.plan.route import Route
+from gradtx.plan.stage import COUNTER, Scope, Stage
+from gradtx.plan.state import State
 
 VERSION = 1
 # Between eval() and train(), the header says so and each parameter's entry has its other weights.
@@ -38,26 +40,37 @@ class _Counted(Transform):
         self.tx._route(route, scope)
 
 
-COUNTER = _step.__name__
-
-
 def flat_key(stage: str, name: str) -> str:
     return "step" if stage == COUNTER else f"{stage}/{name}"
 
 
+def _splits(key: str) -> Iterator[tuple[str, str]]:
+    """Each way to read a flat key as a stage and a name. A label in either may have a slash."""
+    return ((key[: slash.start()], key[slash.end() :]) for slash in re.finditer("/", key))
+
+
+def prefixes(keys: Iterable[Any]) -> set[str]:
+    """The stages that these flat keys may belong to."""
+    return {stage for key in keys if isinstance(key, str) for stage, _ in _splits(key)}
+
+
 def fingerprint(route: Route) -> str:
     """The chain's structure. The order of a partition's branches plays no part."""
-    stages = sorted(route.stages, key=lambda stage: stage.branch)
-    return ",".join(stage.name for stage in stages if stage.name != COUNTER)
+
+    def make() -> str:
+        stages = sorted(route.stages, key=lambda stage: stage.branch)
+        return ",".join(stage.name for stage in stages if stage.name != COUNTER)
+
+    return route.derived("fingerprint", make)
 
 
 def template(route: Route, stage: Stage) -> dict[str, Any]:
     """The shape and dtype of each entry of a stage's state."""
-    if not stage.rule._opaque:
+    if not stage.rule._whole_tree:
         return states.expected(route, stage)
     return {
         name: states.form_of(e) if isinstance(e, Tensor) else {p: states.form_of(e[p]) for p in e}
-        for name, e in states.initial_stage(route, stage, stage.members).items()
+        for name, e in states.initial_stage(route, stage).items()
     }
 
 
@@ -65,6 +78,11 @@ def _kept(old: Any, form: states.Form) -> Any:
     # The state follows a model that was cast to another dtype.
     recast = isinstance(old, Tensor) and old.is_floating_point() and old.dtype != form[1]
     return old.to(form[1]) if recast else old
+
+
+def _lacks_shared(route: Route, stage: Stage, shared: dict[str, Any]) -> bool:
+    forms = states.expected(route, stage).items()
+    return any(flat_key(stage.name, k) not in shared for k, f in forms if not isinstance(f, dict))
 
 
 class Ledger:
@@ -77,21 +95,22 @@ class Ledger:
         self.early: dict[str, dict[str, Tensor]] = {}
 
     def route(self, groups: Sequence[Group], store: Collection[Tensor]) -> Route:
-        return Route(_Counted(self.tx), self.roster.leaves(groups, store))
+        return self.tx._routed(self.roster.leaves(groups, store), _Counted)
 
     def header(self, route: Route, shared: dict[str, Any]) -> dict[str, Any]:
         """`shared`, with the format's version and whatever first values it lacks."""
         first = {
             flat_key(stage.name, key): tensor
             for stage in route.running(())
+            if _lacks_shared(route, stage, shared)
             for key, tensor in states.initial_shared(stage, route.leaves).items()
         }
         mode = {EVALUATING: False} if any(s.rule._evaluates() for s in route.stages) else {}
         return {**first, **mode, **shared, "version": VERSION, "chain": fingerprint(route)}
 
-    def stages_with_state(self, store: Store, shared: dict[str, Any], route: Route) -> set[str]:
+    def stages_with_state(self, store: Store, shared: dict[str, Any]) -> set[str]:
         keys = {*shared, *(key for entries in store.values() for key in entries)}
-        return {s.name for s in route.stages if any(key.startswith(f"{s.name}/") for key in keys)}
+        return prefixes(keys)
 
     def gather(
         self, route: Route, stages: Sequence[Stage], store: Store, shared: dict[str, Any]
@@ -104,13 +123,23 @@ class Ledger:
         }
         for stage in stages:
             forms = template(route, stage)
-            keys = [flat_key(stage.name, name) for name, f in forms.items() if isinstance(f, dict)]
-            lacking = [i for i in stage.members if not entries[leaves.paths[i]].keys() >= {*keys}]
-            held = states.initial_stage(
-                route, stage, stage.members if stage.rule._opaque else lacking
+            keys = {name: flat_key(stage.name, name) for name in forms}
+            lacking = {
+                p
+                for k, f in forms.items()
+                if isinstance(f, dict)
+                for p in f
+                if keys[k] not in entries[p]
+            }
+            members = [
+                i for i in stage.members if stage.rule._whole_tree or leaves.paths[i] in lacking
+            ]
+            held = (
+                states.initial_shared(stage, leaves) if _lacks_shared(route, stage, shared) else {}
             )
+            held |= states.initial_per_leaf(route, stage, members)
             for name, form in forms.items():
-                key = flat_key(stage.name, name)
+                key = keys[name]
                 if isinstance(form, dict):
                     held[name] = {
                         path: _kept(entries[path][key], f)
@@ -175,17 +204,16 @@ class Ledger:
 
     def shared_state(self, route: Route, shared: dict[str, Any]) -> State:
         """The part of the functional state that belongs to no leaf."""
-        state = {}
-        for stage in route.stages:
-            prefix = f"{stage.name}/"
-            state[stage.name] = {
-                k[len(prefix) :]: v for k, v in shared.items() if k.startswith(prefix)
-            }
+        state: State = {stage.name: {} for stage in route.stages}
+        for key, tensor in shared.items():
+            for stage, name in _splits(key):
+                if stage in state:
+                    state[stage][name] = tensor
         return {name: held for name, held in state.items() if held}
 
     def metrics(self, shared: dict[str, Any]) -> dict[str, Tensor]:
-        route = Route(self.tx, Leaves({}))
-        return states.metrics(route, self.shared_state(route, shared))
+        route = self.tx._routed(Leaves({}))
+        return between_steps.metrics(route, self.shared_state(route, shared))
 
     def observe(
         self, groups: Sequence[Group], store: Store, shared: dict[str, Any], events: dict[str, Any]
@@ -201,7 +229,7 @@ class Ledger:
             **self.gather(route, listening, store, shared),
         }
         param_of = dict(zip(route.leaves.paths, route.leaves.tensors, strict=True))
-        for stage, held in states.observe(route, before, events, shrink=True).items():
+        for stage, held in between_steps.observe(route, before, events, shrink=True).items():
             for name, entry in held.items():
                 key, old = flat_key(stage, name), before[stage][name]
                 if isinstance(entry, Tensor):
@@ -216,6 +244,6 @@ def _overwrite(home: dict[str, Any], key: str, new: Tensor, old: Tensor) -> None
     if new is old:
         return
     if home.get(key) is old and not is_blank(old) and not is_blank(new):
-        old.copy_(new)  # So the engine's layout stays valid.
+        old.copy_(new)  # So the engine need not be made again.
     else:
         home[key] = new

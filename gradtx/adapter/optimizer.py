@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import optree
 import torch
@@ -12,16 +12,17 @@ from torch import Tensor
 from gradtx.adapter import settings, torch_format
 from gradtx.adapter.checkpoint import LoadReport, Match, header_of
 from gradtx.adapter.driver import Driver
-from gradtx.adapter.ledger import COUNTER
 from gradtx.adapter.parameters import params_in, reset_gradients
+from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.form import copy_of
-from gradtx.core.state import State
 from gradtx.core.torch_private import run_hooks
-from gradtx.core.transform import Transform, clean_transform
 from gradtx.core.tree import NAMESPACE
-
-if TYPE_CHECKING:
-    from gradtx.core.describe import Table
+from gradtx.engine.engine import clean_fused
+from gradtx.engine.explain import explain
+from gradtx.plan.describe import Table, Text, describe
+from gradtx.plan.lower import lower
+from gradtx.plan.stage import COUNTER
+from gradtx.plan.state import State
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -32,7 +33,8 @@ class Optimizer(torch.optim.Optimizer):
             there is one group for each learning rate. A given group's `lr`, `betas`, `momentum`
             and `weight_decay` replace the chain's number for its parameters, never its mask.
         tx: The chain.
-        fused: Run the chain as compiled kernels, which the first step builds.
+        fused: With None or True, CPU tensors are stepped by compiled kernels, and others by
+            torch's multi-tensor operations. With False, all are stepped by those.
         names: A module in which to look up the names of parameters that come without them.
 
     >>> model = torch.nn.Linear(3, 1)
@@ -48,10 +50,10 @@ class Optimizer(torch.optim.Optimizer):
         params: Any,
         tx: Transform,
         *,
-        fused: bool = False,
+        fused: bool | None = None,
         names: torch.nn.Module | None = None,
     ) -> None:
-        driver = Driver(clean_transform(tx, "Optimizer: tx"), fused)
+        driver = Driver(clean_transform(tx, "Optimizer: tx"), clean_fused(fused))
         roster = driver.ledger.roster
         groups, given = roster.groups_of(params)
         if names is not None:
@@ -89,14 +91,17 @@ class Optimizer(torch.optim.Optimizer):
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. What it does not set comes from the chain."""
-        if not hasattr(self, "_driver"):  # torch's constructor, with groups that are clean.
-            super().add_param_group(param_group)
-            return
-        groups = self.param_groups
-        group = self._driver.ledger.roster.cleaned([param_group], groups, as_named=False)[0]
-        if not all(param.is_leaf for param in group["params"]):
+        groups, group = self.param_groups, param_group
+        # In torch's constructor the groups are clean, and torch's own checks take quadratic time.
+        constructed = hasattr(self, "_driver")
+        if constructed:
+            self._driver.ledger.roster.follow(groups)
+            group = self._driver.ledger.roster.cleaned([group], groups, as_named=False)[0]
+        if not all(param.is_leaf or param.retains_grad for param in group["params"]):
             raise ValueError("can't optimize a non-leaf Tensor")
         groups.append(group)
+        if not constructed:
+            return
         try:
             self._driver.adopt_groups(self, len(groups) - 1)
         except Exception:
@@ -126,19 +131,13 @@ class Optimizer(torch.optim.Optimizer):
         if only is None:
             super().zero_grad(set_to_none)
         else:
-            engine = self._driver.engine
-            route = engine.route if engine else self._driver.survey(self)[0]
+            route = self._driver.survey(self).route
             reset_gradients(route, params_in(self.param_groups), only, set_to_none)
 
     @torch.no_grad()
     def observe(self, **events: Any) -> None:
         """Tell the chain news between steps, such as `anchor=model` or `metric=value`."""
-        driver, groups = self._driver, self.param_groups
-        route, dials, shared = driver.survey(self)
-        dials.guard(groups, driver.ledger.shared_state(route, shared))
-        driver.ledger.observe(groups, self.state, shared, events)
-        driver.share(groups, shared)
-        (driver.dials or dials).write(groups, driver.ledger.shared_state(route, shared))
+        self._driver.observe(self, events)
 
     def eval(self) -> None:
         """Put the evaluation weights in the model, if the chain keeps any, until `train()`."""
@@ -154,15 +153,28 @@ class Optimizer(torch.optim.Optimizer):
 
     def describe(self, *, max_names: int = 12) -> Table:
         """A table of which parameters get which treatment, with the groups' present numbers."""
-        from gradtx.core.describe import describe
-
-        route, dials, _ = self._driver.survey(self)
+        route, hyperparameters, _, running, _ = self._driver.survey(self)
         replaced = {}
-        for key, stages in dials.users.items():
-            values = dials.values(self.param_groups, key)
-            own = {i: values[n] for i, n in enumerate(dials.group_of) if values[n] is not None}
+        for key, stages in settings.users(route).items():
+            values = hyperparameters.values(self.param_groups, key)
+            group_of = enumerate(hyperparameters.group_of)
+            own = {i: values[n] for i, n in group_of if values[n] is not None}
             replaced.update({(stage.name, key): own for stage in stages})
-        return describe(route, max_names, route.running(())[1:], replaced)
+        return describe(route, max_names, running[1:], replaced)
+
+    @torch.no_grad()
+    def explain(self, *, code: bool = False) -> Text:
+        """How a step runs: its passes, their stages and back ends, and why a stage does not fuse.
+
+        With `code`, also the plan's steps and the generated code.
+        """
+        driver = self._driver
+        route, hyperparameters, reading, stages, shared = driver.survey(self)
+        plan = lower(route, stages, None, reading.overrides, hyperparameters.previews)
+        state = driver.ledger.gather(route, stages, self.state, shared) if self.state else None
+        return explain(
+            route, plan, driver.fused, code, state, [p.grad for p in route.leaves.tensors]
+        )
 
     @torch.no_grad()
     def functional_state(self) -> State:
@@ -191,13 +203,14 @@ class Optimizer(torch.optim.Optimizer):
         A group is split where a mask splits it. Stages that torch lacks, such as clipping, are left
         out with a warning, and a scheduled rate stays at its next value.
         """
-        route, _, _, state = self._driver.complete_state(self)
-        return torch_format.exported(route, self.param_groups, state)
+        survey, state = self._driver.complete_state(self)
+        return torch_format.exported(survey.route, survey.stages, self.param_groups, state)
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, in torch's layout. As in torch, its tensors are the live ones."""
         if self._driver.ledger.early:  # An anchor set before the first step belongs in it too.
             self._driver.start(self)
+        self._driver.ledger.roster.follow(self.param_groups)
         saved = super().state_dict()
         header = dict(header_of(self.param_groups) or {})  # Distributed loading writes into this.
         for group in saved.get("param_groups", ()):
@@ -214,6 +227,7 @@ class Optimizer(torch.optim.Optimizer):
         """
         saved = run_hooks(self, "load_state_dict_pre", dict(state_dict))
         driver = self._driver
+        driver.ledger.roster.follow(self.param_groups)
         match = Match(saved, self.param_groups, driver.ledger)
         route, header = match.route(), header_of(saved["param_groups"])
         groups, entries = match.group_values(route), match.entries()

@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor, nn
 
 from gradtx.core.names import named_tensors, unwrapped
 from gradtx.core.objective import VALUE_FN, ClosureObjective, with_objective
-from gradtx.core.route import Route
 from gradtx.core.tree import Leaves
 from gradtx.core.weights import read
+from gradtx.plan.route import Route
 
 Group: TypeAlias = "dict[str, Any]"
 
@@ -33,6 +34,14 @@ def paths_in(groups: Sequence[Group]) -> list[str]:
     return paths
 
 
+def _listed(groups: Sequence[Group]) -> list[str]:
+    return [name for group in groups for name in group.get("param_names", ())]
+
+
+def _misnamed(params: int, names: int) -> ValueError:
+    return ValueError(f"a group has {params} parameters but {names} param_names; give each a name")
+
+
 def is_unnamed(paths: Iterable[str]) -> bool:
     return all(path.isdigit() for path in paths)
 
@@ -47,8 +56,21 @@ def _items(params: Any) -> list[Any]:
     return [params] if isinstance(params, Tensor) else list(params)
 
 
+class _Seen(NamedTuple):
+    """The groups as they last were."""
+
+    #: The path of each parameter, by its id. A weak reference would stop `swap_tensors`.
+    paths: dict[int, str]
+    listed: list[str]
+
+
 class Roster:
-    """What the groups do not say about the parameters. It refers to them by path only."""
+    """What the groups do not say about the parameters. It keeps none of them alive."""
+
+    _seen: _Seen | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "_seen": None}
 
     def __init__(self) -> None:
         #: The further names of tied parameters.
@@ -76,6 +98,32 @@ class Roster:
     def paths(self, groups: Sequence[Group]) -> list[str]:
         return self.looked_up + paths_in(groups)[len(self.looked_up) :]
 
+    def follow(self, groups: Sequence[Group]) -> None:
+        """Let names stay with their parameters, when someone has moved, added or removed those."""
+        ids, seen = list(map(id, params_in(groups))), self._seen
+        named = [group for group in groups if "param_names" in group]
+        misfits = [group for group in named if len(group["param_names"]) != len(group["params"])]
+        if seen is None and misfits:
+            raise _misnamed(len(misfits[0]["params"]), len(misfits[0]["param_names"]))
+        if seen is not None and (named or self.looked_up):
+            # If all are new objects, as after Accelerate's `prepare`, they keep their places' names.
+            rearranged = set(ids) <= seen.paths.keys() and ids != list(seen.paths)
+            if misfits or (rearranged and _listed(groups) == seen.listed):
+                self._rename(groups, ids, seen.paths)
+        self._seen = _Seen(dict(zip(ids, self.paths(groups), strict=True)), _listed(groups))
+
+    def _rename(self, groups: Sequence[Group], ids: list[int], known: dict[int, str]) -> None:
+        taken = set(known.values())
+        unused = (str(n) for n in itertools.count(len(known)) if str(n) not in taken)
+        paths = [known.get(key) or next(unused) for key in ids]
+        if len(set(paths)) < len(paths):
+            twice = next(path for path in paths if paths.count(path) > 1)
+            raise ValueError(f"{twice!r} is in more than one parameter group")
+        self.looked_up = paths if self.looked_up else []
+        remaining = iter(paths)
+        for group in groups if any("param_names" in group for group in groups) else ():
+            group["param_names"] = list(itertools.islice(remaining, len(group["params"])))
+
     def groups_of(self, params: Any) -> tuple[list[Group], bool]:
         """Clean groups from what a constructor takes, and whether they were given as groups."""
         if isinstance(params, Tensor):
@@ -93,7 +141,7 @@ class Roster:
     def cleaned(self, given: Sequence[Any], before: list[Group], as_named: bool) -> list[Group]:
         """Copies of groups, with `param_names` if any has names, and each tied parameter once."""
         groups = [self._split_names(group) for group in given]
-        names = [name for group in groups for name in group.get("param_names", ())]
+        names = _listed(groups)
         known = paths_in(before)
         if not as_named and not (known and all(path.startswith("module.") for path in known)):
             names = unwrapped(names)
@@ -142,9 +190,7 @@ class Roster:
                     f"parameters must all be tensors or all (name, tensor) pairs; got {item!r}"
                 )
         if len(group.get("param_names", items)) != len(items):
-            raise ValueError(
-                f"a group has {len(items)} parameters but {len(group['param_names'])} param_names"
-            )
+            raise _misnamed(len(items), len(group["param_names"]))
         return {**group, "params": items}
 
     def leaves(self, groups: Sequence[Group], with_state: Collection[Tensor]) -> Leaves:
@@ -158,9 +204,7 @@ class Roster:
             if not p.requires_grad and p.grad is None and p not in with_state
         }
         flat: Any = dict(zip(self.paths(groups), params, strict=True))
-        leaves = Leaves(flat, self.aliases, labels, dormant)
-        leaves.group_names, leaves.elsewhere = names, self.elsewhere
-        return leaves
+        return Leaves(flat, self.aliases, labels, dormant, names, self.elsewhere)
 
     def inputs_for(
         self,

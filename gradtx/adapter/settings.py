@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from gradtx.adapter.links import Link, as_number, has_tensor
 from gradtx.adapter.parameters import Group
 from gradtx.core.hyper import is_scheduled, is_zero
 from gradtx.core.record import same
-from gradtx.core.route import Route, Stage
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Stage
 
 # Keys that torch's optimizers act on. A group's value for one must never be silently ignored.
 _TORCH_KEYS = {"lr", "betas", "momentum", "weight_decay", "eps", "dampening"}
@@ -29,23 +32,27 @@ def spans(groups: Sequence[Group]) -> list[range]:
 
 def users(route: Route) -> dict[str, list[Stage]]:
     """For each key that a group may set, the stages that it goes to."""
-    found: dict[str, list[Stage]] = {}
-    for stage in route.stages:
-        for key, spec in stage.rule._specs.items():
-            if spec.group:
+
+    def find() -> dict[str, list[Stage]]:
+        found: dict[str, list[Stage]] = {}
+        for stage in route.stages:
+            for key in [key for key, spec in stage.rule._specs.items() if spec.group]:
                 found.setdefault(key, []).append(stage)
+        return {key: _without_spares(stages, key) for key, stages in found.items()}
 
-    def outranks(a: Stage, b: Stage, key: str) -> bool:
-        # A preset's spare decay at 0 must not double a decay that stands beside it.
-        stronger = not is_zero(getattr(a.rule, key)) or a.index > b.index
-        return (
-            is_zero(getattr(b.rule, key)) and stronger and not set(a.offered).isdisjoint(b.offered)
-        )
+    return route.derived("group keys", find)
 
-    return {
-        key: [b for b in stages if not any(outranks(a, b, key) for a in stages if a is not b)]
-        for key, stages in found.items()
-    }
+
+def _without_spares(stages: list[Stage], key: str) -> list[Stage]:
+    """A preset's spare decay at 0 must not double a decay that stands beside it."""
+    zero = {stage for stage in stages if is_zero(getattr(stage.rule, key))}
+    taken = {i for stage in stages if stage not in zero for i in stage.offered}
+    spare = set()
+    for stage in [stage for stage in reversed(stages) if stage in zero]:
+        if not taken.isdisjoint(stage.offered):
+            spare.add(stage)
+        taken.update(stage.offered)
+    return [stage for stage in stages if stage not in spare]
 
 
 def by_rate(route: Route, group: Group) -> list[Group]:
@@ -63,11 +70,12 @@ def by_rate(route: Route, group: Group) -> list[Group]:
     if len(named) == 1 and not named[0][0]:
         return [group]
     names = [name or "default" for name, _ in named]
+    repeats = Counter(names)
     return [
         {
             "params": [route.leaves.tensors[i] for i in sorted(members)],
             "param_names": [route.leaves.paths[i] for i in sorted(members)],
-            "name": name if names.count(name) == 1 else f"{name}_{n}",
+            "name": name if repeats[name] == 1 else f"{name}_{n}",
         }
         for n, (name, (_, members)) in enumerate(zip(names, named, strict=True))
     ]
@@ -77,17 +85,11 @@ def _name(stage: Stage, label: int) -> str:
     return "/".join([*stage.branch, *([stage.labels[label]] if stage.labelled else [])])
 
 
-def _number(value: Any) -> Any:
-    """A constant as a group holds it. The user's tensor is not for schedulers to write to."""
-    if isinstance(value, tuple):
-        return tuple(map(_number, value))
-    return value.item() if isinstance(value, Tensor) else value
-
-
-def _distinct(values: Sequence[Any]) -> list[Any]:
+def _distinct(values: Iterable[Any]) -> list[Any]:
+    """The different ones, up to as many as a message shows."""
     found: list[Any] = []
     for value in values:
-        if not any(same(value, other) for other in found):
+        if len(found) < 8 and not any(same(value, other) for other in found):
             found.append(value)
     return found
 
@@ -102,35 +104,47 @@ def defaults_of(route: Route) -> dict[str, Any]:
     for key, stages in users(route).items():
         given = [getattr(stage.rule, key) for stage in stages]
         values = [v for g in given for v in (g.values() if isinstance(g, dict) else [g])]
-        constants = [_number(value) for value in values if not is_scheduled(value)]
+        constants = [as_number(value) for value in values if not is_scheduled(value)]
         defaults.update({key: constants[0]} if constants else {})
     return {"lr": 1.0, **defaults}
 
 
-def fill(route: Route, groups: Sequence[Group], first: int, defaults: dict[str, Any]) -> None:
+def _by_leaf(route: Route, stages: Iterable[Stage], offered: bool) -> list[list[Stage]]:
+    """For each leaf, those of the stages that choose it, or that it is offered to."""
+    found: list[list[Stage]] = [[] for _ in route.leaves.paths]
+    for stage in stages:
+        for i in stage.offered if offered else stage.chosen:
+            found[i].append(stage)
+    return found
+
+
+def _givers(route: Route) -> dict[str, tuple[list[Stage], list[list[Stage]]]]:
+    """For each key, the stages whose values a group starts with: all, and those of each leaf."""
+    givers = {}
+    for key, stages in users(route).items():
+        stages = [s for s in stages if key != "lr" or s.rule._role == "rate"] or stages
+        givers[key] = stages, _by_leaf(route, stages, offered=False)
+    return givers
+
+
+def fill(route: Route, groups: Sequence[Group], first: int, defaults: dict[str, Any]) -> list[Link]:
     """Check the groups from index `first` on, and give them the chain's numbers that they lack."""
-    stages_of = users(route)
-    chosen = {stage: set(stage.chosen) for stage in route.stages}
-    offered = {stage: set(stage.offered) for stage in route.stages}
+    givers, links = route.derived("givers", lambda: _givers(route)), []
     for n, (group, span) in list(enumerate(zip(groups, spans(groups), strict=True)))[first:]:
         where = f"parameter group {group.get('name', n)!r}"
-        moving = [i for i in span if i not in route.frozen]
-        reached = [s for s in route.stages if not moving or not offered[s].isdisjoint(moving)]
-        for key in [key for key in group if key not in ("params", "param_names", "name")]:
-            if not any(stage in reached for stage in stages_of.get(key, ())):
-                _refuse_unused(key, group[key], reached, where)
-        for key, stages in stages_of.items():
-            stages = [s for s in stages if key != "lr" or s.rule._role == "rate"] or stages
-            values = [s.given(key, i) for s in stages for i in span if i in chosen[s]]
-            values = _distinct([_number(value) for value in values])
+        own = [key for key in group if key not in ("params", "param_names", "name")]
+        reached = _reached(route, span) if own else []
+        for key in [key for key in own if not any(_takes(route, s, key) for s in reached)]:
+            _refuse_unused(key, group[key], reached, where)
+        for key, (stages, of_leaf) in givers.items():
+            sources = list(
+                {id(v): v for i in span for s in of_leaf[i] for v in [s.given(key, i)]}.values()
+            )
+            values = _distinct(map(as_number, sources))
             if group.get(key) is not None:
-                group[key] = checked(
-                    next((s for s in stages if s in reached), stages[0]),
-                    key,
-                    group[key],
-                    where,
-                    copy=True,
-                )
+                sources = [group[key]]
+                stage = next((s for s in reached if _takes(route, s, key)), stages[0])
+                group[key] = checked(stage, key, group[key], where, copy=True)
                 if key == "lr" and any(map(is_scheduled, values)):
                     raise two_owners(where, group[key])
             elif key == "lr" and len(values) > 1:
@@ -144,8 +158,22 @@ def fill(route: Route, groups: Sequence[Group], first: int, defaults: dict[str, 
                 group[key] = None  # Another rank has this group's leaves, and may load this value.
             elif values and key in defaults:
                 group[key] = None  # Each leaf keeps what the chain gives it.
+            if group.get(key) is not None and has_tensor(sources):
+                links.append(Link(n, key, sources))
         for key, value in defaults.items():
             group.setdefault(key, value)
+    return links
+
+
+def _reached(route: Route, span: range) -> list[Stage]:
+    """The stages that a group's parameters come to. If none of those moves, all."""
+    of_leaf = route.derived("offered", lambda: _by_leaf(route, route.stages, offered=True))
+    moving = [i for i in span if i not in route.frozen]
+    return list({stage: None for i in moving for stage in of_leaf[i]}) if moving else route.stages
+
+
+def _takes(route: Route, stage: Stage, key: str) -> bool:
+    return stage in route.derived(("takers", key), lambda: set(users(route).get(key, ())))
 
 
 def warn_if_decay_is_zeroed(route: Route, groups: Sequence[Group]) -> None:

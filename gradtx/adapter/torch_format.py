@@ -10,13 +10,14 @@ import torch
 from torch import Tensor
 
 from gradtx.adapter.checkpoint import Match
-from gradtx.adapter.ledger import COUNTER, flat_key
+from gradtx.adapter.ledger import flat_key
 from gradtx.adapter.parameters import Group
 from gradtx.adapter.settings import spans, users
-from gradtx.core.form import copy_of, dressed, is_sharded
+from gradtx.core.form import copy_of, from_local, is_sharded
 from gradtx.core.hyper import is_scheduled, is_zero
-from gradtx.core.route import Route, Stage
-from gradtx.core.state import State
+from gradtx.plan.route import Route
+from gradtx.plan.stage import COUNTER, Stage, key_of
+from gradtx.plan.state import State
 
 # Keys of torch's groups that choose an implementation, and those that a chain has as structure.
 _MODES = ("foreach", "fused", "capturable", "differentiable")
@@ -102,10 +103,10 @@ def imported(
 
     header = match.ledger.header(route, {})
     steps = [int(saved["step"]) for saved in match.entries().values() if "step" in saved]
+    latest = max(steps, default=0)
     for stage in [stage for stage in route.running(()) if stage.clocked]:
-        clock = flat_key(stage.name, "step")
-        for key in [key for key in header if key == clock or key.startswith(f"{clock}/")]:
-            header[key] = torch.tensor(max(steps, default=0))
+        for label in stage.labels:
+            header[flat_key(stage.name, key_of("step", label))] = torch.tensor(latest)
         if entries and not steps and is_scheduled(tuple(stage.hypers.values())):
             warnings.warn(
                 f"the checkpoint has no step count, so {stage.name} starts at step 0", stacklevel=3
@@ -120,14 +121,16 @@ def _as_slot(tensor: Tensor) -> Tensor:
 
 
 def _from_slot(slot: Tensor, param: Tensor) -> Tensor:
-    return copy_of(slot if is_sharded(slot) else dressed(slot, param)).to(param.dtype)
+    return copy_of(slot if is_sharded(slot) else from_local(slot, param)).to(param.dtype)
 
 
-def exported(route: Route, groups: Sequence[Group], state: State) -> torch.optim.Optimizer:
+def exported(
+    route: Route, running: Sequence[Stage], groups: Sequence[Group], state: State
+) -> torch.optim.Optimizer:
     """The torch optimizer that goes on where the chain is, over the same parameters."""
     leaves, route_users = route.leaves, users(route)
     by_leaf, decays = _stages_by_leaf(route), route_users.get("weight_decay", [])
-    dropped = _refuse_others(route, decays)
+    dropped = _refuse_others(running, decays)
     if dropped:
         warnings.warn(
             f"torch.optim has no {', '.join(dropped)}; the export leaves it out", stacklevel=3
@@ -177,10 +180,10 @@ def exported(route: Route, groups: Sequence[Group], state: State) -> torch.optim
     return opt
 
 
-def _refuse_others(route: Route, decays: Sequence[Stage]) -> list[str]:
+def _refuse_others(running: Sequence[Stage], decays: Sequence[Stage]) -> list[str]:
     """The stages that an export can do without. Raises for any that is the optimizer itself."""
     dropped, seen = [], set()  # type: ignore[var-annotated]
-    for stage in route.running(())[1:]:
+    for stage in running[1:]:
         rule = stage.rule
         repeated = rule._torch_class and not seen.isdisjoint(stage.members)
         seen.update(stage.members if rule._torch_class else ())

@@ -6,7 +6,7 @@ import copy
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,15 +16,18 @@ from gradtx.adapter.driver import is_fake_step
 from gradtx.adapter.ledger import Ledger
 from gradtx.adapter.parameters import Group, params_in, reset_gradients
 from gradtx.adapter.settings import spans
-from gradtx.core import reference, scalars as sc
-from gradtx.core.arguments import taken
+from gradtx.adapter.stepper import Stepper
+from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.names import unwrapped
-from gradtx.core.route import Route
 from gradtx.core.torch_private import run_hooks
-from gradtx.core.transform import Transform, clean_transform
-
-if TYPE_CHECKING:
-    from gradtx.core.describe import Table
+from gradtx.core.tree import Leaves
+from gradtx.engine.binding import Bound
+from gradtx.engine.engine import Engine, Transformed, clean_fused
+from gradtx.engine.explain import explain
+from gradtx.plan.arguments import taken
+from gradtx.plan.describe import Table, Text, describe
+from gradtx.plan.lower import lower
+from gradtx.plan.route import Route
 
 
 def _inner(name: str) -> Any:
@@ -38,7 +41,8 @@ class wrap(torch.optim.Optimizer):
 
     The result shares the inner optimizer's groups, so schedulers drive either, and its checkpoint
     holds both states. `.grad` is restored after a step. While `tx` is idle, as `accumulate` is
-    between windows, the inner optimizer does not step. `tx` must have no learning rate.
+    between windows, the inner optimizer does not step. `tx` must have no learning rate. `fused` is
+    as in `Optimizer`.
 
     >>> model = torch.nn.Linear(3, 1)
     >>> opt = gtx.wrap(torch.optim.SGD(model.named_parameters(), 0.1), gtx.add_proximal_term(0.01))
@@ -46,8 +50,12 @@ class wrap(torch.optim.Optimizer):
     """
 
     param_groups, state, defaults = _inner("param_groups"), _inner("state"), _inner("defaults")
+    # Released pickles have no `_fused`.
+    _fused: bool | None = None
 
-    def __init__(self, optimizer: torch.optim.Optimizer, tx: Transform) -> None:
+    def __init__(
+        self, optimizer: torch.optim.Optimizer, tx: Transform, *, fused: bool | None = None
+    ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"wrap takes a torch optimizer, then a chain; got {optimizer!r} first")
         self.inner, self._ledger = optimizer, Ledger(clean_transform(tx, "wrap: tx"))
@@ -55,6 +63,7 @@ class wrap(torch.optim.Optimizer):
         self._store: dict[Tensor, dict[str, Any]] = {}
         self._shared: dict[str, Any] = {}
         self._key: str = optimizer._key + "_wrap" if isinstance(optimizer, wrap) else "gradtx_wrap"
+        self._fused = clean_fused(fused)
         self.__setstate__({})  # Makes the tables of hooks.
         for stage in self._route().stages:
             if stage.rule._placement() in ("rate", "finish"):
@@ -69,12 +78,21 @@ class wrap(torch.optim.Optimizer):
         return self._ledger.tx
 
     def __getstate__(self) -> dict[str, Any]:
-        return {k: getattr(self, k) for k in ("inner", "_ledger", "_store", "_shared", "_key")}
+        kept = "inner", "_ledger", "_store", "_shared", "_key", "_fused"
+        return {name: getattr(self, name) for name in kept}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        # In a list, because trainers' wrappers forward attribute reads but not writes.
+        self._steppers: list[Stepper] = []
 
     def __repr__(self) -> str:
         return f"wrap({self.inner!r}, {self.tx!r})"
 
-    def _named(self, groups: list[Group]) -> list[Group]:
+    def _named(self) -> list[Group]:
+        """The groups, with names that have lost the prefixes of wrappers."""
+        groups = self.param_groups
+        self._ledger.roster.follow(groups)
         names = iter(unwrapped([name for g in groups for name in g.get("param_names", ())]))
         return [
             {**g, "param_names": [next(names) for _ in g["param_names"]]}
@@ -84,15 +102,27 @@ class wrap(torch.optim.Optimizer):
         ]
 
     def _route(self) -> Route:
-        route = self._ledger.route(self._named(self.param_groups), self._store)
+        route = self._ledger.route(self._named(), self._store)
         self._shared.update(self._ledger.header(route, self._shared))
         return route
 
-    def _start(self, route: Route) -> Any:
-        """The functional state, which from now on is stored."""
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _start(self) -> tuple[Engine, Bound]:
+        """Give every trained parameter its state, and make an engine for it."""
+        route = self._route()
         state = self._ledger.gather(route, route.running(()), self._store, self._shared)
+        engine = Engine(route, state, self._fused, in_place=False)
         self._ledger.publish(route, state, self._store, self._shared)
-        return state
+        self._steppers[:] = [Stepper(engine, self.param_groups)]
+        return engine, engine.bound_to(route, state)
+
+    def _ready(self, params: list[Tensor]) -> tuple[Engine, Bound]:
+        for stepper in self._steppers:
+            bound = stepper.bind(self.param_groups, params, self._store, self._shared)
+            if bound is not None:
+                return stepper.engine, bound
+        return self._start()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.inner.add_param_group(param_group)
@@ -113,60 +143,54 @@ class wrap(torch.optim.Optimizer):
         getattr(self.inner, "eval", lambda: None)()
 
     @torch.no_grad()
-    def _transformed(self, route: Route, state: Any, inputs: Any) -> tuple[list[Any], Any, bool]:
-        """The gradients for the inner optimizer, the next state, and whether the chain is idle."""
-        params = route.leaves.tensors
-        grads, after, scalars = reference.update(route, [p.grad for p in params], state, inputs)
-        last = {i: stage for stage in route.stages for i in stage.members}
-        idle = False
-        for i, (param, grad) in enumerate(zip(params, grads, strict=True)):
-            if grad is None:
-                continue
-            flag = sc.outflow(last[i])
-            if flag[0] and not scalars[flag].expand(len(params))[i]:
-                grads[i], idle = None, True
-            elif last[i].index == 0:  # No stage of tx touched it, so a sparse one stays sparse.
-                grads[i] = param.grad
-            else:
-                # The inner optimizer may write to it, and fused ones need the parameter's strides.
-                grads[i] = torch.empty_like(param).copy_(grad)
-        return grads, after, idle and all(grad is None for grad in grads)
+    def _transformed(self, params: list[Tensor], inputs: dict[str, Any]) -> Transformed:
+        """The gradients for the inner optimizer. The chain's state does not change yet."""
+        if torch.compiler.is_compiling():  # It runs between the graphs, with its own kernels.
+            return torch.compiler.disable(self._transformed)(params, inputs)
+        engine, bound = self._ready(params)
+        result = engine.transform(bound, [param.grad for param in params], inputs)
+        staged = {i for stage in engine.stages[1:] for i in stage.members}
+        for i, (param, update) in enumerate(zip(params, result.updates, strict=True)):
+            if update is not None and i not in staged:  # So a sparse one stays sparse.
+                result.updates[i] = param.grad
+        return result
 
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:  # type: ignore[override]
         """Run `closure`, then `tx`, then the inner step. Returns what `closure` returned."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        route, fake = self._route(), not self.state and is_fake_step(self.param_groups)
-        groups = self._named(self.param_groups)
-        inputs = self._ledger.roster.inputs_for(taken(route), groups, closure, loss, inputs)
-        with torch.no_grad():
-            state = self._start(route)
-        if fake:
+        params = params_in(self.param_groups)
+        if not self.state and is_fake_step(self.param_groups):
+            self._start()
             return self.inner.step()
-        grads, after, idle = self._transformed(route, state, inputs)
-        params, losses = route.leaves.tensors, [loss]
+        if closure is not None or inputs:
+            takes = taken(self._ledger.tx._routed(Leaves({})))
+            inputs = self._ledger.roster.inputs_for(takes, self._named(), closure, loss, inputs)
+        grads, held_back, commit = self._transformed(params, inputs)
+        losses = [loss]
 
         def again() -> Any:
             # For optimizers such as L-BFGS. The chain's state moves once, by the first gradient.
             if losses:
                 return losses.pop()
             value = closure()  # type: ignore[misc]
-            _assign(params, self._transformed(route, state, inputs)[0])
+            _assign(params, self._transformed(params, inputs).updates)
             return value
 
         wanted = inspect.signature(type(self.inner).step).parameters.get("closure")
         insists = closure is not None and wanted is not None and wanted.default is wanted.empty
-        if not idle:
+        if not (held_back and all(grad is None for grad in grads)):
             with _gradients(params, grads):
                 self.inner.step(again) if insists else self.inner.step()
-        self._ledger.publish(route, after, self._store, self._shared)
+        with torch.no_grad():
+            commit()
         return loss
 
     @torch.no_grad()
     def observe(self, **events: Any) -> None:
         """Tell the chain news between steps, such as `anchor=model`."""
         self._route()
-        self._ledger.observe(self._named(self.param_groups), self._store, self._shared, events)
+        self._ledger.observe(self._named(), self._store, self._shared, events)
 
     def metrics(self) -> dict[str, Tensor]:
         """What the chain recorded in the last step."""
@@ -174,16 +198,19 @@ class wrap(torch.optim.Optimizer):
 
     def describe(self, *, max_names: int = 12) -> Table:
         """A table of what the chain does to which parameters."""
-        from gradtx.core.describe import describe
-
         route = self._route()
         return describe(route, max_names, route.running(())[1:])
+
+    def explain(self, *, code: bool = False) -> Text:
+        """How the chain runs, as `Optimizer.explain` says it."""
+        route = self._route()
+        return explain(route, lower(route, route.running(())), self._fused, code, in_place=False)
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's checkpoint, with the chain's state added under its own keys."""
         run_hooks(self, "state_dict_pre")
         if self._ledger.early:
-            self._start(self._route())
+            self._start()
         saved = self.inner.state_dict()
         state = {key: dict(entries) for key, entries in saved["state"].items()}
         for key, param in zip(
@@ -199,7 +226,7 @@ class wrap(torch.optim.Optimizer):
     def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> LoadReport:  # type: ignore[override]
         """Load both states. A checkpoint of the bare inner optimizer starts the chain afresh."""
         saved = run_hooks(self, "load_state_dict_pre", state_dict)
-        match, prefix = Match(saved, self._named(self.param_groups), self._ledger), f"{self._key}/"
+        match, prefix = Match(saved, self._named(), self._ledger), f"{self._key}/"
         ours = {
             i: {k.removeprefix(prefix): v for k, v in entries.items() if str(k).startswith(prefix)}
             for i, entries in match.entries().items()

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Follower
 from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.maths import Norm, Sum, safe_div, safe_pow, safe_sqrt
-from gradtx.core.rule import Follower, Step
+from gradtx.core.rule import Step
 
 
 class lookahead(Follower):

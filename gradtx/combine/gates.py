@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Gate
 from gradtx.core.hyper import Hyper, Spec, hyper, whole
 from gradtx.core.maths import Norm, Sum
-from gradtx.core.rule import Gate, Step
+from gradtx.core.rule import Step
 
 
 class accumulate(Gate):
@@ -30,7 +31,7 @@ class accumulate(Gate):
     inputs: ClassVar = {"weight": 1.0, "flush": False}
     sparse = True
     _input_specs: ClassVar = {"weight": Spec()}
-    _fills = True
+    _missing_is_zero = True
 
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"sum": 0.0}

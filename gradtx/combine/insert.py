@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+from gradtx.api.rule import Gate, Rule
+from gradtx.api.transform import Transform, clean_transform
 from gradtx.combine.routing import chain, freeze, masked, partition
-from gradtx.core.route import Route
-from gradtx.core.rule import Gate, Rule
-from gradtx.core.transform import Transform, clean_transform
 from gradtx.core.tree import Leaves
+from gradtx.plan.route import Route
 
 
 def _flat(tx: Transform) -> list[Transform]:
@@ -44,7 +44,7 @@ def insert_after_clipping(tx: Transform, stage: Transform) -> Transform:
                 inner = insert_after_clipping(getattr(part, field), stage)
                 return chain(*parts[:n], part._replace(**{field: inner}), *parts[n + 1 :])
             break
-        flips = isinstance(part, Rule) and not part._opaque and part._placement() == "signed"
+        flips = isinstance(part, Rule) and not part._whole_tree and part._placement() == "signed"
         if clips or isinstance(part, freeze) or (flips and n == place):
             place = n + 1
     return chain(*parts[:place], stage, *parts[place:])

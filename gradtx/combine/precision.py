@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Rule
+from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.hyper import whole
 from gradtx.core.noise import key_for
 from gradtx.core.record import cleaned
-from gradtx.core.route import Route, Scope
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 from gradtx.core.storage import OFFSET, rounded
-from gradtx.core.transform import Transform, clean_transform
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Scope
 
 
 def _clean_storage(value: Any, where: str) -> str:

@@ -6,10 +6,11 @@ from collections.abc import Mapping
 from dataclasses import MISSING, field
 from typing import Any
 
+from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.record import call_text, cleaned
-from gradtx.core.route import Route, Scope
 from gradtx.core.select import Labels, Selector, labels_field, select, selector_field
-from gradtx.core.transform import Transform, clean_transform
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Scope
 
 
 class chain(Transform):

@@ -6,13 +6,14 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
-from gradtx.core.custom import Flat, TreeRule
-from gradtx.core.form import bare, dressed, working_dtype
+from gradtx.api.custom import Flat, TreeRule
+from gradtx.api.transform import Transform, clean_transform
+from gradtx.core.form import from_local, to_local, working_dtype
 from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.objective import VALUE_FN
 from gradtx.core.record import cleaned
-from gradtx.core.route import Route, Scope
-from gradtx.core.transform import Transform, clean_transform
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Scope
 from gradtx.transforms.scaling import normalize_by_update_norm
 
 _RHO = 0.05
@@ -60,7 +61,7 @@ class sam(TreeRule):
         mine = set(scope.members) if self.sync_period > 1 else set()
         for stage in route.stages:
             rule = stage.rule
-            lost = rule._clips or rule._fills or rule._placement() in ("penalty", "rate")
+            lost = rule._clips or rule._missing_is_zero or rule._placement() in ("penalty", "rate")
             if lost and not stage.idle and any(i in mine for i in stage.members):
                 raise ValueError(
                     f"{stage.name} comes before sam, which replaces the gradient, so its work "
@@ -81,7 +82,7 @@ class sam(TreeRule):
                     continue
                 if self.adv_optimizer is None:
                     rho = inputs["x"].rho.to(move.device, working_dtype(move.dtype))
-                    move = dressed(bare(move) * -rho, move)
+                    move = from_local(to_local(move) * -rho, move)
                 point[path] = point[path] - move
             grads = inputs[VALUE_FN].value_and_grad(point)[1]
         return grads, state

@@ -7,11 +7,13 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Follower, Gate, Rule
 from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.maths import Sum, safe_div
-from gradtx.core.route import Route, Scope
-from gradtx.core.rule import Follower, Gate, Rule, Step
+from gradtx.core.rule import Step
 from gradtx.core.tree import Leaves
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Scope
 
 
 def _negates(rule: Rule) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,11 +13,38 @@ def is_sharded(tensor: Tensor) -> bool:
     return type(tensor) is not Tensor and hasattr(tensor, "device_mesh")
 
 
-def bare(tensor: Tensor) -> Tensor:
+def to_local(tensor: Tensor) -> Tensor:
     """The real numbers that this rank holds, in the same memory. Complex gains a last axis of 2."""
     if is_sharded(tensor):
         tensor = tensor.to_local()  # type: ignore[attr-defined]
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
+
+
+class LeafForm(NamedTuple):
+    """All that a plan knows of a parameter."""
+
+    shape: torch.Size
+    dtype: torch.dtype
+    device: torch.device
+    #: If it is sharded: this rank's place along each mesh dimension that splits it.
+    shard: tuple[int, ...] | None
+
+    @property
+    def real_shape(self) -> tuple[int, ...]:
+        """The shape that rules see."""
+        return (*self.shape, 2) if self.dtype.is_complex else tuple(self.shape)
+
+
+def shard_of(tensor: Any) -> tuple[int, ...] | None:
+    """See `LeafForm.shard`."""
+    if not is_sharded(tensor):
+        return None
+    places = zip(tensor.device_mesh.get_coordinate() or (), tensor.placements, strict=False)
+    return tuple([place for place, placement in places if not placement.is_replicate()])
+
+
+def leaf_form(tensor: Tensor) -> LeafForm:
+    return LeafForm(tensor.shape, tensor.dtype, tensor.device, shard_of(tensor))
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:
@@ -34,7 +61,7 @@ def working(tensor: Tensor) -> Tensor:
     """A tensor as rules see it."""
     if type(tensor) is Tensor and tensor.dtype is torch.float32:
         return tensor
-    return cast(bare(tensor), working_dtype(tensor.dtype))
+    return cast(to_local(tensor), working_dtype(tensor.dtype))
 
 
 def sharded_like(local: Tensor, param: Any) -> Tensor:
@@ -47,8 +74,8 @@ def sharded_like(local: Tensor, param: Any) -> Tensor:
     return DTensor.from_local(local, mesh, placements, shape=param.shape, stride=param.stride())
 
 
-def dressed(values: Tensor, param: Tensor) -> Tensor:
-    """The inverse of `bare`: complex if `param` is, sharded if `param` is."""
+def from_local(values: Tensor, param: Tensor) -> Tensor:
+    """The inverse of `to_local`: complex if `param` is, sharded if `param` is."""
     if param.is_complex():
         values = torch.view_as_complex(values.contiguous())
     return sharded_like(values, param)
@@ -73,18 +100,14 @@ def dense_gradient(grad: Tensor, param: Tensor) -> Tensor:
     return placed_like(grad, param) if is_sharded(grad) else grad
 
 
-#: In place of a stage's index: the stream that says which elements a gradient has.
-PATTERN = -2
-
-
 def pattern_of(grad: Tensor, param: Tensor) -> Tensor:
     """1 for the elements that a sparse gradient stores, zeros included; for a dense one, all 0."""
     if not grad.is_sparse:
-        return torch.zeros_like(bare(param), dtype=bare(grad).dtype)
+        return torch.zeros_like(to_local(param), dtype=to_local(grad).dtype)
     grad = grad.coalesce()
     ones = torch.full_like(grad.values(), 1 + 1j if grad.is_complex() else 1)
     stored = torch.sparse_coo_tensor(grad.indices(), ones, grad.shape, check_invariants=False)
-    return bare(stored.to_dense())
+    return to_local(stored.to_dense())
 
 
 def blank(like: Tensor) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -42,8 +43,11 @@ class Sum:
     def __init__(self, values: Tensor, *, per_leaf: bool = False) -> None:
         self.values, self.per_leaf = values, per_leaf
 
-    def terms(self, pairs: bool) -> Tensor:
-        """What each element contributes. With `pairs`, neighbours are one complex number."""
+    def terms(self, pair_sums: Callable[[Tensor], Tensor] | None) -> Tensor:
+        """What each element contributes.
+
+        For a complex leaf, `pair_sums` gives both parts of each number the sum of the two.
+        """
         return self.values
 
     def finish(self, total: Tensor) -> Tensor:
@@ -58,15 +62,13 @@ class Norm(Sum):
         self.values, self.per_leaf = values, per_leaf
         self.p, self.by_max = p, p == math.inf
 
-    def terms(self, pairs: bool) -> Tensor:
+    def terms(self, pair_sums: Callable[[Tensor], Tensor] | None) -> Tensor:
         x = self.values
         if self.p == 2:
             return x * x
-        if pairs:
-            size = safe_sqrt(x[..., 0::2] ** 2 + x[..., 1::2] ** 2)
-        else:
-            size = x.abs()
-        return size if self.p == 1 or self.by_max else safe_pow(size, self.p)
+        size = x.abs() if pair_sums is None else safe_sqrt(pair_sums(x * x))
+        terms = size if self.p == 1 or self.by_max else safe_pow(size, self.p)
+        return terms if pair_sums is None or self.by_max else terms / 2
 
     def finish(self, total: Tensor) -> Tensor:
         return total if self.p == 1 or self.by_max else safe_pow(total, 1 / self.p)

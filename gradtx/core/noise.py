@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import math
 import zlib
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.core.form import is_sharded
 from gradtx.core.torch_private import constant_when_compiled
 
 _LOW = 0xFFFFFFFF
@@ -24,12 +22,9 @@ def _checksum(text: str) -> int:
     return zlib.crc32(text.encode())
 
 
-def salt_of(path: str, param: Any) -> int:
+def salt_of(path: str, shard: tuple[int, ...] | None) -> int:
     """What tells one leaf's draws from another's, and one shard's from another's."""
-    if is_sharded(param):
-        pairs = zip(param.device_mesh.get_coordinate(), param.placements, strict=True)
-        path += str([place for place, placement in pairs if not placement.is_replicate()])
-    return _checksum(path)
+    return _checksum(path if shard is None else path + str(list(shard)))
 
 
 def _scrambled(bits: Tensor) -> Tensor:

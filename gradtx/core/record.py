@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 import inspect
-from collections.abc import Mapping
+import re
+from collections.abc import Hashable, Mapping
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 from typing_extensions import Self, dataclass_transform
+
+_ATOMS = (bool, int, float, str, type(None), torch.dtype, re.Pattern)
 
 
 @dataclass_transform(frozen_default=True, eq_default=False)
@@ -124,6 +127,30 @@ def call_text(name: str, args: Any, kwargs: Mapping[str, Any]) -> str:
     """The source text of a call."""
     parts = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
     return f"{name}({', '.join(parts)})"
+
+
+def is_built_in(value: object) -> bool:
+    """Whether a class or function is gradtx's own."""
+    return getattr(value, "__module__", "").startswith("gradtx.")
+
+
+def plain_data(value: Any) -> Hashable | None:
+    """A key that is equal for values that act alike, or None unless this is plain data.
+
+    Plain data has no tensor, and no class or function of the user's, so it can never change.
+    """
+    if isinstance(value, Record):
+        if not is_built_in(type(value)):
+            return None
+        parts = [getattr(value, name) for name, field in value._fields.items() if field.compare]
+    elif type(value) in (tuple, dict):
+        parts = list(value.items() if isinstance(value, dict) else value)
+    elif type(value) in _ATOMS or (inspect.isfunction(value) and is_built_in(value)):
+        return type(value), value
+    else:
+        return None
+    keys = tuple([plain_data(part) for part in parts])
+    return None if any([key is None for key in keys]) else (type(value), keys)
 
 
 def same(a: Any, b: Any) -> bool:

@@ -1,4 +1,4 @@
-"""`Rule`: one piece of optimizer maths, written once for every way of running it."""
+"""One piece of optimizer maths, written once for every way of running it."""
 
 from __future__ import annotations
 
@@ -7,44 +7,17 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from gradtx.core.hyper import Hyper, Spec, hyper
+from gradtx.core.hyper import Spec, Tunable
 from gradtx.core.maths import Sum
-from gradtx.core.record import cleaned
-from gradtx.core.route import Route, Scope
-from gradtx.core.transform import Transform, clean_transform
 
 #: The update, and the slots that changed.
 Step = tuple[Tensor, dict[str, Tensor]]
 
 
-class Rule(Transform):
-    """Base class for a per-leaf rule. Fields are declared as in a dataclass, with no decorator.
+class BaseRule(Tunable):
+    """What a rule declares and computes. `Rule` adds the methods of a transform."""
 
-    A step calls up to three pure methods, in this order. Each gets `x`, whose attributes are the
-    hyperparameters, inputs and state that it may read, and whatever the earlier ones returned.
-
-    1. `measure(g, x)` says what to sum over the leaves.
-    2. `derive(x)` computes scalars, once a step, in float64.
-    3. `apply(g, x)` turns one leaf's gradient into its update.
-
-    Three field names have a meaning. `mask` limits the rule to some leaves. `labels` splits them
-    into groups, each with its own statistics, shared state and hyperparameter values. And
-    `process_group` extends the statistics to ranks that hold other leaves.
-
-    >>> class Lion(gtx.Rule):
-    ...     betas: tuple[gtx.Hyper, gtx.Hyper] = gtx.hyper((0.9, 0.99), "[0, 1)", size=2)
-    ...
-    ...     def slots(self, param):
-    ...         return {"m": 0.0}
-    ...
-    ...     def apply(self, g, x):
-    ...         b1, b2 = x.betas
-    ...         return g.lerp(x.m, b1).sign(), {"m": g.lerp(x.m, b2)}
-    >>> tx = gtx.chain(Lion(), gtx.scale_by_lr(1e-4))
-    """
-
-    #: `measure` and `apply` treat each element alone and ignore the leaf's shape, and all slots
-    #: have that shape. Such a rule fuses. Any other runs unfused, on whole leaves.
+    #: False says that `measure` and `apply` need whole leaves. The engine would find that out too.
     elementwise: ClassVar[bool] = True
     #: Keep `x.count`: how many gradients each leaf has had, this one included.
     counts: ClassVar[bool] = False
@@ -74,7 +47,7 @@ class Rule(Transform):
     # It does not rework the step, so it may follow a stage that counts on the step being final.
     _keeps_step: ClassVar[bool] = False
     # A missing gradient counts as zeros, and `x.present` says which were there.
-    _fills: ClassVar[bool] = False
+    _missing_is_zero: ClassVar[bool] = False
     # The rule reads `x.position`, each element's index in its leaf.
     _positional: ClassVar[bool] = False
     # The gradients have a leading axis of examples, which this stage removes.
@@ -82,7 +55,7 @@ class Rule(Transform):
     # Its schedules are read this many steps ahead.
     _ahead: ClassVar[int] = 0
     # The stage takes whole trees, through `_init_tree` and `_update_tree`.
-    _opaque: ClassVar[bool] = False
+    _whole_tree: ClassVar[bool] = False
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         """The tensors kept for a leaf, at their first values. A number fills the leaf's shape."""
@@ -138,48 +111,24 @@ class Rule(Transform):
         return self._role
 
     def _has_slots(self) -> bool:
-        return type(self).slots is not Rule.slots
+        return type(self).slots is not BaseRule.slots
 
     def _evaluates(self) -> bool:
-        return type(self).evaluated is not Rule.evaluated
+        return type(self).evaluated is not BaseRule.evaluated
 
     def _measures(self) -> bool:
-        return type(self).measure is not Rule.measure
+        return type(self).measure is not BaseRule.measure
 
-    def _route(self, route: Route, scope: Scope) -> None:
-        route.add(self, scope)
+    def _init_tree(self, params: dict[str, Tensor]) -> dict[str, Any]:
+        """The first state of a stage that takes whole trees."""
+        raise NotImplementedError
 
-
-class Gate(Rule):
-    """A rule that runs before `tx` and decides whether `tx` steps at all.
-
-    `derive` returns `open`, and may return `present` to say which leaves `tx` has gradients for.
-    While it is shut the updates are zeros, and none of `tx`'s state changes.
-    """
-
-    tx: Transform = cleaned(clean_transform)
-
-    def _route(self, route: Route, scope: Scope) -> None:
-        gate = route.add(self, scope, opens=True)
-        self.tx._route(route, scope.behind(gate))
-        route.seal(gate)
-
-
-class Follower(Rule):
-    """A rule that runs on the updates of `tx`. `x.grad` is what went into `tx`."""
-
-    tx: Transform = cleaned(clean_transform)
-
-    def _route(self, route: Route, scope: Scope) -> None:
-        start = len(route.stages)
-        self.tx._route(route, scope)
-        route.add(self, scope).taps["grad"] = start
-
-
-class Descent(Rule):
-    """A rule whose maths needs the rate, so that it takes the place of `scale_by_lr`."""
-
-    lr: Hyper = hyper(group=True)
-
-    reports: ClassVar[Sequence[str]] = ("lr",)
-    _role = "rate"
+    def _update_tree(
+        self,
+        grads: dict[str, Tensor],
+        state: dict[str, Any],
+        params: dict[str, Tensor],
+        inputs: dict[str, Any],
+    ) -> tuple[Any, Any]:
+        """Its updates and next state. `inputs["x"]` has the hyperparameters and taps."""
+        raise NotImplementedError

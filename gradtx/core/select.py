@@ -5,7 +5,7 @@ from __future__ import annotations
 import fnmatch
 import re
 import warnings
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import MISSING
 from typing import Any, TypeAlias
 
@@ -84,23 +84,38 @@ def labels_field(default: Any = MISSING) -> Any:
     return cleaned(clean_labels, default)
 
 
+def _names_with(text: str, part: str) -> Iterator[str]:
+    found = text.find(part)
+    while found >= 0:
+        end = text.index("\0", found)
+        yield text[text.rfind("\0", 0, found) + 1 : end]
+        found = text.find(part, end)
+
+
 @constant_when_compiled
-def _matches(pattern: str, flags: int | None, names: list[str]) -> list[str]:
-    if flags is None:
-        find = re.compile(fnmatch.translate(pattern)).match
-    else:
+def _matches(pattern: str, flags: int | None, joined: str) -> list[str]:
+    """Those of `Leaves.all_names` that a glob or a regex with these flags matches."""
+    if flags is not None:
         find = re.compile(pattern, flags).search
-    return [name for name in names if name == pattern or find(name)]
+        return [name for name in joined.split("\0")[:-1] if name == pattern or find(name)]
+    # A scan for a literal part first, or a thousand labels would try a million names.
+    literal = max(re.split(r"[*?]", pattern.partition("[")[0]), key=len)
+    names = _names_with(joined, literal) if literal else joined.split("\0")[:-1]
+    return [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
+
+
+def _is_pattern(selector: Selector) -> bool:
+    return isinstance(selector, (str, re.Pattern, tuple))
 
 
 def _matching(patterns: Any, leaves: Leaves) -> set[str]:
-    names = [name for names in leaves.names for name in names] + leaves.elsewhere
     found: set[str] = set()
     for pattern in patterns if isinstance(patterns, tuple) else (patterns,):
         glob = isinstance(pattern, str)
         text = pattern if glob else pattern.pattern
-        hits = _matches(text, None if glob else pattern.flags, names)
+        hits = _matches(text, None if glob else pattern.flags, leaves.all_names)
         if not hits:
+            names = leaves.all_names.split("\0")[:-1]
             hint = f"nearest: {nearest(text, names)}"
             if all(name.isdigit() for name in names):
                 hint = (
@@ -165,7 +180,7 @@ def select(selector: Selector, leaves: Leaves, members: list[int]) -> list[int]:
     """Those of `members` that a cleaned selector picks. `None` picks all."""
     if selector is None or not leaves.paths:
         return members
-    if isinstance(selector, (str, re.Pattern, tuple)):
+    if _is_pattern(selector):
         found = _matching(selector, leaves)
         return [i for i in members if any(name in found for name in leaves.names[i])]
     if isinstance(selector, Chooser):
@@ -233,14 +248,17 @@ class label(Chooser):
         if any(len(names) > 1 for names in leaves.names):
             pairs = zip(leaves.names, leaves.tensors, strict=True)
             flat = {name: tensor for names, tensor in pairs for name in names}
-            apart = Leaves(dict(flat), dormant=range(len(flat)))
-            apart.elsewhere = leaves.elsewhere
+            apart = Leaves(dict(flat), dormant=range(len(flat)), elsewhere=leaves.elsewhere)
         wanted = {name for i in members for name in leaves.names[i]}
-        left = [i for i, path in enumerate(apart.paths) if path in wanted]
         found: dict[str, str] = {}
         for name, selector in self.rules.items():
-            found.update({apart.paths[i]: name for i in select(selector, apart, left)})
-            left = [i for i in left if apart.paths[i] not in found]
+            if _is_pattern(selector):
+                hits: Iterable[str] = _matching(selector, apart)
+            else:
+                left = [i for i, p in enumerate(apart.paths) if p in wanted and p not in found]
+                hits = [apart.paths[i] for i in select(selector, apart, left)]
+            found.update({path: name for path in hits if path not in found})
+        leaves.inspected = leaves.inspected or apart.inspected
         named = [leaves.names[i] for i in members]
         return [_agreed(ns, [found.get(n, self.default) for n in ns], "labels") for ns in named]
 

@@ -3,59 +3,58 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
-#: The elements that share a scale in int8, and a lookup of scalars in the engine.
-ROW = 64
-#: Appended to a slot's name for the scales of its rows.
+#: The elements that share a scale in int8.
+BLOCK = 64
+#: Appended to a slot's name for the scales of its blocks.
 SCALE = "#scale"
 #: Among a stage's scalars: the random offset of each leaf's dither at this step.
-OFFSET = "<offset>"
-
-
-def rows_for(elements: int) -> int:
-    return -(-elements // ROW)
-
-
-def as_rows(values: Tensor) -> Tensor:
-    """The elements in row-major order, padded with zeros to whole rows."""
-    rows, size = rows_for(values.numel()), values.numel()
-    return torch.nn.functional.pad(values.reshape(size), (0, rows * ROW - size)).view(rows, ROW)
-
-
-def from_rows(rows: Tensor, shape: torch.Size) -> Tensor:
-    return rows.reshape(rows.numel())[: math.prod(shape)].reshape(shape).clone()
-
-
+OFFSET = "dither offset"
 # 2^16 over the square of the golden ratio.
 _STRIDE = 25033
 
 
-def lanes(device: torch.device) -> Tensor:
-    """What `dither` adds for each column of a row."""
-    columns = torch.arange(ROW, dtype=torch.int32, device=device)
-    return (columns * _STRIDE & 0xFFFF).to(torch.float32) * 2.0**-16
+def blocks_for(elements: int, width: int = BLOCK) -> int:
+    return -(-elements // width)
 
 
-def dither(offset: Tensor, row: Tensor, lanes: Tensor) -> Tensor:
-    """A float32 from [0, 1) for each element of the rows with these numbers.
+def _as_blocks(values: Tensor, width: int) -> Tensor:
+    """The elements in row-major order, padded with zeros to whole blocks."""
+    size = values.numel()
+    count = blocks_for(size, width)
+    padded = torch.nn.functional.pad(values.reshape(size), (0, count * width - size))
+    return padded.view(count, width)
+
+
+def per_element(blocks: Tensor, shape: Sequence[int], width: int = BLOCK) -> Tensor:
+    """One number for each block, repeated for each of its elements."""
+    repeated = blocks[:, None].expand(len(blocks), width).reshape(len(blocks) * width)
+    return repeated[: math.prod(shape)].reshape(shape)
+
+
+def per_block(values: Tensor) -> Tensor:
+    """The inverse of `per_element`."""
+    return values.reshape(values.numel())[::BLOCK].clone()
+
+
+def across(values: Tensor, width: int, by_max: bool) -> Tensor:
+    """For each element, the sum or maximum of the block of `width` neighbours that it is in."""
+    blocks = _as_blocks(values, width)
+    return per_element(blocks.amax(-1) if by_max else blocks.sum(-1), values.shape, width)
+
+
+def dither(offset: Tensor, position: Tensor) -> Tensor:
+    """A float32 from [0, 1) for each position.
 
     Unbiased rounding needs each element's draw to be uniform and new at each step, not independent
     of its neighbours'. So one random offset serves a whole leaf, in strides of the golden ratio.
     """
-    start = (offset + (row & 0x3FF) * (ROW * _STRIDE & 0xFFFF)) & 0xFFFF
-    draws = start.to(torch.float32) * 2.0**-16 + lanes
-    return draws - draws.floor()
-
-
-def dither_for(values: Tensor, offset: Tensor) -> Tensor:
-    """`dither` for all the rows of a leaf."""
-    row = torch.arange(rows_for(values.numel()), dtype=torch.int32, device=values.device)
-    return dither(offset, row[:, None], lanes(values.device))
+    return ((offset + (position & 0xFFFF) * _STRIDE) & 0xFFFF).to(torch.float32) * 2.0**-16
 
 
 def _refuse_derivatives(values: Tensor) -> None:
@@ -76,7 +75,7 @@ def rounded(
     """
     _refuse_derivatives(values)
     values = values.to(torch.float32)
-    # Reading the exponent's bits would stop Inductor from vectorizing. Instead: the last bit of
+    # Reading the exponent's bits would not work under vmap. Instead: the last bit of
     # 2^23 x is worth the largest power of two in x, and adding 0.625 x rounds to one such bit.
     size = values.abs().clamp(max=2.0**100).clamp(min=tiny)
     large = size * 2.0**23
@@ -89,39 +88,31 @@ def _fourth_power(x: Tensor) -> Tensor:
     return square * square
 
 
-def encode(storage: torch.dtype, rows: Tensor, noise: Tensor) -> dict[str, Tensor]:
-    """The stored form of a slot, by suffix of its name."""
+def encode(
+    storage: torch.dtype,
+    values: Tensor,
+    noise: Tensor,
+    over_blocks: Callable[[Tensor, int, bool], Tensor] = across,
+) -> dict[str, Tensor]:
+    """The stored form of a slot, by suffix of its name. A scale comes once for each element."""
     if storage is torch.bfloat16:
-        return {"": rounded(rows, noise).to(storage)}
-    _refuse_derivatives(rows)
-    # Level q stands for scale * q^4. Even steps would round a row's small second moments to 0.
-    size = rows.abs().to(torch.float32)
-    scale = size.amax(-1, keepdim=True)
+        return {"": rounded(values, noise).to(storage)}
+    _refuse_derivatives(values)
+    # Level q stands for scale * q^4. Even steps would round a block's small second moments to 0.
+    size = values.abs().to(torch.float32)
+    scale = over_blocks(size, BLOCK, True)
     exact = size / torch.where(scale == 0, 1.0, scale) * 127.0**4
     low = exact.sqrt().sqrt().floor()
     below, above = _fourth_power(low), _fourth_power(low + 1)
     up = exact - below > (above - below) * noise
     # Nothing but 0 is stored as 0, since a rule may divide by it.
-    level = torch.where(up, low + 1, low).clamp(1, 127) * rows.sign().to(torch.float32)
+    level = torch.where(up, low + 1, low).clamp(1, 127) * values.sign().to(torch.float32)
     return {"": level.to(torch.int8), SCALE: scale}
 
 
 def decode(stored: Tensor, scale: Callable[[], Tensor], dtype: torch.dtype) -> Tensor:
-    """A slot's values."""
+    """A slot's values. `scale` gives one for each element."""
     if stored.dtype is not torch.int8:
         return stored.to(dtype)
     level = stored.to(torch.float32) / 127
     return (level * level * level * level.abs() * scale()).to(dtype)
-
-
-def stored_whole(storage: torch.dtype, values: Tensor, offset: Tensor) -> dict[str, Tensor]:
-    """`encode` for a whole leaf."""
-    parts = encode(storage, as_rows(values), dither_for(values, offset))
-    return {k: part[:, 0] if k else from_rows(part, values.shape) for k, part in parts.items()}
-
-
-def loaded_whole(stored: Tensor, scale: Tensor | None, dtype: torch.dtype) -> Tensor:
-    """`decode` for a whole leaf."""
-    if scale is None:
-        return stored.to(dtype)
-    return from_rows(decode(as_rows(stored), lambda: scale[:, None], dtype), stored.shape)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import difflib
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable, Sequence
 from typing import Any, TypeVar
 
 import optree
 import torch
 from torch import Tensor, nn
 
-from gradtx.core.form import cast
+from gradtx.core.form import cast, leaf_form
 from gradtx.core.torch_private import constant_when_compiled
 
 T = TypeVar("T")
@@ -96,6 +96,8 @@ class Leaves:
         aliases: dict[str, list[str]] | None = None,
         groups: list[str] | None = None,
         dormant: Collection[int] = (),
+        group_names: Sequence[str] = (),
+        elsewhere: Sequence[str] = (),
     ) -> None:
         self.paths = [path for path, leaf in flat.items() if leaf is not None]
         self.tensors = [leaf for leaf in flat.values() if leaf is not None]
@@ -106,8 +108,10 @@ class Leaves:
         #: The label of each leaf's parameter group.
         self.groups = groups or ["0"] * len(self.paths)
         #: The labels of all groups, empty ones too, and the names of leaves that other ranks hold.
-        self.group_names: list[str] = []
-        self.elsewhere: list[str] = []
+        self.group_names, self.elsewhere = list(group_names), list(elsewhere)
+        #: Every name that a selector may match, each followed by a NUL.
+        self.all_names = "".join([f"{n}\0" for names in (*self.names, elsewhere) for n in names])
+        self.forms = [leaf_form(tensor) for tensor in self.tensors]
         #: Leaves that are not being trained: selectors see them, but they need no label or state.
         self.dormant = dormant
         self.device = self.tensors[0].device if self.tensors else torch.device("cpu")
@@ -121,15 +125,24 @@ class Leaves:
     def __len__(self) -> int:
         return len(self.paths)
 
-    def refuse_repeats(self, keys: Sequence[Any]) -> None:
-        """Raise if two leaves have the same key, which stands for their memory."""
-        first: dict[Any, str] = {}
-        for path, key in zip(self.paths, keys, strict=True):
-            if first.setdefault(key, path) != path:
-                raise ValueError(
-                    f"{first[key]!r} and {path!r} are one tensor, which would be stepped twice; "
-                    "give it once, as gradtx.params_of(model) does"
-                )
+    def key(self) -> Hashable:
+        """All that routing looks at, unless a function inspects the tensors."""
+        parts = self.paths, self.forms, self.groups, self.group_names, sorted(self.dormant)
+        return self.all_names, *map(tuple, parts)
+
+    def refuse_repeats(self) -> None:
+        """Raise if two leaves are one tensor."""
+        first: dict[int, str] = {}
+        for path, tensor in zip(self.paths, self.tensors, strict=True):
+            if first.setdefault(id(tensor), path) != path:
+                raise stepped_twice(first[id(tensor)], path)
+
+
+def stepped_twice(first: str, second: str) -> ValueError:
+    return ValueError(
+        f"{first!r} and {second!r} are one tensor, or overlap in memory, which would be stepped "
+        "twice; give it once, as gradtx.params_of(model) does"
+    )
 
 
 def is_trainable(tensor: Tensor) -> bool:

@@ -1,1 +1,1 @@
-"""Runs any chain in place, quickly. It knows no rule by name."""
+"""Runs a Plan in place: records its steps as tapes, and hands them to a back end."""

@@ -1,327 +1,347 @@
-"""The in-place step of one chain on one set of tensors."""
+"""The in-place step of one chain on one model's memory."""
 
 from __future__ import annotations
 
+from array import array
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradtx.core import scalars as sc
-from gradtx.core.arguments import check_gradients, check_inputs, scalar_inputs
-from gradtx.core.form import PATTERN, bare, dense_gradient, is_sharded, pattern_of, working
-from gradtx.core.hyper import is_fixed
-from gradtx.core.leafwise import Leafwise, probe_stats
-from gradtx.core.maths import Sum
-from gradtx.core.ranks import is_distributed
-from gradtx.core.route import Route, Stage
-from gradtx.core.state import State, check
+from gradtx.backends.table import ScalarStore, Table
+from gradtx.core.form import from_local, pattern_of, working
 from gradtx.core.torch_private import copy_each
-from gradtx.engine import custody
-from gradtx.engine.holders import Whole
-from gradtx.engine.layout import GRADIENT, PARAM, kinds_of
-from gradtx.engine.passes import Passes, Step
-from gradtx.engine.phase import Phase, Task
-from gradtx.engine.program import STEP
+from gradtx.engine.binding import Binding, Bound, make_writable
+from gradtx.engine.gradients import GradientForms
+from gradtx.engine.layout import Temporary, state_layout
+from gradtx.engine.memory import has_memory
+from gradtx.engine.passes import Pass, Work
+from gradtx.engine.program import Exchange, OnWholeLeaves, Program, Stretch, program_for
+from gradtx.engine.tracing import PATTERN, RESULT, fed_to
+from gradtx.plan import interpreter, plan as p
+from gradtx.plan.arguments import check_gradients, check_inputs
+from gradtx.plan.cache import Recent
+from gradtx.plan.lower import lower
+from gradtx.plan.route import Route
+from gradtx.plan.scalars import StageScalars
+from gradtx.plan.stage import Stage
+from gradtx.plan.state import State, check
 
-_FORM = attrgetter("shape", "dtype", "layout", "device", "__class__")
-_GIVEN, _REPLACED = "<given>", "<replaced>"
+#: The values of the hyperparameters that parameter groups set. To change one, pass a new mapping.
+GroupValues = Mapping[p.Scalar, Sequence[float] | Tensor]
+_NO_GROUPS: GroupValues = {}
 
 
-class _Script:
-    """A step's scalar work, cut wherever a stage must first see the leaves."""
+def clean_fused(fused: object) -> bool | None:
+    if fused is None or isinstance(fused, bool):
+        return fused
+    raise ValueError(f"fused must be None (the best for the device), True or False; got {fused!r}")
 
-    def __init__(self) -> None:
-        #: Scalar work; then what to do with the leaves, for which stage.
-        self.acts: list[tuple[list[Task], str, Any]] = []
-        self.phases: dict[int, Phase] = {}
-        self.stats: dict[str, Mapping[str, Sum]] = {}
-        self.steady: set[sc.Key] = set()
-        self.moving: list[tuple[Stage, str, Any]] = []
-        self.listening: list[Stage] = []
-        self.commits: tuple[list[Tensor], list[sc.Key]] | None = None
+
+def compiles(fused: bool | None, scalars: Sequence[Tensor], device: torch.device) -> bool:
+    """Whether a program uses LLVM, given the tensors that keep its scalars."""
+    return fused is not False and device.type == "cpu" and all(map(has_memory, scalars))
+
+
+class _Setting(NamedTuple):
+    """What the last step found out, and the next can use if its arguments are alike."""
+
+    only: str | tuple[str, ...] | None
+    program: Program
+    gradients: GradientForms
+    work: Recent[Work]
+    groups: GroupValues
+    #: The scalars before any work.
+    scalars: ScalarStore
 
 
 class Engine:
-    """Overwrites the parameters of `route`, and `state`, whose tensors it may move in memory.
+    """Steps tensors that lie where the parameters of `route`, and `state`, lie now.
 
-    Nothing is overwritten until every check has passed, every kernel is compiled and every scalar
-    is known, so a step that raises leaves all values as they were.
+    It keeps none of them. Entries of `state` that could not be overwritten are replaced by copies.
+
+    Args:
+        stages: Those that run, if not the chain's own choice.
+        overrides: The hyperparameters that come as `groups` with each step.
+        previews: The stages that also work out their next learning rate.
+        in_place: For `step`. Otherwise it is for `transform`.
     """
-
-    def __init__(self, route: Route, state: State, fused: bool) -> None:
-        self.route, self.state, self.fused = route, state, fused
-        self.stages = check(route, state)
-        self._fixed: sc.Scalars = {}
-        self._replaced: dict[sc.Key, tuple[Sequence[int], Sequence[bool]]] = {}
-        self._version = 0
-        self._patterned = any(PATTERN in stage.taps.values() for stage in self.stages)
-        self._seen: Any = None
-        self._patterns: dict[Any, int] = {}
-        tensors = route.leaves.tensors
-        self._lay_out([(tensor.shape, tensor.dtype) for tensor in tensors])
 
     @torch.inference_mode(False)
     @torch.no_grad()
-    def _lay_out(self, forms: list[tuple[torch.Size, torch.dtype]]) -> None:
-        route, state = self.route, self.state
-        custody.separate(route, self.stages, state)
-        self._fixed.update(custody.hold_scalars(route, self.stages, state))
-        for stage in self.stages:
-            for name, given in stage.hypers.items():
-                if is_fixed(given):
-                    values = sc.hyper_by_label(route, stage, name, given, {})
-                    self._fixed[stage.name, _GIVEN + name] = values
-        kinds = kinds_of(route, self.stages, state, [dtype for _, dtype in forms])
-        self._forms, self._scripts = forms, {}  # type: ignore[var-annotated]
-        self._passes = Passes(route, self.stages, kinds, state, self.fused)
-        self._remember_memory()
-
-    def _remember_memory(self) -> None:
-        params = self.route.leaves.tensors
-        # `p.data = p.data.T` keeps the address. A vector has no other order.
-        self._strided = [param for param in params if param.ndim > 1]
-        self._strides = list(map(Tensor.stride, self._strided))
-        held = [holder[key] for holder, key in custody.entries(self.state)]
-        # Counts are many, and whatever moves them in bulk moves the first and the last too.
-        watched = params + [tensor for tensor in held if tensor.ndim] + held[:1] + held[-1:]
-        self._plain = [tensor for tensor in watched if not is_sharded(tensor)]
-        self._sharded = [tensor for tensor in watched if is_sharded(tensor)]
-        self._addresses = self._current_addresses()
-        # While these live, no other tensor can be given one of the addresses.
-        self._kept = [bare(tensor).detach() for tensor in watched]
-        self._passes.moved = False
-
-    def _current_addresses(self) -> list[int]:
-        addresses = list(map(Tensor.data_ptr, self._plain))
-        if self._sharded:
-            addresses += [bare(tensor).data_ptr() for tensor in self._sharded]
-        return addresses
-
-    def is_current(self) -> bool:
-        """Whether its tensors are still where they were: `.to()` or `.data =` moves them."""
-        return (
-            self._current_addresses() == self._addresses
-            and list(map(Tensor.stride, self._strided)) == self._strides
-        )
-
-    def replace(
-        self, key: sc.Key, values: Tensor, group_of: Sequence[int], valid: Sequence[bool]
+    def __init__(
+        self,
+        route: Route,
+        state: State,
+        fused: bool | None,
+        stages: list[Stage] | None = None,
+        overrides: tuple[p.Override, ...] = (),
+        previews: tuple[str, ...] = (),
+        in_place: bool = True,
     ) -> None:
-        """From now on, leaf `i`'s hyperparameter is `values[group_of[i]]`, where that is valid."""
-        if self._replaced.get(key, (None, None))[1] != valid:
-            self._scripts.clear()
-            self._passes.forget_scalars()
-        self._replaced[key] = group_of, valid
-        self._fixed[key[0], _REPLACED + key[1]] = values
-        self._version += 1
-
-    def _is_replaced(self, stage: Stage, name: str) -> bool:
-        if (stage.name, name) not in self._replaced or not stage.members:
-            return False
-        group_of, valid = self._replaced[stage.name, name]
-        return all(valid[group_of[i]] for i in stage.members)
-
-    def _prepare(self, stage: Stage, scalars: sc.Scalars) -> None:
-        device = self.route.leaves.device
-        for name in stage.hypers:
-            key = stage.name, name
-            if not self._is_replaced(stage, name):
-                scalars[key] = sc.spread(self.route, stage, scalars[stage.name, _GIVEN + name])
-            if key not in self._replaced or not stage.members:
-                continue
-            group_of, valid = self._replaced[key]
-            values, used = scalars[key[0], _REPLACED + name], {group_of[i] for i in stage.members}
-            if not any(valid[group] for group in used):
-                continue
-            if len(used) == 1:
-                scalars[key] = values[used.pop()]
-                continue
-            # Leaves outside the stage borrow a member's value, so that no scalar is out of range.
-            index = [g if g in used else group_of[stage.members[0]] for g in group_of]
-            value = values.index_select(0, torch.tensor(index, device=device))
-            if not self._is_replaced(stage, name):
-                flags = torch.tensor([valid[group] for group in index], device=device)
-                value = torch.where(flags, value, scalars[key])
-            scalars[key] = value
-        sc.prepare(self.route, stage, scalars)
-
-    def _script(self, included: set[int] | None) -> _Script:
-        route, script = self.route, _Script()
-        script.steady = {key for key in self._fixed if not key[1].startswith(sc.held(""))}
-        tasks: list[Task] = []
-
-        def add(stage: Stage, task: Callable[[sc.Scalars], None]) -> None:
-            tasks.append((f"{stage.name}.derive", task))
-
-        def cut(action: str, stage: Stage | None) -> None:
-            script.acts.append((tasks.copy(), action, stage))
-            tasks.clear()
-
-        for stage in [stage for stage in self.stages if sc.steps(stage, included)]:
-            for name, given in stage.hypers.items():
-                if not is_fixed(given) and not self._is_replaced(stage, name):
-                    script.moving.append((stage, name, given))
-            script.listening += [stage] if stage.rule.inputs else []
-            add(stage, partial(self._prepare, stage))
-            if stage.rule._measures():
-                cut("measure", stage)
-                if not is_distributed(route.leaves, stage):
-                    add(stage, partial(self._total, script, stage))
-            add(stage, partial(sc.derive, route, stage, included=included))
-            if not stage.rule.elementwise:
-                cut("whole", stage)
-        cut("step", None)
-        return script
-
-    def _total(self, script: _Script, stage: Stage, scalars: sc.Scalars) -> None:
-        sc.total(self.route, stage, scalars, script.stats[stage.name])
-
-    def _survey(self, grads: Sequence[Tensor | None], only: Any) -> None:
-        """Check gradients unlike the last step's, and note which are there."""
-        leaves = self.route.leaves
-        check_gradients(self.route, self.stages, grads)
-        self._included = included = self.route.included(only)
-        forms = [
-            (param.shape, old[1] if grad is None else grad.dtype)
-            for param, grad, old in zip(leaves.tensors, grads, self._forms, strict=True)
+        self.route, self.stages = route.holding([]), check(route, state, stages)
+        self.layout = layout = state_layout(route, self.stages, state)
+        self._overrides, self._previews, self._in_place = overrides, previews, in_place
+        tensors = layout.flatten(state)
+        scalars = [
+            tensors[n] for column in layout.columns if column.is_scalar for n in column.places
         ]
-        if forms != self._forms:
-            self.route.checked[0] = None  # It held for the parameters' old shapes.
-            check(self.route, self.state)
-            self._lay_out(forms)
-        self._present = tuple(
-            grad is not None and (included is None or i in included) for i, grad in enumerate(grads)
-        )
-        self._unusual = [
-            i
-            for i, grad in enumerate(grads)
-            if grad is not None
-            and (grad.is_complex() or is_sharded(grad) or grad.layout != torch.strided)
-        ]
-        if len(self._patterns) > 64:
-            self._patterns.clear()
-        self._version += 1
-        self._pattern = self._patterns.setdefault((self._present, only), self._version)
-        present = torch.tensor(self._present, dtype=torch.bool, device="cpu")
-        present = present.to(leaves.device, non_blocking=True)
-        self._fixed["", sc.PRESENT] = self._fixed["", sc.ACTIVE] = present
+        self._compiled = compiles(fused, scalars, route.leaves.device)
+        make_writable(route, layout, state, self._program(None).written)
+        self._binding = Binding(route.leaves, layout, layout.flatten(state))
+        self._last: _Setting | None = None
 
-    def step(self, grads: Sequence[Tensor | None], inputs: dict[str, Any]) -> None:
-        """Take one step. Call it under `torch.no_grad()`."""
-        if torch.is_inference_mode_enabled():  # Buffers made in that mode could not be reused.
-            with torch.inference_mode(False), torch.no_grad():
-                return self.step(grads, inputs)
-        route, only = self.route, None
-        if inputs:
-            check_inputs(route, inputs)
-            only = inputs.get("only")
-            only = only if only is None or isinstance(only, str) else tuple(only)
-        seen = [grad if grad is None else _FORM(grad) for grad in grads], only
-        if seen != self._seen:
-            self._seen = None
-            self._survey(grads, only)
-            self._seen = seen
-        stream = list(grads)
-        for i in self._unusual:
-            stream[i] = bare(dense_gradient(grads[i], route.leaves.tensors[i]))  # type: ignore[arg-type]
-        if only not in self._scripts:
-            self._scripts[only] = self._script(self._included)
-        script = self._scripts[only]
+    def _program(self, only: str | tuple[str, ...] | None) -> Program:
+        plan = lower(self.route, self.stages, only, self._overrides, self._previews)
+        return program_for(self.route, plan, self.layout, self._compiled, self._in_place)
 
-        scalars = self._fixed.copy()
-        for stage, name, given in script.moving:
-            held = self.state.get(stage.name)
-            scalars[stage.name, _GIVEN + name] = sc.hyper_by_label(route, stage, name, given, held)
-        for stage in script.listening:
-            for name, value in scalar_inputs(stage, inputs, route.leaves.device).items():
-                scalars[stage.name, name] = value
-        step = Step(
-            scalars, {GRADIENT: stream}, self._present, self._included, self._pattern, script.steady
-        )
-        if self._patterned:
-            pairs = zip(grads, route.leaves.tensors, strict=True)
-            step.streams["stream", PATTERN] = [
-                g if g is None else pattern_of(g, p) for g, p in pairs
-            ]
-        later: list[tuple[Tensor, Tensor]] = []
-        for n, (tasks, action, stage) in enumerate(script.acts):
-            if n not in script.phases:
-                script.phases[n] = Phase(tasks, scalars, script.steady, route.leaves.device)
-            script.phases[n].run(scalars, self._version)
-            if action == "measure":
-                self._measure(script, stage, step)
-            elif action == "whole":
-                later += self._apply_whole(stage, step, inputs)
-        self._write(script, step, later)
-        return None
+    def bind(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Bound | None:
+        """The tensors for a step, or None if this engine is not for them.
 
-    def _leafwise(self, stage: Stage, step: Step) -> Leafwise:
-        """The plain runner of a stage that is not elementwise, with its input made whole."""
-        if ("input", stage.index) not in step.streams:
-            if stage.rule._batched:
-                pairs = zip(step.streams[GRADIENT], step.present, strict=True)
-                raw: Any = [working(g) if there else None for g, there in pairs]  # type: ignore[arg-type]
-                return Leafwise(
-                    self.route,
-                    stage,
-                    self.state.get(stage.name, {}),
-                    step.scalars,
-                    {stage.index: raw},
+        This is the one test of whether an engine is current. `state` is flat, as `layout` says.
+        """
+        return self._binding.bind(params, state)
+
+    def bound_to(self, route: Route, state: State) -> Bound:
+        """The tensors for a step, from the arguments that the engine has just been made with."""
+        return self._binding.localized(route.leaves.tensors, self.layout.flatten(state))
+
+    def _begin(
+        self,
+        bound: Bound,
+        grads: Sequence[Tensor | None],
+        inputs: Mapping[str, Any],
+        groups: GroupValues,
+    ) -> _Run:
+        only, last = check_inputs(self.route, inputs) if inputs else None, self._last
+        same = last is not None and last.only == only
+        program = last.program if last and same else self._program(only)
+        if program.plan.included is not None:
+            grads = [g if i in program.plan.included else None for i, g in enumerate(grads)]
+        if last is None or not (same and last.gradients.match(grads)):
+            check_gradients(self.route.holding(list(bound.params)), self.stages, grads)
+            forms = GradientForms(program.plan, self._binding, bound, grads)
+            work = program.work.get(forms.leaves, lambda: Recent(8 * len(program.instructions) + 8))
+            last = _Setting(
+                only, program, forms, work, groups, _first_scalars(program, forms, groups)
+            )
+        elif last.groups is not groups:
+            last = last._replace(
+                groups=groups, scalars=_first_scalars(program, last.gradients, groups)
+            )
+        self._last = last
+        for i in self._binding.made_for_inference if self._in_place else ():
+            if grads[i] is not None and not torch.is_inference_mode_enabled():
+                raise ValueError(
+                    f"{program.plan.paths[i]!r} was made in inference mode, so it cannot be stepped "
+                    "outside it; call clone() on it"
                 )
-            shut = self._passes.is_shut(stage, step.scalars)
-            nothing: Any = [None] * len(self.route.leaves)
-            step.streams["input", stage.index] = {  # type: ignore[assignment]
-                index: nothing if shut else self._passes.emit(stage, index, step)
-                for index in {stage.index, *stage.taps.values()}
-            }
-        streams: Any = step.streams["input", stage.index]
-        return Leafwise(self.route, stage, self.state.get(stage.name, {}), step.scalars, streams)
+        return _Run(last, self._binding, bound, grads, inputs)
 
-    def _measure(self, script: _Script, stage: Stage, step: Step) -> None:
-        if stage.name not in script.stats:
-            script.stats[stage.name] = probe_stats(stage, step.scalars, self.route.leaves.device)
-        if stage.rule.elementwise:
-            self._passes.measure(stage, script.stats[stage.name], step)
-        else:
-            self._leafwise(stage, step).measure()
-        if is_distributed(self.route.leaves, stage):
-            self._total(script, stage, step.scalars)
+    def step(
+        self,
+        bound: Bound,
+        grads: Sequence[Tensor | None],
+        inputs: Mapping[str, Any],
+        groups: GroupValues = _NO_GROUPS,
+    ) -> ScalarStore:
+        """Take one step, under `torch.no_grad()`, and return its scalars.
 
-    def _apply_whole(
-        self, stage: Stage, step: Step, inputs: dict[str, Any]
-    ) -> list[tuple[Tensor, Tensor]]:
-        """Run a stage that is not elementwise. Returns what to write to its state."""
-        step.streams["stream", stage.index], changed = self._leafwise(stage, step).apply(inputs)
-        step.streams.pop(("input", stage.index), None)
-        held, pairs = self.state.get(stage.name, {}), []
-        for name, entry in changed.items():
-            if isinstance(entry, dict):
-                pairs += [(held[name][path], value) for path, value in entry.items()]
+        Nothing is written until every check has passed, every kernel is compiled and every scalar
+        is known, so a step that raises leaves all values as they were.
+        """
+        run = self._begin(bound, grads, inputs, groups)
+        run.write_in_place(run.compute())
+        return run.table.scalars
+
+    def transform(
+        self, bound: Bound, grads: Sequence[Tensor | None], inputs: Mapping[str, Any]
+    ) -> Transformed:
+        """Work out a step, under `torch.no_grad()`, and write nothing yet."""
+        run = self._begin(bound, grads, inputs, _NO_GROUPS)
+        return run.transformed(run.compute())
+
+
+def _first_scalars(program: Program, gradients: GradientForms, groups: GroupValues) -> ScalarStore:
+    scalars = program.scalars.new_store()
+    scalars.put(p.present(""), list(map(bool, gradients.present)))
+    for key, values in groups.items():
+        if key.stage in program.plan.stages:
+            scalars.put(key, values)
+    return scalars
+
+
+class Transformed(NamedTuple):
+    #: In each parameter's dtype and layout.
+    updates: list[Tensor | None]
+    #: A gate has kept some leaf from having an update.
+    held_back: bool
+    #: Writes the next state.
+    commit: Callable[[], None]
+
+
+class _Run:
+    """One step in progress."""
+
+    def __init__(
+        self,
+        setting: _Setting,
+        binding: Binding,
+        bound: Bound,
+        grads: Sequence[Tensor | None],
+        inputs: Mapping[str, Any],
+    ) -> None:
+        self._setting, self._binding, self._bound = setting, binding, bound
+        self._grads, self._inputs = grads, inputs
+        self._program = program = setting.program
+        taken = setting.gradients.take(bound, grads)
+        leaves, spare = program.layout.leaves, program.layout.temporaries
+        self.table = Table(
+            [*bound.local[:leaves], *taken.tensors, *[None] * spare, *bound.local[leaves:]],
+            binding.param_addresses
+            + taken.addresses
+            + array("q", bytes(8 * spare))
+            + binding.state_addresses,
+            setting.scalars.copy(),
+        )
+        #: The state's tensors that stages on whole leaves change, each with its next value.
+        self._changes: list[tuple[Tensor, Tensor]] = []
+        self._users_ran = False
+
+    def compute(self) -> Work:
+        """All but the last pass, which it returns ready to run."""
+        program, table, state = self._program, self.table, self._bound.state
+        for on in program.listening:
+            own = {on.stage.name: program.layout.state.nested(state, on.stage.name, per_leaf=False)}
+            for key, value in interpreter.given(program.plan, on, own, self._inputs).items():
+                table.scalars.put(key, value)
+        for i in program.patterned:
+            if (grad := self._grads[i]) is not None and grad.is_sparse:
+                self._keep(PATTERN, i, working(pattern_of(grad, self._bound.params[i])))
+        self._users_ran = program.calls_users
+        self._check_memory()
+        program.load(table)
+        for instruction in program.instructions:
+            if isinstance(instruction, Stretch):
+                instruction.run(table)
+            elif isinstance(instruction, Pass):
+                self._work(instruction)(table)
+            elif isinstance(instruction, Exchange):
+                scalars: Any = table.scalars
+                StageScalars(program.plan, instruction.on, scalars).total(
+                    instruction.stats, self._bound.params
+                )
             else:
-                pairs.append((held[name], entry))
-        old = {id(target) for target, _ in pairs}
-        return [(t, v.clone() if id(v) in old else v) for t, v in pairs if v is not t]
+                self._on_whole_leaves(instruction)
+        return self._work(program.last)
 
-    def _write(self, script: _Script, step: Step, later: list[tuple[Tensor, Tensor]]) -> None:
-        jobs = self._passes.jobs(STEP, None, step)
-        params, written = self.route.leaves.tensors, []
-        for job in jobs:
-            job.run(step.streams)
-            if PARAM in job.calls[0][0].writes and (self._sharded or isinstance(job.holder, Whole)):
-                written += [params[job.holder.members[n]] for n in job.flowing]
-        if written:  # Autograd cannot see a kernel's writes, and must refuse a stale backward.
-            torch.autograd.graph.increment_version(written)
-        if script.commits is None:
-            prefix = sc.new("")
-            keys = [key for key in step.scalars if key[1].startswith(prefix)]
-            homes = [self._fixed[stage, sc.held(name[len(prefix) :])] for stage, name in keys]
-            script.commits = homes, keys
-        copy_each(script.commits[0], [step.scalars[key] for key in script.commits[1]])
-        for target, value in later:
-            target.copy_(value)
-        if self._passes.moved:
-            self._remember_memory()
+    def _check_memory(self) -> None:
+        """A schedule or a closure can do anything, and addresses were read before it ran."""
+        if self._users_ran:
+            bound, self._users_ran = self._bound, False
+            if not self._binding.bind(
+                bound.params, bound.state
+            ) or not self._setting.gradients.match(self._grads):
+                raise RuntimeError(
+                    "a parameter, gradient or state tensor was moved or resized during the step, "
+                    "by a schedule, stage or closure; write to it in place, as by copy_()"
+                )
+
+    def _knows_flags(self) -> bool:
+        """Reading a flag from an accelerator would make the step wait for it."""
+        return self._program.plan.device.type == "cpu" or self._program.last.goal == "transform"
+
+    def _work(self, pass_: Pass) -> Work:
+        self._check_memory()
+        flags = pass_.flags(self.table.scalars) if self._knows_flags() else None
+        leaves = self._setting.gradients.leaves
+        return self._setting.work.get((pass_, flags), lambda: pass_.work(leaves, flags))
+
+    def _keep(self, key: Temporary, i: int, tensor: Tensor) -> None:
+        """Put a tensor in the table, for later passes to read."""
+        place, what = (
+            self._program.layout.place(key, i),
+            f"the update of {self._program.plan.paths[i]!r}",
+        )
+        self.table.tensors[place] = tensor = self._binding.conformed(
+            tensor, self._bound.local[i], what
+        )
+        self.table.addresses[place] = tensor.data_ptr() if has_memory(tensor) else 0
+
+    def _take(self, key: Temporary, i: int) -> Tensor | None:
+        place, tensors = self._program.layout.place(key, i), self.table.tensors
+        tensor, tensors[place] = tensors[place], None
+        return tensor
+
+    def _on_whole_leaves(self, instruction: OnWholeLeaves) -> None:
+        program, table, step = self._program, self.table, instruction.step
+        on, name, gate = step.on, step.on.stage.name, step.on.stage.level
+        if gate and self._knows_flags() and not any(table.scalars.flags(p.live(gate))):
+            return
+        held, scalars = program.layout.state.nested(self._bound.state, name), table.scalars
+        frame = interpreter.Frame(
+            program.plan, self._bound.params, {name: held}, scalars, self._inputs
+        )  # type: ignore[arg-type]
+        if on.stage.rule._batched:  # No pass can run on gradients with an axis of examples.
+            raw = {i: table.tensors[program.layout.place(p.GRADIENT, i)] for i in on.places}
+            frame.streams[p.Updates(on.stage.index)] = {
+                i: g if g is None else working(g) for i, g in raw.items()
+            }
+        else:
+            self._work(instruction.feed)(table)
+            for operand in dict.fromkeys(fed_to(on)):
+                frame.streams[operand] = {
+                    i: self._take(Temporary(name, operand), i) for i in on.places
+                }
+        self._users_ran = True
+        if isinstance(step, p.Reduce):
+            for stat, (_, parts) in interpreter.reduce(frame, on).items():
+                scalars[p.Scalar(name, stat, "part")] = parts
+            return
+        updates, changed = interpreter.apply(frame, on)
+        for i, update in updates.items():
+            self._keep(Temporary(name, None), i, update)
+        for key, entry in changed.items():
+            pairs = (
+                [(held[key][k], t) for k, t in entry.items()]
+                if isinstance(entry, dict)
+                else [(held[key], entry)]
+            )
+            self._changes += [
+                (old, new.clone() if self._binding.overwrites(new) else new)
+                for old, new in pairs
+                if new is not old
+            ]
+
+    def _write_scalars_and_changes(self) -> None:
+        self._program.store(self.table)
+        for old, new in self._changes:
+            old.copy_(new)
+
+    def write_in_place(self, last: Work) -> None:
+        # Autograd cannot see a kernel's writes, and must refuse a stale backward.
+        program, tensors = self._program, self.table.tensors
+        written = list(map(tensors.__getitem__, last.written + program.stored))
+        if self._binding.sharded:
+            written += [self._bound.params[i] for i in last.written if i < program.layout.leaves]
+        torch.autograd.graph.increment_version(written)
+        # The long call goes last: an interrupt during it is raised when all has been written.
+        self._write_scalars_and_changes()
+        last(self.table)
+
+    def transformed(self, last: Work) -> Transformed:
+        last(self.table)
+        tensors, params = self.table.tensors, self._bound.params
+        results = [self._take(RESULT, i) for i in range(len(params))]
+        updates = [
+            u if u is None else from_local(u, param)
+            for u, param in zip(results, params, strict=True)
+        ]
+        slots = [(tensors[home], tensors[place]) for place, home in last.replaced.items()]
+
+        def commit() -> None:
+            self._write_scalars_and_changes()
+            copy_each([old for old, _ in slots], [new for _, new in slots])
+
+        return Transformed(updates, last.held_back, commit)

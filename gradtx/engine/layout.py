@@ -1,140 +1,146 @@
-"""How leaves are laid out: as rows of `ROW` elements, small leaves packed together.
-
-A row belongs to one leaf, so scalars that differ between leaves are looked up once a row.
-"""
+"""Where each tensor of a step is in its table: parameters, gradients, temporaries, then state."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from gradtx.core.form import bare, working_dtype
-from gradtx.core.route import Route, Stage
-from gradtx.core.state import State
-
-# Keys of a pass's arguments. There are also ("slot", stage, name), ("scalar", key, dtype),
-# ("stream", stage index), ("rows", n), ("total", n) and ("scratch", dtype, n).
-GRADIENT = ("stream", -1)
-PARAM = ("param",)
-OUT = ("out",)
-OWNER = ("owner",)  # For each row, its leaf's index less BASE.
-BASE = ("base",)
-ROWS = ("rows of leaf",)  # For each row, its number in its leaf less FIRST.
-FIRST = ("first",)
-LANES = ("lanes",)
-FILL = ("fill",)  # For each row, how many of its elements are not padding.
+from gradtx.plan.plan import GRADIENT, PARAM, Operand, Slot
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Stage
+from gradtx.plan.state import State, expected
 
 
-@dataclass(frozen=True)
-class Limits:
-    """Sizes, in elements."""
+class Column(NamedTuple):
+    """One entry of a stage's state: a tensor, or one for each of some leaves."""
 
-    #: Up to here, copying a leaf into a pack costs less than calls of its own.
-    small: int
-    #: The most that one call handles.
-    block: int
-
-    @staticmethod
-    def of(device: torch.device, fused: bool) -> Limits:
-        if device.type != "cpu":
-            return Limits(1 << 18, 1 << 25 if fused else 1 << 23)
-        # Unfused, the temporaries of a block must stay in cache.
-        return Limits(1 << 12, 1 << 22) if fused else Limits(1 << 14, 1 << 18)
-
-
-@dataclass(eq=False)
-class Kind:
-    """Leaves that one program serves: they have the same stages, dtypes and device."""
-
-    stages: tuple[Stage, ...]
-    frozen: bool
-    dtype: torch.dtype
-    grad_dtype: torch.dtype
-    device: torch.device
-    #: Neighbouring elements are the two parts of a complex number.
-    pairs: bool
-    #: The dtype of each slot that is laid out in rows, by stage.
-    slots: dict[str, dict[str, torch.dtype]]
-    members: list[int]
+    stage: Stage
+    key: str
+    paths: tuple[str, ...] | None
+    leaves: tuple[int, ...]
+    start: int
 
     @property
-    def in_order(self) -> bool:
-        """Whether elements must be laid out in row-major order, whatever the leaf's strides."""
-        return any(s.rule._positional or (s.storage and s.rule.elementwise) for s in self.stages)
+    def places(self) -> range:
+        return range(self.start, self.start + (1 if self.paths is None else len(self.paths)))
 
     @property
-    def working(self) -> torch.dtype:
-        return working_dtype(self.dtype)
+    def is_scalar(self) -> bool:
+        """Whether it is part of the scalar work, rather than of a stage's own."""
+        if self.paths is not None:
+            return self.key in self.stage.tallies
+        return not self.stage.rule._whole_tree or self.key in self.stage.shared
 
 
-def kinds_of(
-    route: Route, stages: Sequence[Stage], state: State, grad_dtypes: Sequence[torch.dtype]
-) -> list[Kind]:
-    """Sort the leaves that a step touches into kinds."""
-    leaves = route.leaves
-    routes: list[list[Stage]] = [[] for _ in leaves.paths]
-    for stage in stages:
-        for i in stage.members:
-            routes[i].append(stage)
-    kinds: dict[Any, Kind] = {}
-    for i, param in enumerate(leaves.tensors):
-        frozen = i in route.frozen
-        if i in leaves.dormant or not (param.is_floating_point() or param.is_complex()):
-            continue
-        if frozen and not any(_touches_elements(stage) for stage in routes[i]):
-            continue
-        dtypes = param.dtype.to_real(), grad_dtypes[i].to_real()
-        key = (tuple(routes[i]), frozen, *dtypes, bare(param).device, param.is_complex())
-        if key not in kinds:
-            slots = {stage.name: _row_slots(stage, state, leaves.paths[i]) for stage in routes[i]}
-            kinds[key] = Kind(*key, slots, [])  # type: ignore[call-arg,arg-type]
-        kinds[key].members.append(i)
-    return list(kinds.values())
+class StateLayout:
+    """A state as a flat list of tensors, column by column."""
+
+    def __init__(self, paths: Sequence[str], entries: Mapping[Stage, Mapping[str, Any]]) -> None:
+        index = {path: i for i, path in enumerate(paths)}
+        self.columns: list[Column] = []
+        self.size = 0
+        self._of_stage: dict[str, dict[str, Column]] = {stage.name: {} for stage in entries}
+        self._places: dict[tuple[str, str, int], int] = {}
+        for stage, held in entries.items():
+            for key, entry in held.items():
+                own = tuple(entry) if isinstance(entry, dict) else None
+                column = Column(
+                    stage, key, own, tuple([index[path] for path in own or ()]), self.size
+                )
+                self.columns.append(column)
+                self._of_stage[stage.name][key] = column
+                self._places.update(
+                    {
+                        (stage.name, key, i): n
+                        for i, n in zip(column.leaves, column.places, strict=False)
+                    }
+                )
+                self.size += len(column.places)
+
+    def column(self, stage: str, key: str) -> Column:
+        return self._of_stage[stage][key]
+
+    def keys_of(self, stage: str) -> list[str]:
+        return list(self._of_stage[stage])
+
+    def place(self, slot: Slot, leaf: int) -> int:
+        return self._places[slot.stage, slot.name, leaf]
+
+    def flatten(self, state: State) -> list[Tensor]:
+        """Raises `KeyError` or `TypeError` if the state lacks a tensor."""
+        tensors: list[Tensor] = []
+        for stage, key, paths, _, _ in self.columns:
+            entry = state[stage.name][key]
+            if paths is None:
+                tensors.append(entry)
+            else:
+                tensors += map(entry.__getitem__, paths)
+        return tensors
+
+    def nested(
+        self, tensors: Sequence[Tensor], stage: str, per_leaf: bool = True
+    ) -> dict[str, Any]:
+        """One stage's state; without `per_leaf`, only the part that belongs to no leaf."""
+        held: dict[str, Any] = {}
+        for key, column in self._of_stage[stage].items():
+            if column.paths is None:
+                held[key] = tensors[column.start]
+            elif per_leaf:
+                held[key] = dict(
+                    zip(column.paths, tensors[column.start : column.places.stop], strict=True)
+                )
+        return held
 
 
-def _touches_elements(stage: Stage) -> bool:
-    return stage.rule._measures() or stage.rule._has_slots() or not stage.rule.elementwise
+def state_layout(route: Route, stages: Sequence[Stage], state: State) -> StateLayout:
+    """The layout of a checked state. Only a stage that takes whole trees can hold surprises."""
+    own = {s: state.get(s.name, {}) for s in stages if s.rule._whole_tree}
+    keys = [
+        (k, tuple(e) if isinstance(e, dict) else None)
+        for held in own.values()
+        for k, e in held.items()
+    ]
+
+    def make() -> StateLayout:
+        entries = {stage: {**expected(route, stage), **own.get(stage, {})} for stage in stages}
+        return StateLayout(route.leaves.paths, entries)
+
+    return route.derived(("layout", tuple(stages), tuple(map(len, own.values())), *keys), make)
 
 
-def _row_slots(stage: Stage, state: State, path: str) -> dict[str, torch.dtype]:
-    held = state.get(stage.name, {}) if stage.rule.elementwise else {}
-    return {
-        name: entry[path].dtype
-        for name, entry in held.items()
-        if isinstance(entry, dict) and name not in stage.tallies
-    }
+class Temporary(NamedTuple):
+    """Refers to a tensor that a step makes for a leaf."""
+
+    #: The stage that runs on whole leaves and takes or gives it; or "".
+    stage: str
+    #: What it holds, or replaces if that is a slot. None is the update that results.
+    of: Operand | None
 
 
-def is_dense(tensor: Tensor) -> bool:
-    """Whether a tensor fills a stretch of memory exactly, in some order of its dimensions."""
-    order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return tensor.permute(order).is_contiguous()
+class TableLayout:
+    def __init__(self, leaves: int, state: StateLayout) -> None:
+        self.leaves, self.state = leaves, state
+        self._temporaries: dict[tuple[Temporary, int], int] = {}
 
+    @property
+    def temporaries(self) -> int:
+        return len(self._temporaries)
 
-def same_order(a: Tensor, b: Tensor) -> bool:
-    """Whether two tensors of one shape keep their elements in the same order in memory."""
-    return all(n == 1 or s == t for n, s, t in zip(a.shape, a.stride(), b.stride(), strict=True))
+    @property
+    def state_start(self) -> int:
+        """It is final once all temporaries are added."""
+        return 2 * self.leaves + len(self._temporaries)
 
+    def add(self, key: Temporary, leaves: Iterable[int]) -> None:
+        for i in leaves:
+            self._temporaries.setdefault((key, i), self.state_start)
 
-def window(buffer: Tensor, start: int, shape: Sequence[int], strides: Sequence[int] = ()) -> Tensor:
-    """A dense view of `buffer` whose storage is only its own part.
-
-    `torch.save`, pickle and deepcopy take a whole storage, so an ordinary view would drag the rest
-    of the buffer along.
-    """
-    size, count = buffer.element_size(), torch.Size(shape).numel()
-    if buffer.untyped_storage().device.type == "meta":  # There is no memory to slice.
-        return buffer.new_empty_strided(shape, strides) if strides else buffer.new_empty(shape)
-    storage = buffer.untyped_storage()[start * size : (start + count) * size]
-    return buffer.new_empty(0).set_(storage, 0, shape, strides)  # type: ignore[call-overload,no-any-return]
-
-
-def rehome(tensor: Tensor, home: Tensor) -> None:
-    """Move a tensor's values to `home`, and make the same Python object show that memory."""
-    tensor = bare(tensor)
-    home.copy_(tensor)
-    tensor.data = home
+    def place(self, key: object, leaf: int) -> int:
+        if isinstance(key, Temporary):
+            return self._temporaries[key, leaf]
+        if isinstance(key, Slot):
+            return self.state_start + self.state.place(key, leaf)
+        assert key in (PARAM, GRADIENT)
+        return leaf if key == PARAM else self.leaves + leaf

@@ -1,212 +1,285 @@
-"""Records what one pass does to the elements of leaves that share their stages."""
+"""A program: a plan's steps, grouped into stretches of scalar work and passes over the leaves.
+
+It holds no tensor of a model, so all optimizers with the same plan share it.
+"""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Mapping
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from gradtx.core import scalars as sc
-from gradtx.core.form import PATTERN
-from gradtx.core.leafwise import as_operand
-from gradtx.core.route import Stage
-from gradtx.core.storage import OFFSET, ROW, SCALE, decode, dither, encode, lanes
-from gradtx.core.view import View, checked_step
-from gradtx.engine.layout import FILL, FIRST, GRADIENT, LANES, OUT, PARAM, ROWS, Kind
-from gradtx.engine.tape import Tape
+from gradtx.backends import eager
+from gradtx.backends.llvm.launch import Kernels
+from gradtx.backends.llvm.scalars import CompiledScalars
+from gradtx.backends.table import Routine, ScalarBackend
+from gradtx.core.form import working_dtype
+from gradtx.core.maths import Sum
+from gradtx.core.tape import Tape
+from gradtx.engine.layout import StateLayout, TableLayout, Temporary
+from gradtx.engine.passes import Pass, Work
+from gradtx.engine.recorder import ImpureRule, Recorder
+from gradtx.engine.tracing import PATTERN, RESULT, Situation, StandIn, Tracer, building, fed_to
+from gradtx.plan import plan as p
+from gradtx.plan.cache import Recent
+from gradtx.plan.interpreter import probe, without_values
+from gradtx.plan.route import Route
+from gradtx.plan.scalars import ScalarValues, StageScalars
+from gradtx.plan.stage import whole_leaves_only
+from gradtx.plan.state import expected, scalar_dtype
+from gradtx.plan.watch import NotElementwise, ReadsValues, Watch
 
-EXAMPLE_ROWS = 3
+
+class Stretch(NamedTuple):
+    """The scalar work between two passes."""
+
+    stages: tuple[str, ...]
+    tape: Tape
+    run: Routine
+    backend: str
 
 
-class Goal(NamedTuple):
-    """What a pass is for: to `measure` for a stage, to `emit` a stage's input, or to `step`.
+class Exchange(NamedTuple):
+    """Statistics that need other ranks."""
 
-    Only a step writes parameters and state. The others redo the stages before theirs, which costs
-    less than storing their results, and leaves everything as it was if a later stage raises.
+    on: p.StagePlan
+    stats: Mapping[str, Sum]
+
+
+class OnWholeLeaves(NamedTuple):
+    """A step that the interpreter runs, after a pass that works out its input."""
+
+    step: p.Reduce | p.Map
+    feed: Pass
+    reason: str
+
+
+Instruction = Stretch | Exchange | Pass | OnWholeLeaves
+
+
+class Program:
+    """
+    Args:
+        compiled: Use LLVM where it can be.
+        in_place: End by stepping the parameters, rather than by handing back updates.
     """
 
-    action: str
-    at: int = -1
+    def __init__(
+        self, route: Route, plan: p.Plan, state: StateLayout, compiled: bool, in_place: bool
+    ) -> None:
+        self.plan, self.layout = plan, TableLayout(len(plan.paths), state)
+        self.scalars: ScalarBackend = CompiledScalars() if compiled else eager.EagerScalars()
+        self.kernels = (
+            Kernels(self.scalars.layout) if isinstance(self.scalars, CompiledScalars) else None
+        )
+        self.instructions: list[Instruction] = []
+        #: The slots that some step overwrites.
+        self.written: set[p.Slot] = set()
+        #: The stages with scalars that come from Python; and whether users' code computes any.
+        stages = plan.stages.values()
+        calling = [on for on in stages if any(h.source == "called" for h in on.hyperparameters)]
+        self.calls_users = bool(calling)
+        names = {on.stage.name for on in calling}
+        self.listening = [on for on in stages if on.stage.rule._takes() or on.stage.name in names]
+        #: For each way that the leaves' memory has been, the work of each pass.
+        self.work: Recent[Recent[Work]] = Recent(16)
 
+        self._examples: ScalarValues = {}
+        self._keys: dict[int, Hashable] = {}
+        self._tracer = Tracer(plan, self._examples)
+        self._recorder, self._recorded = Recorder(False, self._keys), dict[str, None]()
+        self._declare(p.present(""), (len(plan.paths),), torch.bool)
+        for on in stages:
+            self._declare_inputs(route, on)
+        self._known = len(self._examples)
+        self._add_steps()
+        self.last = self._pass("step" if in_place else "transform", None)
+        self._add_temporaries(in_place)
 
-STEP = Goal("step")
+        homes = {key: places for on in stages for key, places in self._homes(on).items() if places}
+        changed = {key._replace(role="next"): places for key, places in homes.items()}
+        changed = {key: places for key, places in changed.items() if key in self._examples}
+        self.load = self.scalars.loader(homes)
+        # Out of place, users' code runs before the state is written, so addresses can't be trusted.
+        self.store = self.scalars.storer(changed) if in_place else eager.storer(changed)
+        self.stored = [place for places in changed.values() for place in places]
 
+    def _declare(
+        self, key: p.Scalar, shape: tuple[int, ...], dtype: torch.dtype = torch.float64
+    ) -> None:
+        example = self._examples[key] = torch.ones(shape, dtype=dtype, device=self.plan.device)
+        self._keys[id(example)] = key
+        self.scalars.declare(key, example)
 
-@dataclass(frozen=True)
-class Variant:
-    """What is known, before a pass, about the leaves that it will run on."""
+    def _declare_inputs(self, route: Route, on: p.StagePlan) -> None:
+        stage, forms = on.stage, expected(route, on.stage)
+        for held in on.held:
+            if held.per == "leaf" or not held.keys:
+                shape, dtype = (), scalar_dtype((stage.tallies | stage.shared)[held.name])
+            else:
+                shape, dtype = forms[held.keys[0]]
+            shape = shape if held.per == "stage" else (len(held.keys), *shape)
+            self._declare(p.Scalar(stage.name, held.name, "held"), shape, dtype)
+        for name in stage.rule.inputs:
+            self._declare(p.Scalar(stage.name, name, "given"), ())
+        for name, source, override in on.hyperparameters:
+            if source == "called":
+                shape = (len(stage.labels),) if stage.labelled else ()
+                self._declare(p.Scalar(stage.name, name, "given"), shape)
+            if override is not None:
+                self._declare(p.Scalar(stage.name, name, "group"), (max(override.places) + 1,))
 
-    #: Flags that hold for none of the leaves, and for all. Any other is read per leaf.
-    off: frozenset[sc.Key] = frozenset()
-    on: frozenset[sc.Key] = frozenset()
-    #: No row has padding.
-    whole_rows: bool = False
-    #: The one form of a statistic that is wanted, "rows" or "total", if not both.
-    wanted: str | None = None
+    def _homes(self, on: p.StagePlan) -> dict[p.Scalar, list[int]]:
+        """The places in the table of the tensors that keep each of a stage's scalars."""
+        name, layout, homes = on.stage.name, self.layout, {}
+        for held in on.held:
+            if held.per == "leaf":
+                places = [layout.place(p.Slot(name, held.name), i) for i in on.places]
+            else:
+                places = [
+                    layout.state_start + layout.state.column(name, key).start for key in held.keys
+                ]
+            homes[p.Scalar(name, held.name, "held")] = places
+        return homes
 
+    def _add_steps(self) -> None:
+        stats: Mapping[str, Sum] = {}
+        for step in self.plan.steps:
+            if isinstance(step, p.Commit):
+                self._end_stretch()
+            elif isinstance(step, p.Map):
+                self._add_map(step)
+            elif isinstance(step, p.Reduce):
+                stats = self._add_reduce(step)
+            elif step.action == "exchange":
+                self._add_exchange(step.on, stats)
+            else:
+                self._record(step, stats)
 
-class _Recorder:
-    def __init__(self, kind: Kind, variant: Variant, scalars: sc.Scalars) -> None:
-        self.kind, self.variant, self.scalars = kind, variant, scalars
-        self.tape = Tape()
-        self.writes: dict[Any, Tensor] = {}
-        self.streams: dict[int, Tensor] = {}
-        self.slots: dict[tuple[Stage, str], Tensor] = {}
-        self.noise: dict[Stage, Tensor] = {}
+    def _record(self, step: p.Scalars, stats: Mapping[str, Sum]) -> None:
+        work, name = StageScalars(self.plan, step.on, self._examples), step.on.stage.name
+        self._recorder.author, self._recorded[name] = f"{name}.{step.action}", None
+        try:
+            with Watch(), self._recorder.recording():
+                work.total(stats) if step.action == "total" else getattr(work, step.action)()
+        except ReadsValues as error:
+            raise ValueError(
+                f"{self._recorder.author} {error}; use torch.where, so that it can fuse and run "
+                "under vmap"
+            ) from None
 
-    def read(self, key: Any, dtype: torch.dtype, columns: int = ROW) -> Tensor:
-        shape = (EXAMPLE_ROWS, columns)
-        return self.tape.input(key, lambda: torch.ones(shape, dtype=dtype, device=self.kind.device))
+    def _new_examples(self) -> dict[p.Scalar, Tensor]:
+        """The scalars that have been set since the last call."""
+        newest = zip(
+            reversed(self._examples.items()), range(len(self._examples) - self._known), strict=False
+        )
+        self._known = len(self._examples)
+        return dict(reversed([item for item, _ in newest]))
 
-    def scalar(self, key: sc.Key) -> Tensor:
-        def example() -> Tensor:
-            one = self.scalars[key].new_ones(EXAMPLE_ROWS, 1)
-            return as_operand(key[1], one, self.kind.working, self.kind.device)
+    def _end_stretch(self) -> None:
+        results = self._new_examples()
+        if results:
+            tape = self._recorder.finish({key: (value, "scalar") for key, value in results.items()})
+            self.instructions.append(
+                Stretch(tuple(self._recorded), tape, *self.scalars.routine(tape))
+            )
+        for key, value in results.items():
+            self._keys.setdefault(id(value), key)
+        self._recorder, self._recorded = Recorder(False, self._keys), {}
 
-        return self.tape.input(("scalar", key, self.kind.working), example)
+    def _add_exchange(self, on: p.StagePlan, stats: Mapping[str, Sum]) -> None:
+        StageScalars(self.plan, on, self._examples).total(stats)
+        for key, value in self._new_examples().items():
+            self._declare(key, tuple(value.shape), value.dtype)
+        self.instructions.append(Exchange(on, stats))
 
-    def stored(self, stage: Stage, name: str) -> Tensor:
-        dtype, columns = self.kind.slots[stage.name][name], 1 if name.endswith(SCALE) else ROW
-        return self.read(("slot", stage.name, name), dtype, columns)
+    def _pass(
+        self, goal: Literal["measure", "feed", "step", "transform"], on: p.StagePlan | None
+    ) -> Pass:
+        return Pass(goal, on, self._tracer, self.layout, self.kernels)
 
-    def slot(self, stage: Stage, name: str) -> Tensor:
-        if (stage, name) not in self.slots:
-            slot = self.stored(stage, name)
-            if slot.dtype is stage.storage:
-                slot = decode(slot, lambda: self.stored(stage, name + SCALE), self.kind.working)
-            self.slots[stage, name] = slot
-        return self.slots[stage, name]
+    def _try(self, step: p.Reduce | p.Map) -> tuple[str | None, dict[str, Sum]]:
+        """Why a step needs whole leaves, if it does; and else what it measures."""
+        stage, forms = step.on.stage, self.plan.forms
+        if step.extent in ("leaves", "tree"):
+            return (
+                "takes whole trees" if step.extent == "tree" else "declares elementwise = False",
+                {},
+            )
+        stats: dict[str, Sum] = {}
 
-    def encoded(self, stage: Stage, name: str, value: Tensor) -> dict[str, Tensor]:
-        if self.kind.slots[stage.name][name] is not stage.storage:
-            return {"": value}
-        value = self.unpadded(value) if stage.storage is torch.int8 else value
-        return encode(stage.storage, value, self.dither(stage))  # type: ignore[arg-type]
+        def attempt(leaf: StandIn) -> None:
+            stats.update(leaf.try_alone(step))
+            self.written.update(leaf.slots)
 
-    def unpadded(self, values: Tensor) -> Tensor:
-        """The values, with zeros for whatever the padding has become."""
-        if self.variant.whole_rows:
-            return values
-        column = torch.arange(ROW, dtype=torch.int32, device=self.kind.device)
-        return torch.where(column < self.read(FILL, torch.int32, 1), values, 0)
+        tried: dict[Hashable, None] = {}
+        try:
+            for i in stage.members:
+                situation = Situation(working_dtype(forms[i].dtype), True, (), frozenset())
+                self._tracer.traced(i, situation, tried, attempt)
+        except ImpureRule:
+            raise
+        except Exception as error:  # If the fault is the rule's own, whole leaves will show it.
+            for i in [
+                i for i in stage.members if forms[i].shard and isinstance(error, NotElementwise)
+            ]:
+                raise whole_leaves_only(stage, self.plan.paths[i], "sharded") from error
+            return str(error) if isinstance(
+                error, NotElementwise
+            ) else f"cannot be traced: {error!r}", {}
+        return None, stats
 
-    def param(self) -> Tensor:
-        return self.read(PARAM, self.kind.dtype).to(self.kind.working)
-
-    @functools.cached_property
-    def row(self) -> Tensor:
-        """Each row's number in its leaf."""
-        rows = self.read(ROWS, torch.int32, 1)
-        return rows + self.tape.input(FIRST, lambda: rows.new_zeros(()))
-
-    def position(self) -> Tensor:
-        with self.tape.written_by("the engine"):
-            return self.row * ROW + torch.arange(ROW, dtype=torch.int32, device=self.kind.device)
-
-    def dither(self, stage: Stage) -> Tensor:
-        if stage not in self.noise:
-            columns = self.tape.input(LANES, lambda: lanes(self.kind.device))
-            self.noise[stage] = dither(self.scalar((stage.name, OFFSET)), self.row, columns)
-        return self.noise[stage]
-
-    def view(self, stage: Stage) -> View:
-        def lookup(name: str) -> Tensor | None:
-            if name in self.kind.slots[stage.name]:
-                return self.slot(stage, name)
-            if (stage.name, name) in self.scalars:
-                return self.scalar((stage.name, name))
-            if name == "position" and stage.rule._positional:
-                return self.position()
-            if name == "dither" and (stage.name, OFFSET) in self.scalars:
-                return self.dither(stage)
-            if stage.taps.get(name) == PATTERN:
-                return self.read(("stream", PATTERN), self.kind.grad_dtype).to(self.kind.working)
-            if name in stage.taps:
-                return self.streams[stage.taps[name]]
-            return self.param() if name == "param" else None
-
-        return View(stage, lookup)
-
-    def gate(self, flag: sc.Key, value: Tensor, otherwise: Any) -> Tensor:
-        if flag in self.variant.off:
-            return torch.zeros_like(value) + otherwise
-        if flag in self.variant.on or flag not in self.scalars:
-            return value
-        return torch.where(self.scalar(flag), value, otherwise)
-
-    def run_to(self, end: int) -> tuple[Tensor, sc.Key]:
-        """The updates that reach the stage at index `end`, valid for the leaves with a flag."""
-        update = self.read(GRADIENT, self.kind.grad_dtype).to(self.kind.working)
-        flag, reached = ("", sc.ACTIVE), 0
-        for stage in [stage for stage in self.kind.stages if stage.index < end]:
-            self.streams.update(dict.fromkeys(range(reached, stage.index + 1), update))
-            reached = stage.index + 1
-            if sc.activity(stage) not in self.variant.off:
-                if sc.activity(stage) != flag:
-                    update = self.gate(flag, update, 0.0)
-                update = self.apply(stage, update)
-            flag = sc.outflow(stage)
-        self.streams.update(dict.fromkeys(range(reached, end + 1), update))
-        return update, flag
-
-    def apply(self, stage: Stage, update: Tensor) -> Tensor:
-        if not stage.rule.elementwise:
-            return self.read(("stream", stage.index), self.kind.working)
-        slots = self.kind.slots[stage.name]
-        with self.tape.written_by(f"{stage.name}.apply", elementwise=True):
-            result, changed = checked_step(stage, stage.rule.apply(update, self.view(stage)), slots)
-        for name, value in changed.items():
-            for suffix, part in self.encoded(stage, name, _fitted(stage, value, update)).items():
-                old = self.stored(stage, name + suffix)
-                part = self.gate(sc.activity(stage), part.to(old.dtype), old)
-                if part is not old:
-                    self.writes["slot", stage.name, name + suffix] = part
-        return _fitted(stage, result, update)
-
-    def step(self) -> Mapping[Any, Tensor]:
-        update, flag = self.run_to(self.kind.stages[-1].index + 1 if self.kind.stages else 0)
-        if not self.kind.frozen and flag not in self.variant.off:
-            self.writes[PARAM] = (self.param() + self.gate(flag, update, 0.0)).to(self.kind.dtype)
-        # A result that is itself an input must be read before that input is overwritten.
-        return {k: v.clone() if self.tape.shows_input(v) else v for k, v in self.writes.items()}
-
-    def measure(self, index: int) -> Mapping[Any, Tensor]:
-        stage = next(stage for stage in self.kind.stages if stage.index == index)
-        update, flag = self.run_to(index)
-        update = update if sc.activity(stage) == flag else self.gate(flag, update, 0.0)
-        with self.tape.written_by(f"{stage.name}.measure", elementwise=True):
-            stats = stage.rule.measure(update, self.view(stage))
-        results = {}
-        for n, stat in enumerate(stats.values()):
-            stat.values = self.unpadded(_fitted(stage, stat.values, update))
-            terms = stat.terms(self.kind.pairs)
-            # Rows are short, and are added up in float64, so a long sum loses nothing.
-            rows = (terms.amax(-1) if stat.by_max else terms.sum(-1)).to(torch.float64)
-            results["rows", n] = rows
-            results["total", n] = rows.amax() if stat.by_max else rows.sum()
-        return {k: v for k, v in results.items() if self.variant.wanted in (None, k[0])}
-
-    def emit(self, index: int) -> Mapping[Any, Tensor]:
-        update, flag = self.run_to(index)
-        return {OUT: self.gate(flag, update, 0.0) if flag[0] else update}
-
-
-def _fitted(stage: Stage, value: Any, like: Tensor) -> Tensor:
-    if not isinstance(value, Tensor) or value.shape != like.shape:
-        raise ValueError(f"{stage.name} returned a value that does not have its leaf's shape")
-    return value.to(like.dtype)
-
-
-def record(kind: Kind, goal: Goal, variant: Variant, scalars: sc.Scalars) -> Tape:
-    """The tape of a pass over rows of `ROW` elements. Each output's key says where it goes."""
-    recorder = _Recorder(kind, variant, scalars)
-    with recorder.tape.recording():
-        if goal is STEP:
-            outputs = recorder.step()
+    def _add_reduce(self, step: p.Reduce) -> Mapping[str, Sum]:
+        on = step.on
+        self._end_stretch()
+        reason, stats = self._try(step)
+        if reason is not None or not on.places:
+            stats = {
+                k: without_values(stat) for k, stat in probe(self.plan, on, self._examples).items()
+            }
+        for name in stats:
+            self._declare(p.Scalar(on.stage.name, name, "part"), (len(on.places),))
+        self._known = len(self._examples)
+        if reason is None:
+            self.instructions.append(self._pass("measure", on))
         else:
-            outputs = getattr(recorder, goal.action)(goal.at)
-    return recorder.tape.finish(outputs)
+            self._add_whole(step, reason)
+        return stats
+
+    def _add_map(self, step: p.Map) -> None:
+        reason, name = self._try(step)[0], step.on.stage.name
+        if reason is not None:
+            self._end_stretch()
+            self._add_whole(step, reason)
+            self._tracer.whole[name] = reason
+            self.layout.add(Temporary(name, None), step.on.places)
+            self.written.update(p.Slot(name, key) for key in self.layout.state.keys_of(name))
+
+    def _add_whole(self, step: p.Reduce | p.Map, reason: str) -> None:
+        for operand in fed_to(step.on):
+            self.layout.add(Temporary(step.on.stage.name, operand), step.on.places)
+        self.instructions.append(OnWholeLeaves(step, self._pass("feed", step.on), reason))
+
+    def _add_temporaries(self, in_place: bool) -> None:
+        stages = self.plan.stages.values()
+        #: The leaves for which a stage asks which elements a sparse gradient stores.
+        self.patterned = [i for on in stages if p.STORED in on.operands.values() for i in on.places]
+        self.layout.add(PATTERN, self.patterned)
+        if not in_place:
+            self.layout.add(RESULT, range(len(self.plan.paths)))
+            for on in stages:
+                for name in on.slots:
+                    self.layout.add(Temporary("", p.Slot(on.stage.name, name)), on.places)
+
+
+def program_for(
+    route: Route, plan: p.Plan, state: StateLayout, compiled: bool, in_place: bool
+) -> Program:
+    def make() -> Program:
+        with building():
+            return Program(route, plan, state, compiled, in_place)
+
+    # The route keeps the plan, so its id stays its own.
+    return route.derived(("program", id(plan), state, compiled, in_place), make)

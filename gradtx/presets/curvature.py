@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.hyper import Hyper, is_zero
 from gradtx.core.select import Selector
-from gradtx.core.transform import Transform, clean_transform
 from gradtx.presets.preset import Stages, decayed, preset
 from gradtx.transforms.lbfgs import scale_by_lbfgs
 from gradtx.transforms.linesearch import scale_by_zoom_linesearch

@@ -6,10 +6,10 @@ import functools
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from typing import ParamSpec
 
+from gradtx.api.transform import Transform
 from gradtx.combine.routing import chain
 from gradtx.core.hyper import Hyper
 from gradtx.core.select import Selector
-from gradtx.core.transform import Transform
 from gradtx.transforms.penalties import add_decayed_weights
 from gradtx.transforms.scaling import scale
 

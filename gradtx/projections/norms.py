@@ -7,7 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gradtx.core.form import dressed, working
+from gradtx.core.form import from_local, working
 from gradtx.core.maths import safe_div, safe_sqrt
 from gradtx.projections.point import Point
 
@@ -45,7 +45,7 @@ def _scaled(point: Point, factor: Tensor) -> dict[str, Tensor]:
     parts = {}
     for path, leaf in point.leaves.items():
         x = working(leaf)
-        parts[path] = dressed(x * factor.to(x.device, x.dtype), leaf)
+        parts[path] = from_local(x * factor.to(x.device, x.dtype), leaf)
     return parts
 
 

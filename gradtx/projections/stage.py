@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from typing_extensions import Self
 
-from gradtx.core.custom import Flat, TreeRule
-from gradtx.core.form import bare, dressed
+from gradtx.api.custom import Flat, TreeRule
+from gradtx.core.form import from_local, to_local
 from gradtx.core.hyper import Adaptive, Schedule
 from gradtx.core.record import call_text
 from gradtx.core.select import Selector, selector_field
@@ -86,7 +86,7 @@ class project_params(TreeRule):
     _role = "finish"
     _constrains = True
     # A norm or a sum over only the leaves with a gradient would describe another set.
-    _fills = True
+    _missing_is_zero = True
 
     def __init__(
         self, projection: Callable[..., Any], *args: Any, mask: Selector = None, **kwargs: Any
@@ -132,6 +132,8 @@ class project_params(TreeRule):
                     f"{self!r}: the projection must return {{path: tensor}}, with shape "
                     f"{tuple(param.shape)} for {path!r}"
                 )
-            update = _update_to(bare(target.to(param.dtype)), bare(param), bare(moved[path]))
-            updates[path] = dressed(update, param)
+            update = _update_to(
+                to_local(target.to(param.dtype)), to_local(param), to_local(moved[path])
+            )
+            updates[path] = from_local(update, param)
         return updates, {} if step is None else {"step": step + 1}

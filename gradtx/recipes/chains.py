@@ -6,12 +6,12 @@ from typing import Any
 
 from torch import Tensor
 
+from gradtx.api.transform import Transform
 from gradtx.combine.insert import insert_after_clipping
 from gradtx.combine.routing import chain, masked, partition
 from gradtx.core.hyper import Hyper
 from gradtx.core.record import Record, call_text
 from gradtx.core.select import Labels, Selector, by_param_group, has_label, label
-from gradtx.core.transform import Transform
 from gradtx.presets.torch_optim import adam, adamw
 from gradtx.transforms.clipping import clip_by_group_norm
 from gradtx.transforms.penalties import add_proximal_term

@@ -8,9 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from gradtx.api.rule import Descent, Rule
 from gradtx.core.hyper import Hyper, flag, hyper, is_zero
 from gradtx.core.maths import safe_div, safe_pow, safe_sqrt
-from gradtx.core.rule import Descent, Rule, Step
+from gradtx.core.rule import Step
 
 
 class scale_by_rss(Rule):

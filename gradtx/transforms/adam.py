@@ -9,9 +9,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Rule
 from gradtx.core.hyper import Hyper, flag, hyper, is_zero
 from gradtx.core.maths import safe_sqrt
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 
 
 def moment_weights(x: Any) -> dict[str, Tensor]:

@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.form import PATTERN
+from gradtx.api.rule import Rule
 from gradtx.core.hyper import Hyper, flag, hyper
 from gradtx.core.maths import Sum, safe_sqrt
-from gradtx.core.route import Route, Scope
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 from gradtx.core.select import Selector, selector_field
+from gradtx.plan.route import PATTERN, Route
+from gradtx.plan.stage import Scope
 from gradtx.transforms.adam import moment_weights, scale_by_adam
 
 
@@ -98,7 +99,9 @@ class scale_by_sparse_adam(scale_by_adam):
     def _route(self, route: Route, scope: Scope) -> None:
         stage = route.add(self, scope)
         # Behind `accumulate`, the last gradient's pattern is not the window's.
-        summed = any(other.name in scope.gates and other.rule._fills for other in route.stages)
+        summed = any(
+            other.name in scope.gates and other.rule._missing_is_zero for other in route.stages
+        )
         stage.taps["stored"] = stage.index if summed else PATTERN
 
     def derive(self, x: Any) -> dict[str, Tensor]:

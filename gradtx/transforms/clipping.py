@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Rule
 from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.maths import Norm
 from gradtx.core.record import cleaned
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 from gradtx.core.select import Labels, labels_field
 
 

@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Descent, Rule
 from gradtx.core.hyper import Hyper, flag, hyper
 from gradtx.core.maths import Norm, Sum, safe_div, safe_sqrt
 from gradtx.core.record import cleaned
-from gradtx.core.rule import Descent, Rule, Step
+from gradtx.core.rule import Step
 from gradtx.core.select import Selector, selector_field
 from gradtx.transforms.adam import moment_weights
 

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Rule
 from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.maths import safe_sqrt
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 from gradtx.transforms.adam import moment_weights
 
 

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Rule
 from gradtx.core.hyper import Hyper, choice, hyper, whole
 from gradtx.core.maths import safe_sqrt
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 
 
 def _rms(values: Tensor) -> Tensor:

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.custom import Flat, TreeRule
-from gradtx.core.form import bare, is_sharded, working_dtype
+from gradtx.api.custom import Flat, TreeRule
+from gradtx.core.form import is_sharded, to_local, working_dtype
 from gradtx.core.hyper import flag, whole
 from gradtx.core.maths import safe_div
 
@@ -16,7 +16,7 @@ from gradtx.core.maths import safe_div
 def dot(a: Flat, b: Flat) -> Tensor:
     """The real inner product of two trees, as a 0-d float64 tensor."""
     device = next(iter(a.values())).device
-    parts = [(bare(a[path]) * bare(b[path])).sum().to(device, torch.float64) for path in a]
+    parts = [(to_local(a[path]) * to_local(b[path])).sum().to(device, torch.float64) for path in a]
     return torch.stack(parts).sum()
 
 

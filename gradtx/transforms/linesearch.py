@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gradtx.core.custom import Flat
+from gradtx.api.custom import Flat
 from gradtx.core.hyper import Hyper, as_scalar, choice, hyper, whole
 from gradtx.core.objective import VALUE_FN, Objective
-from gradtx.core.route import Route, Scope
 from gradtx.core.torch_private import is_transformed
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Scope
 from gradtx.transforms.lbfgs import WholeVectorRule, dot
 
 

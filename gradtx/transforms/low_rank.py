@@ -9,8 +9,9 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Rule
 from gradtx.core.hyper import ANY, Hyper, hyper, whole
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 from gradtx.core.torch_private import is_transformed
 from gradtx.transforms.adam import adam_scalars, adam_step
 

@@ -9,8 +9,9 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Descent, Rule
 from gradtx.core.hyper import Hyper, flag, hyper, is_fixed
-from gradtx.core.rule import Descent, Rule, Step
+from gradtx.core.rule import Step
 
 
 class trace(Rule):

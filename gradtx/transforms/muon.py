@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Rule
 from gradtx.core.hyper import ANY, Hyper, choice, flag, hyper, whole
 from gradtx.core.maths import safe_sqrt
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 
 NS_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 

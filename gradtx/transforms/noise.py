@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.custom import Flat, TreeRule
+from gradtx.api.custom import Flat, TreeRule
+from gradtx.api.rule import Rule
 from gradtx.core.form import is_sharded
 from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.maths import safe_sqrt
 from gradtx.core.noise import key_for, normal, positions, salt_of
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 from gradtx.transforms.clipping import shrink_to
 
 
@@ -97,7 +98,7 @@ class differentially_private_aggregate(clip_per_example):
     ) -> tuple[Any, Any]:
         means, x = super()._update_tree(grads, state, params, inputs)[0], inputs["x"]
         for path, mean in means.items():
-            a, b = [key_for(state["seed"], state["draws"], salt_of(path, mean), n) for n in (0, 1)]
+            a, b = [key_for(state["seed"], state["draws"], salt_of(path, None), n) for n in (0, 1)]
             deviation = x.l2_norm_clip * x.noise_multiplier / len(grads[path])
             means[path] = mean + normal((a, b), positions(mean), mean.dtype) * deviation.to(
                 mean.dtype

@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Rule
 from gradtx.core.form import is_blank, is_sharded, placed_like
 from gradtx.core.hyper import Hyper, flag, hyper
-from gradtx.core.route import Route, Scope
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 from gradtx.core.select import Selector, selector_field
 from gradtx.core.weights import by_path
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Scope
 
 
 class add_decayed_weights(Rule):

@@ -10,9 +10,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Descent
 from gradtx.core.hyper import ANY, Hyper, choice, flag, hyper
 from gradtx.core.maths import Sum, safe_div, safe_sqrt
-from gradtx.core.rule import Descent, Step
+from gradtx.core.rule import Step
 from gradtx.core.select import Selector, selector_field
 from gradtx.transforms.adam import moment_weights
 

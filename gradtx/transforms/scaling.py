@@ -9,12 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Rule
 from gradtx.core.hyper import ANY, Hyper, hyper
 from gradtx.core.maths import Norm, safe_div
 from gradtx.core.record import cleaned
-from gradtx.core.route import Route, Scope
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 from gradtx.core.select import Labels, Selector, clean_selector, labels_field, select
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Scope
 
 
 class scale_by_lr(Rule):

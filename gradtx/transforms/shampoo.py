@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Rule
 from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.maths import safe_sqrt
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 from gradtx.transforms.adam import adam_scalars, adam_step
 from gradtx.transforms.low_rank import decomposed, when
 

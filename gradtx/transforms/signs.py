@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Descent, Rule
 from gradtx.core.hyper import Hyper, choice, hyper
-from gradtx.core.rule import Descent, Rule, Step
+from gradtx.core.rule import Step
 
 
 class scale_by_sign(Rule):

@@ -10,15 +10,17 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from gradtx.api.custom import Flat, TreeRule
+from gradtx.api.rule import Rule
 from gradtx.core import noise
-from gradtx.core.custom import Flat, TreeRule
-from gradtx.core.form import bare, dressed
+from gradtx.core.form import from_local, shard_of, to_local
 from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.objective import VALUE_FN
 from gradtx.core.record import cleaned
-from gradtx.core.route import Route, Scope
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 from gradtx.core.torch_private import is_transformed
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Scope
 
 #: From flat dicts of the gradients and the parameters to one of the Hessian's diagonal.
 Estimator: TypeAlias = "Callable[[Flat, Flat], Flat] | None"
@@ -53,13 +55,17 @@ class hessian_diagonal(TreeRule):
     def _hutchinson(self, params: Flat, inputs: dict[str, Any]) -> Flat:
         x, signs = inputs["x"], {}
         for path, param in params.items():
-            values = bare(param)
-            key = noise.key_for(x.seed, x.step, noise.salt_of(path, param)).to(values.device)
+            values = to_local(param)
+            key = noise.key_for(x.seed, x.step, noise.salt_of(path, shard_of(param))).to(
+                values.device
+            )
             heads = noise.uniform(key, noise.positions(values), values.dtype) < 0.5
             signs[path] = heads.to(values.dtype) * 2 - 1
-        probe = {path: dressed(z, params[path]) for path, z in signs.items()}
+        probe = {path: from_local(z, params[path]) for path, z in signs.items()}
         product = inputs[VALUE_FN].hessian_times(params, probe)
-        return {path: dressed(z * bare(product[path]), params[path]) for path, z in signs.items()}
+        return {
+            path: from_local(z * to_local(product[path]), params[path]) for path, z in signs.items()
+        }
 
     def _update_tree(
         self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Descent, Rule
 from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.maths import Norm, safe_div
-from gradtx.core.rule import Descent, Rule, Step
+from gradtx.core.rule import Step
 from gradtx.core.select import Selector, selector_field
 
 

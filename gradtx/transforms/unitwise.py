@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.api.rule import Rule
 from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.maths import safe_sqrt
 from gradtx.core.record import cleaned
-from gradtx.core.rule import Rule, Step
+from gradtx.core.rule import Step
 
 
 def _clean_axis(value: Any, where: str) -> Any:

@@ -55,7 +55,6 @@ def test_a_pair_that_raises_changes_nothing(way):
 @pytest.mark.parametrize(
     ("body", "message"),
     [
-        (lambda g: g / g.norm(), "Bad.apply calls linalg_vector_norm, which is not elementwise"),
         (lambda g: g.mul_(2), "must be pure"),
         (lambda g: g + torch.randn_like(g), "must be pure"),
     ],

@@ -1,11 +1,9 @@
 """What can be checked without an accelerator. On the meta device, reading any value raises."""
 
 import pytest
-import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtx as gtx
-from gradtx.engine.layout import Limits
 from tests.catalogue import every_row
 from tests.ways import Adapter, InPlace, five_stages, random_tree
 
@@ -47,7 +45,5 @@ def calls_in_a_step(leaves, fused, device):
 
 
 @pytest.mark.parametrize(("fused", "device"), [(False, "meta"), (True, "cpu")])
-def test_the_number_of_calls_does_not_grow_with_the_leaves(fused, device, monkeypatch):
-    limits = Limits.of(torch.device("cuda"), fused)
-    monkeypatch.setattr(Limits, "of", lambda device, fused: limits)
+def test_the_number_of_calls_does_not_grow_with_the_leaves(fused, device):
     assert calls_in_a_step(6, fused, device) == calls_in_a_step(600, fused, device) < 130

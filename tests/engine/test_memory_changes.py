@@ -1,17 +1,14 @@
 """The engine's layout must follow whatever users do to their tensors between steps."""
 
 import copy
-import os
 import pickle
-import subprocess
-import sys
 
 import pytest
 import torch
 from torch import nn
 
 import gradtx as gtx
-from gradtx.engine import fused as kernels
+from gradtx.backends.llvm import jit
 from tests.ways import (
     Adapter,
     InPlace,
@@ -142,28 +139,15 @@ def test_packed_state_is_copied_and_saved_leaf_by_leaf():
 
 
 def test_kernels_serve_other_models_hyperparameters_and_gaps():
+    def kernels():
+        return [text for text in jit._addresses if "@kernel" in text]
+
     InPlace(five_stages(), random_tree(), fused=True).step(random_tree())
-    before = len(kernels._kernels)
+    before = kernels()
     shapes = {**SHAPES, "text.bias": (9,)}
     rates = {"visual": 0.3, "fusion": gtx.linear_schedule(0.1, 0, 3), "text": torch.tensor(0.2)}
     run = Adapter(five_stages(rates), random_tree(shapes), fused=True)
     for grads in gradients(5, shapes):
         run.step(grads)
         run.opt.param_groups[0]["lr"] *= 0.5
-    assert len(kernels._kernels) == before
-
-
-def test_fused_without_a_compiler_says_what_to_do(tmp_path):
-    script = """
-import torch, gradtx as gtx
-p = torch.ones(2); tx = gtx.sgd(1.0)
-try:
-    gtx.inplace_step(tx, fused=True)(p.clone(), tx.init(p), p)
-except RuntimeError as error:
-    print(error, p.tolist())
-print(gtx.inplace_step(tx)(p.clone(), tx.init(p), p)[0].tolist())
-"""
-    env = {**os.environ, "CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path)}
-    out = subprocess.check_output([sys.executable, "-c", script], env=env, text=True)
-    assert "needs a working compiler" in out and "use fused=False" in out
-    assert out.endswith("[1.0, 1.0]\n[0.0, 0.0]\n")
+    assert kernels() == before

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import gradtx as gtx
-from gradtx.engine.layout import Limits
+from gradtx.backends import foreach
+from gradtx.backends.llvm import launch
 from tests.rows.basic import average_init, average_update
 from tests.ways import Adapter, InPlace, Pure, cloned, identical
 
@@ -114,11 +115,9 @@ def random_chain(rng, paths, depth=0):
 def check(seed, fused, monkeypatch):
     rng = random.Random(seed)
     # Small limits, so that small leaves reach every kind of piece.
-    limits = Limits(rng.choice([64, 200, 5000]), rng.choice([128, 512, 1 << 17]))
-    monkeypatch.setattr(Limits, "of", lambda device, fused: limits)
-    dtypes = rng.sample(
-        [torch.float64, torch.float32, torch.bfloat16, torch.float16], 1 if fused else 2
-    )
+    monkeypatch.setattr(foreach, "CPU_BATCH", rng.choice([64, 200, 5000]))
+    monkeypatch.setattr(launch, "CHUNK", rng.choice([128, 512, 1 << 17]))
+    dtypes = rng.sample([torch.float64, torch.float32, torch.bfloat16, torch.float16], 2)
     dtypes = [torch.float64] if seed % 2 else dtypes
     start = {
         f"p{n}": torch.randn(rng.choice(SHAPES)).to(rng.choice(dtypes))
@@ -158,12 +157,6 @@ def check(seed, fused, monkeypatch):
 
 
 @pytest.mark.parametrize("seed", range(300))
-def test_unfused(seed, monkeypatch):
-    check(seed, False, monkeypatch)
-
-
-@pytest.mark.parametrize(
-    "seed", [*range(8), *(pytest.param(s, marks=pytest.mark.exhaustive) for s in range(8, 40))]
-)
-def test_fused(seed, monkeypatch):
-    check(seed, True, monkeypatch)
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_engine_follows_update(seed, fused, monkeypatch):
+    check(seed, fused, monkeypatch)

@@ -112,14 +112,17 @@ def compiles_once(row, backend):
         return gtx.apply_updates(params, updates), state, tx.metrics(state)
 
     compiled = torch.compile(step, fullgraph=True, backend=counter)
-    params = random_tree(SHAPES)
+    params, counts = random_tree(SHAPES), []
     state = row.make(torch.tensor(0.2, dtype=F64)).init(params)
     for n, data in enumerate(gradients(3, SHAPES, gaps=False)):
         arguments = params, state, data, torch.tensor(0.2 + n / 100, dtype=F64)
-        params, state, _ = result = compiled(*arguments)
+        with torch.compiler.set_stance("fail_on_recompile" if n else "default"):
+            params, state, _ = result = compiled(*arguments)
         torch.testing.assert_close(result, step(*arguments))
         state = row.tx.observe(state, **row.events(data))
-    assert counter.frame_count == 1
+        counts.append(counter.frame_count)
+    # Not always 1: Dynamo may start its first trace over, to drop symbols for 0-d float64 inputs.
+    assert 0 < counts[0] == counts[-1]
 
 
 @compiled_rows

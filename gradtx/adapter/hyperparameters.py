@@ -1,0 +1,266 @@
+"""Reads the groups' numbers for the engine, and shows the chain's scheduled rates in the groups."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtx.adapter.ledger import flat_key
+from gradtx.adapter.parameters import Group
+from gradtx.adapter.settings import checked, spans, two_owners, users
+from gradtx.core.hyper import as_scalar, is_scheduled, is_zero
+from gradtx.core.torch_private import version_of
+from gradtx.engine.engine import GroupValues
+from gradtx.plan.plan import Override, Scalar
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Stage
+from gradtx.plan.state import resolve
+
+
+class ScheduledRate(NamedTuple):
+    """Where in the chain a group's rate comes from."""
+
+    stage: Stage
+    label: int
+
+
+class _Reach:
+    """Which groups each stage has leaves in, for one route and one size of each group."""
+
+    def __init__(self, route: Route, groups: Sequence[Group]) -> None:
+        self.users, ranges = users(route), spans(groups)
+        self.group_of = [n for n, span in enumerate(ranges) for _ in span]
+        self.groups = {
+            stage: list({self.group_of[i]: None for i in stage.members})
+            for stages in self.users.values()
+            for stage in stages
+        }
+        #: For each group whose rate is not its own: where that comes from, if from anywhere.
+        self.owned: dict[int, ScheduledRate | None] = {}
+        rates = [stage for stage in route.stages if stage.rule._role == "rate"]
+        lone = len(rates) == 1 and not rates[0].labelled and is_scheduled(rates[0].hypers["lr"])
+        for n, span in enumerate(ranges):
+            rated = [(route.rates[i], i) for i in span if i in route.rates]
+            scheduled = [(stage, i) for stage, i in rated if is_scheduled(stage.given("lr", i))]
+            if scheduled:
+                stage, i = scheduled[0]
+                self.owned[n] = ScheduledRate(stage, stage.label_of.get(i, 0))
+            elif not span and lone:
+                self.owned[n] = ScheduledRate(rates[0], 0)
+            elif not rated and any(
+                i not in route.frozen and i not in route.leaves.dormant for i in span
+            ):
+                self.owned[n] = None
+
+
+class _KeyReading(NamedTuple):
+    """What the groups say under one key."""
+
+    #: Their values, to compare with; None if one is a tensor, which may change in place.
+    seen: list[Any] | None
+    #: The groups that leave it to the chain.
+    silent: list[int]
+    overrides: tuple[Override, ...]
+    values: GroupValues
+    #: The stages that a value of 0 turns off.
+    off: frozenset[Stage]
+
+
+class Reading(NamedTuple):
+    """The groups' numbers, as an engine takes them."""
+
+    overrides: tuple[Override, ...]
+    values: GroupValues
+    off: frozenset[Stage]
+    by_key: Mapping[str, _KeyReading]
+
+
+class Shown(NamedTuple):
+    """The rate that was last put in a group."""
+
+    rate: Any
+    version: int
+
+    def is_in(self, group: Group) -> bool:
+        rate = group["lr"]
+        return rate is self.rate and not (
+            isinstance(rate, Tensor) and version_of(rate) != self.version
+        )
+
+
+class _StageState(Mapping[str, Tensor]):
+    """One stage's part of the shared state."""
+
+    def __init__(self, shared: Mapping[str, Any], stage: Stage) -> None:
+        self._shared, self._prefix = shared, flat_key(stage.name, "")
+
+    def __getitem__(self, key: str) -> Tensor:
+        return self._shared[self._prefix + key]
+
+    def __iter__(self) -> Any:
+        return (k.removeprefix(self._prefix) for k in self._shared if k.startswith(self._prefix))
+
+    def __len__(self) -> int:
+        return len(list(iter(self)))
+
+
+class GroupHyperparameters:
+    """A constant belongs to its group and is read at each step. A scheduled rate is written."""
+
+    def __init__(self, route: Route, groups: Sequence[Group], shown: dict[int, Shown]) -> None:
+        sizes = tuple([len(group["params"]) for group in groups])
+        self._reach = route.derived(("groups", sizes), lambda: _Reach(route, groups))
+        self._stages, self._device = route.stages, route.leaves.device
+        self.owned, self.group_of = self._reach.owned, self._reach.group_of
+        self._reading = Reading((), {}, frozenset(), {})
+        self._shown = shown
+        for n in [n for n in shown if n not in self.owned]:
+            del shown[n]
+
+    @property
+    def previews(self) -> tuple[str, ...]:
+        """The stages whose next rate the groups show."""
+        return tuple({source.stage.name: None for source in self.owned.values() if source})
+
+    def values(self, groups: Sequence[Group], key: str) -> list[Any]:
+        """Each group's value, or None where the chain's holds."""
+        values = [group.get(key) for group in groups]
+        for n in self.owned if key == "lr" else ():
+            values[n] = None
+        return values
+
+    def read(self, groups: Sequence[Group]) -> Reading:
+        """The groups' present numbers: the same object as before, if they are the same."""
+        known, changed = self._reading.by_key, {}
+        for key in self._reach.users:
+            values = self.values(groups, key)
+            if key not in known or values != known[key].seen:
+                changed[key] = self._read_key(key, values, known.get(key))
+        if changed:
+            by_key = {**known, **changed}
+            self._reading = Reading(
+                tuple([override for one in by_key.values() for override in one.overrides]),
+                {scalar: v for one in by_key.values() for scalar, v in one.values.items()},
+                frozenset().union(*[one.off for one in by_key.values()]),
+                by_key,
+            )
+        return self._reading
+
+    def _read_key(self, key: str, values: list[Any], last: _KeyReading | None) -> _KeyReading:
+        silent = [n for n, value in enumerate(values) if value is None]
+        same_groups = last is not None and last.silent == silent
+        overrides = list(last.overrides) if last and same_groups else []
+        numbers: dict[Scalar, Sequence[float] | Tensor] = {}
+        off, plain = set(), True
+        for stage in self._reach.users[key]:
+            spec, reached = stage.rule._specs[key], self._reach.groups[stage]
+            own = [n for n in reached if values[n] is not None]
+            given = [values[n] for n in own]
+            if spec.size or not all([type(v) is float and spec.low < v < spec.high for v in given]):
+                given = [checked(stage, key, values[n], f"parameter group {n}") for n in own]
+            chain_is_off = len(own) == len(reached) or is_zero(getattr(stage.rule, key))
+            if spec.off and chain_is_off and all(map(is_zero, given)):
+                off.add(stage)
+            if not own:
+                continue
+            names = [key] if spec.size is None else [f"{key}.{k}" for k in range(spec.size)]
+            for name, part in zip(
+                names, [given] if spec.size is None else zip(*given, strict=True), strict=True
+            ):
+                if not {float, int}.issuperset(map(type, part)):
+                    part, plain = torch.stack([as_scalar(v, self._device) for v in part]), False
+                numbers[Scalar(stage.name, name, "group")] = part
+            if not same_groups:
+                place = {n: k for k, n in enumerate(own)}
+                places = tuple([place.get(self.group_of[i], -1) for i in stage.members])
+                overrides += [Override(stage.name, name, places) for name in names]
+        seen = [v.copy() if type(v) is list else v for v in values] if plain else None
+        return _KeyReading(seen, silent, tuple(overrides), numbers, frozenset(off))
+
+    def running(self, reading: Reading, with_state: Collection[str]) -> list[Stage]:
+        """The stages that run: all but those that are 0, and have no state from an earlier step."""
+        users = self._reach.users
+        decided = {s for key, stages in users.items() for s in stages if s.rule._specs[key].off}
+        return [
+            stage
+            for stage in self._stages
+            if not (
+                stage in reading.off and stage.name not in with_state
+                if stage in decided
+                else stage.idle
+            )
+        ]
+
+    def _rate(self, source: ScheduledRate, shared: Mapping[str, Any]) -> float | Tensor:
+        stage = source.stage
+        return _showable(
+            resolve(
+                stage, "lr", stage.labels[source.label], _StageState(shared, stage), self._device
+            )
+        )
+
+    def _next_rate(
+        self, source: ScheduledRate, shared: Mapping[str, Any], scalars: Mapping[Scalar, Tensor]
+    ) -> float | Tensor | None:
+        preview = Scalar(source.stage.name, "lr", "preview")
+        if preview in scalars:
+            rates = scalars[preview]
+            return _showable(rates[source.label] if rates.ndim else rates)
+        try:
+            return self._rate(source, shared)
+        except Exception:
+            # A schedule need not go past the last step. If there is another, that step raises.
+            if not any(
+                step > 0
+                for key, step in _StageState(shared, source.stage).items()
+                if key.startswith("step")
+            ):
+                raise
+            return None
+
+    def show(
+        self,
+        groups: Sequence[Group],
+        shared: Mapping[str, Any],
+        scalars: Mapping[Scalar, Tensor] | None = None,
+    ) -> None:
+        """Put the next update's rate in each group whose rate the chain owns."""
+        sources = {source: None for source in self.owned.values() if source}
+        rates = {
+            source: self._next_rate(source, shared, {} if scalars is None else scalars)
+            for source in sources
+        }
+        for n, source in self.owned.items():
+            rate = rates[source] if source else None
+            rate = groups[n]["lr"] = groups[n]["lr"] if rate is None else rate
+            self._shown[n] = Shown(rate, version_of(rate) if isinstance(rate, Tensor) else 0)
+
+    def guard(self, groups: Sequence[Group], shared: Mapping[str, Any]) -> None:
+        """Raise if something else has set a rate that the chain owns."""
+        for n, source in self.owned.items():
+            if n in self._shown and self._shown[n].is_in(groups[n]):
+                continue
+            rate, where = groups[n]["lr"], f"parameter group {groups[n].get('name', n)!r}"
+            last = self._shown[n].rate if n in self._shown else rate if source is None else None
+            if source is None and rate != last:
+                raise ValueError(
+                    f"{where} got lr={rate!r} from outside, but the chain has no learning-rate "
+                    "stage for it; end the chain with scale_by_lr, or drop the scheduler"
+                )
+            if source is None or rate is None or (isinstance(last, float) and rate == last):
+                continue
+            own = self._next_rate(source, shared, {})
+            # The compiled schedule and Python's may differ in the last bit.
+            if own is not None and not math.isclose(rate, own, rel_tol=1e-12):
+                raise two_owners(where, rate)
+
+
+def _showable(rate: Tensor) -> float | Tensor:
+    if rate.is_cpu:
+        return rate.item()
+    with torch.inference_mode(False):  # Reading a number from an accelerator would be a wait.
+        return rate.detach().clone()

@@ -1,0 +1,1 @@
+"""What users call: transforms and rules, with the methods that run them."""

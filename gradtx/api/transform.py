@@ -1,0 +1,106 @@
+"""The base class of everything that can go in a chain."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyper import Tunable
+from gradtx.core.objective import with_objective
+from gradtx.core.tree import Leaves, flatten_tensors, pair
+from gradtx.engine.engine import clean_fused
+from gradtx.engine.explain import explain
+from gradtx.plan import events as between_steps, interpreter, state as states
+from gradtx.plan.arguments import check_gradients, check_inputs
+from gradtx.plan.cache import routed, routes_for
+from gradtx.plan.describe import Table, Text, describe
+from gradtx.plan.lower import lower
+from gradtx.plan.route import Routable, Route
+from gradtx.plan.stage import Scope
+from gradtx.plan.state import State
+
+
+class Transform(Tunable):
+    """A pure gradient transform. It is immutable data: all that changes is in its state."""
+
+    # It saves time only: no result depends on it.
+    __slots__ = ("_routes",)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__
+
+    def _routed(
+        self, leaves: Leaves, around: Callable[[Routable], Routable] | None = None
+    ) -> Route:
+        if torch.compiler.is_compiling():
+            return Route(self if around is None else around(self), leaves)
+        routes = getattr(self, "_routes", None) or routes_for(self)
+        object.__setattr__(self, "_routes", routes)
+        return routed(self, leaves, routes, around)
+
+    def _route_over(self, params: Any) -> Route:
+        return self._routed(Leaves(flatten_tensors(params, "params")[0]))
+
+    def _route(self, route: Route, scope: Scope) -> None:
+        """Add this transform's stages to `route`, for the leaves in `scope`."""
+        raise NotImplementedError
+
+    def init(self, params: Any) -> State:
+        """The state before the first update, for any pytree of tensors."""
+        route = self._route_over(params)
+        if not torch.compiler.is_compiling():
+            route.leaves.refuse_repeats()
+        return states.initial(route, route.running(()))
+
+    def update(self, grads: Any, state: State, params: Any, **inputs: Any) -> tuple[Any, State]:
+        """The updates, shaped like `params`, and the next state. No argument is changed.
+
+        A `None` gradient skips its leaf. `inputs` are per-step values, such as `loss=`.
+        """
+        flat, spec = flatten_tensors(params, "params")
+        paired = pair(grads, flat, "grads")
+        route = self._routed(Leaves(flat))
+        leaves, inputs = route.leaves, with_objective(inputs, params)
+        ordered = [paired[path] for path in leaves.paths]
+        stages = states.check(route, state)
+        check_gradients(route, stages, ordered)
+        plan = lower(route, stages, check_inputs(route, inputs))
+        updates, state = interpreter.update(plan, leaves.tensors, ordered, state, inputs)
+        by_path = dict(zip(leaves.paths, updates, strict=True))
+        return spec.unflatten([by_path.get(path) for path in flat]), state
+
+    def observe(self, state: State, **events: Any) -> State:
+        """The state after news between steps, such as `anchor=tree` or `metric=value`."""
+        return between_steps.observe(self._routed(Leaves({})), state, events)
+
+    def metrics(self, state: State) -> dict[str, Tensor]:
+        """What the last update recorded: `lr`, `grad_norm` (each per label), `skipped_steps`."""
+        return between_steps.metrics(self._routed(Leaves({})), state)
+
+    def describe(self, params: Any, *, max_names: int = 12) -> Table:
+        """A table of which leaves get which treatment, with up to `max_names` names a row."""
+        return describe(self._route_over(params), max_names)
+
+    def explain(self, params: Any, *, fused: bool | None = None, code: bool = False) -> Text:
+        """How an in-place step on `params` runs: its passes, their stages and back ends, and why
+        a stage does not fuse. With `code`, also the plan's steps and the generated code.
+        """
+        route = self._route_over(params)
+        return explain(route, lower(route, route.running(())), clean_fused(fused), code)
+
+
+def clean_transform(value: Any, where: str) -> Transform:
+    """`value`, if it is a transform."""
+    if isinstance(value, Transform):
+        return value
+    way_out = "make one from a pair of functions with gradtx.transform(init, update)"
+    if isinstance(value, torch.optim.Optimizer):
+        way_out = "to add stages to a torch optimizer, use gradtx.wrap(optimizer, tx)"
+    elif isinstance(value, (list, tuple)):
+        way_out = "join several with gradtx.chain(*stages)"
+    elif callable(value):
+        way_out = "it may be one that has not been called, as in gradtx.scale_by_adam()"
+    raise TypeError(f"{where} must be a transform; got {value!r}; {way_out}")

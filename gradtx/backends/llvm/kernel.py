@@ -1,0 +1,181 @@
+"""An elementwise tape as a kernel: a function that runs it on one chunk of one leaf.
+
+    kernel(row, addresses, workspace, start, length, sums)
+
+`row` has the address of the tape's numbers, and then a word for each port: a tensor's place in
+`addresses`, or a scalar's offset in `workspace`. So a kernel depends on no model and no number.
+"""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+
+from gradtx.backends.llvm import jit
+from gradtx.backends.llvm.ir import Function, module
+from gradtx.backends.llvm.operations import Operand, operation_for
+from gradtx.backends.llvm.vectors import TYPES, Vector, Vectors
+from gradtx.core.storage import BLOCK
+from gradtx.core.tape import Port, Tape, Value
+
+#: The same on every processor, so that sums are taken in the same order.
+LANES = 16
+F64 = torch.float64
+
+
+class Source(NamedTuple):
+    text: str
+    #: The floats of the tape. They are not in the text, so `g / g.shape[-1]` is one kernel.
+    numbers: array[float]
+
+
+def lacks(tape: Tape) -> str | None:
+    """Why a tape cannot be a kernel, if so."""
+    if tape.captured:
+        return "a rule reads a tensor of its own"
+    for call in tape.calls:
+        if call.name != "across" and operation_for(call) is None:
+            return f"the kernel has no {call.name}"
+    values = [*(port.value for port in tape.ports), *(call.results[0] for call in tape.calls)]
+    for dtype in {value.dtype for value in values}:
+        if dtype not in TYPES or (dtype is torch.float16 and not jit.converts_float16()):
+            return f"the kernel has no {dtype}"
+    return None
+
+
+def needs_row_major(tape: Tape) -> bool:
+    """Whether a kernel would be wrong on a leaf whose memory is in another order."""
+    return any(port.span in ("block", "position") for port in tape.ports)
+
+
+class _Body:
+    """The loop over whole vectors. Of each, only the first `valid` lanes count in a sum."""
+
+    def __init__(self, tape: Tape, scalar_dtypes: Sequence[torch.dtype], lanes: int) -> None:
+        places = [f"at{n}" for n in range(len(tape.ports))]
+        self.function = f = Function(
+            "vectors", "floats", "start", "count", "valid", "sums", *places
+        )
+        self.numbers = array("d")
+        self._v = v = Vectors(f, lanes)
+        self._values: dict[Value, Vector] = {}
+        self._constants = {value: tensor.item() for value, tensor in tape.constants.items()}
+        self._lane = v.constants(range(lanes), torch.int32)
+        self._valid = v.compare("lt", self._lane, self._int32("%valid", steady=True))
+        addresses = f.parameters[-len(places) :]
+        dtypes = iter(scalar_dtypes)
+
+        with f.loop("%count") as loop:
+            for port, address in zip(tape.inputs, addresses, strict=False):
+                stored = next(dtypes) if port.span == "scalar" else port.value.dtype
+                self._values[port.value] = self._read(port, stored, address, loop.index)
+            for call in tape.calls:
+                if call.name == "across":
+                    values, width, by_max = call.args
+                    result = v.across(self._counted(values), width, v.maximum if by_max else v.add)
+                else:
+                    operation = operation_for(call)
+                    assert operation is not None
+                    result = operation.emit(v, self._vector_for)
+                self._values[call.results[0]] = result
+            totals = []
+            for port, address in zip(tape.outputs, addresses[len(tape.inputs) :], strict=True):
+                if port.span in ("element", "block"):
+                    self._write(port, address, loop.index)
+                    continue
+                combine = v.maximum if port.span == "max" else v.add
+                total = Vector(loop.carry(v.type(F64), "zeroinitializer"), F64, False)
+                loop.update(total.name, combine(total, v.cast(self._counted(port.value), F64)).name)
+                totals.append((total, combine))
+        for n, (total, combine) in enumerate(totals):
+            address = f.offset("%sums", n, 8)
+            total = combine(v.load_one(address, F64, False), v.across(total, lanes, combine))
+            f.store("double", v.first(total), address)
+
+    def _int32(self, value: str, steady: bool) -> Vector:
+        narrow = self.function.let(f"trunc i64 {value} to i32", steady)
+        return self._v.splat(narrow, torch.int32, steady)
+
+    def _vector_for(self, operand: Operand) -> Vector:
+        item = operand.item
+        if isinstance(item, Value) and item in self._values:
+            return self._values[item]
+        number = self._constants[item] if isinstance(item, Value) else item
+        if not operand.dtype.is_floating_point or number == 0:
+            return self._v.constant(number, operand.dtype)
+        self.numbers.append(number)
+        address = self.function.offset("%floats", len(self.numbers) - 1, 8, hoist=True)
+        return self._v.load_one(address, F64, steady=True)
+
+    def _vector(self, value: Value) -> Vector:
+        return self._v.cast(self._vector_for(Operand(value, value.dtype)), value.dtype)
+
+    def _counted(self, value: Value) -> Vector:
+        return self._v.select(self._valid, self._vector(value), self._v.constant(0, value.dtype))
+
+    def _read(self, port: Port, stored: torch.dtype, address: str, turn: str) -> Vector:
+        f, v = self.function, self._v
+        if port.span == "element":
+            return v.load(f.offset(address, turn, v.lanes * stored.itemsize), stored)
+        if port.span == "block":
+            return v.load_one(f.offset(address, turn, stored.itemsize), stored, steady=False)
+        if port.span == "position":
+            return v.add(self._int32(f.offset("%start", turn, v.lanes), steady=False), self._lane)
+        return v.cast(v.load_one(address, stored, steady=True), port.value.dtype)
+
+    def _write(self, port: Port, address: str, turn: str) -> None:
+        f, v, dtype = self.function, self._v, port.value.dtype
+        if port.span == "element":
+            v.store(self._vector(port.value), f.offset(address, turn, v.lanes * dtype.itemsize))
+        else:
+            one = v.first(self._vector(port.value))
+            f.store(TYPES[dtype], one, f.offset(address, turn, dtype.itemsize))
+
+
+def _address(f: Function, port: Port, word: str, start: str) -> str:
+    """Where a port's memory is for the element `start`."""
+    if port.span == "scalar":
+        return f.offset("%workspace", word)
+    if port.span not in ("element", "block", "repeated"):
+        return "0"
+    base, size = f.word("%addresses", word), port.value.dtype.itemsize
+    if port.span == "repeated":
+        return base
+    return f.offset(
+        base, start if port.span == "element" else f.let(f"udiv i64 {start}, {BLOCK}"), size
+    )
+
+
+def source(tape: Tape, scalar_dtypes: Sequence[torch.dtype]) -> Source:
+    """The kernel of a tape whose scalars have these dtypes in the workspace."""
+    lanes = BLOCK if any(port.span == "block" for port in tape.ports) else LANES
+    body = _Body(tape, scalar_dtypes, lanes)
+    f = Function("kernel", "row", "addresses", "workspace", "start", "length", "sums")
+    floats, *words = [f.word("%row", n) for n in range(1 + len(tape.ports))]
+    ports = list(zip(tape.ports, words, strict=True))
+
+    whole, rest = f.let(f"udiv i64 %length, {lanes}"), f.let(f"urem i64 %length, {lanes}")
+    addresses = [_address(f, port, word, "%start") for port, word in ports]
+    f.call(body.function.name, floats, "%start", whole, str(lanes), "%sums", *addresses)
+
+    # The last few elements go through buffers, so that no vector reaches past a tensor's end.
+    with f.when(f.let(f"icmp ne i64 {rest}, 0")):
+        start = f.offset("%start", whole, lanes)
+        addresses, written = [_address(f, port, word, start) for port, word in ports], []
+        for n, port in [item for item in enumerate(tape.ports) if item[1].span == "element"]:
+            type_ = f"<{lanes * port.value.dtype.itemsize} x i8>"
+            buffer = f.let(f"ptrtoint {type_}* {f.let(f'alloca {type_}, align 16', True)} to i64")
+            size = f.let(f"mul i64 {rest}, {port.value.dtype.itemsize}")
+            if n < len(tape.inputs):
+                f.store(type_, "zeroinitializer", buffer)
+                f.copy(buffer, addresses[n], size)
+            else:
+                written.append((addresses[n], buffer, size))
+            addresses[n] = buffer
+        f.call(body.function.name, floats, start, "1", rest, "%sums", *addresses)
+        for copy in written:
+            f.copy(*copy)
+    return Source(module(body.function, f), body.numbers)

@@ -1,0 +1,226 @@
+"""A binding ties a plan to the memory of one model's parameters and state. It holds no tensor."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtx.core.form import copy_of, is_blank, is_sharded, to_local
+from gradtx.core.storage import SCALE
+from gradtx.core.tree import Leaves, is_trainable, stepped_twice
+from gradtx.engine import memory
+from gradtx.engine.layout import Column, StateLayout
+from gradtx.engine.snapshot import Snapshot
+from gradtx.plan.plan import PARAM, Operand, Slot
+from gradtx.plan.route import Route
+from gradtx.plan.state import State
+
+
+class LeafMemory(NamedTuple):
+    """All that a pass needs to know of how one leaf's tensors lie in memory."""
+
+    #: The shape of this rank's part.
+    shape: tuple[int, ...]
+    row_major: bool
+    #: The slots whose elements are all one number in memory.
+    repeated: tuple[Slot, ...] = ()
+    #: The tensors that a kernel cannot walk, each with the reason.
+    obstacles: tuple[tuple[Operand, str], ...] = ()
+    #: The real dtype of its gradient, if it has one; and whether that was sparse.
+    gradient: torch.dtype | None = None
+    sparse: bool = False
+
+
+def leaf_memory(
+    params: Sequence[Tensor], layout: StateLayout, state: Sequence[Tensor]
+) -> list[LeafMemory]:
+    """Of local tensors. Without `state`, it is taken to lie as a fresh one would."""
+    leaves = []
+    for param in params:
+        reason = memory.obstacle(param, param)
+        obstacles = () if reason is None else ((PARAM, reason),)
+        leaves.append(LeafMemory(tuple(param.shape), param.is_contiguous(), (), obstacles))
+    for column in layout.columns if state else ():
+        if column.is_scalar or not column.stage.rule.elementwise:
+            continue
+        slot = Slot(column.stage.name, column.key)
+        for i, place in zip(column.leaves, column.places, strict=False):
+            tensor = state[place]
+            if memory.has_memory(tensor) and is_blank(tensor):
+                leaves[i] = leaves[i]._replace(repeated=(*leaves[i].repeated, slot))
+            elif reason := memory.obstacle(
+                tensor, tensor if slot.name.endswith(SCALE) else params[i]
+            ):
+                leaves[i] = leaves[i]._replace(obstacles=(*leaves[i].obstacles, (slot, reason)))
+    return leaves
+
+
+def _home(column: Column, place: int, state: State) -> tuple[dict[str, Tensor], str]:
+    held = state[column.stage.name]
+    return (
+        (held, column.key)
+        if column.paths is None
+        else (held[column.key], column.paths[place - column.start])
+    )
+
+
+def _unwritable(tensor: Tensor) -> str | None:
+    """Why a parameter cannot be overwritten, and the way out, if so."""
+    if tensor.layout is not torch.strided:
+        return "is sparse; make it dense"
+    if tensor.is_conj():
+        return "is a conjugated view; call resolve_conj() on it"
+    if memory.repeats_itself(to_local(tensor)):
+        return "has elements that share memory, as after expand(); call clone() on it"
+    return None
+
+
+def make_writable(
+    route: Route, layout: StateLayout, state: State, written: Collection[Slot]
+) -> None:
+    """Refuse parameters that overlap, and replace each tensor of `state` that is in the way.
+
+    That is one that shares memory with another, cannot be written, or is on the wrong device.
+    Nothing else is ever moved.
+    """
+    leaves, tensors = route.leaves, layout.flatten(state)
+    leaves.refuse_repeats()
+    params: list[Tensor | None] = [
+        None
+        if i in route.frozen or i in leaves.dormant or not is_trainable(p) or _unwritable(p)
+        else to_local(p)
+        for i, p in enumerate(leaves.tensors)
+    ]
+    local = [to_local(tensor) for tensor in tensors]
+    shared = set()
+    for first, second in memory.overlaps([*params, *local]):
+        if second < len(params):
+            raise stepped_twice(leaves.paths[first], leaves.paths[second])
+        shared.add(second - len(params))
+
+    copies = []
+    for column in layout.columns:
+        scalar, read_only = column.is_scalar, Slot(column.stage.name, column.key) not in written
+        for n, place in enumerate(column.places):
+            tensor, own = tensors[place], local[place]
+            if memory.is_freed(own):
+                where = "" if column.paths is None else f" for {column.paths[n]!r}"
+                raise ValueError(
+                    f"the storage of {column.stage.name}'s {column.key!r}{where} has been freed; "
+                    "restore it before the step"
+                )
+            device = (
+                leaves.device
+                if scalar
+                else leaves.forms[column.leaves[n]].device
+                if column.paths
+                else tensor.device
+            )
+            if not own.is_contiguous() and (scalar or memory.repeats_itself(own)):
+                if scalar or not (read_only and is_blank(own)):
+                    like = leaves.tensors[column.leaves[n]] if column.paths else tensor
+                    copies.append((_home(column, place, state), _laid_out(tensor, like, device)))
+                    continue
+            if (
+                place in shared
+                or tensor.device != device
+                or tensor.is_inference()
+                or tensor.is_conj()
+                or tensor.is_neg()
+            ):
+                copies.append((_home(column, place, state), copy_of(tensor, device)))
+    for (home, key), tensor in copies:
+        home[key] = tensor
+
+
+def _laid_out(tensor: Tensor, like: Tensor, device: torch.device) -> Tensor:
+    """A dense copy, with the strides of `like` if it has that shape."""
+    if like is not tensor and like.shape == tensor.shape and tensor.ndim:
+        return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+    return tensor.detach().contiguous().to(device)
+
+
+class Bound(NamedTuple):
+    """The parameters and state of one step, held while it runs."""
+
+    params: Sequence[Tensor]
+    state: Sequence[Tensor]
+    #: Both, real and local.
+    local: list[Tensor]
+
+
+class Binding:
+    """Where some parameters and their state were, and what was found out about that memory."""
+
+    def __init__(self, leaves: Leaves, layout: StateLayout, state: Sequence[Tensor]) -> None:
+        params, tensors = leaves.tensors, [*leaves.tensors, *state]
+        self._paths = leaves.paths
+        self._indirect = [n for n, t in enumerate(tensors) if t.is_complex() or is_sharded(t)]
+        self._indirect = [n for n in self._indirect if not tensors[n].is_conj()]
+        self._outer = Snapshot([tensors[n] for n in self._indirect], Tensor.data_ptr)
+        local = self.localized(params, state).local
+        self._snapshot = Snapshot(local, Tensor.data_ptr)
+        self.sharded = any(is_sharded(tensors[n]) for n in self._indirect)
+
+        plain = {n for n, tensor in enumerate(local) if memory.has_memory(tensor)}
+        addresses = array("q", [t.data_ptr() if n in plain else 0 for n, t in enumerate(local)])
+        self.param_addresses, self.state_addresses = (
+            addresses[: len(params)],
+            addresses[len(params) :],
+        )
+        #: The addresses of their storages. What a step reads must not be in one of them.
+        self.storages = {local[n].untyped_storage().data_ptr() for n in plain} - {0}
+        self.leaves = leaf_memory(local[: len(params)], layout, local[len(params) :])
+        self._freed = {i for i in range(len(params)) if memory.is_freed(local[i])}
+        self._unwritable = {
+            i: reason for i, param in enumerate(params) if (reason := _unwritable(param))
+        }
+        self.made_for_inference = [i for i, param in enumerate(params) if param.is_inference()]
+
+    def localized(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Bound:
+        tensors = [*params, *state]
+        for n in self._indirect:
+            tensors[n] = to_local(tensors[n])
+        return Bound(params, state, tensors)
+
+    def bind(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Bound | None:
+        """The tensors of a step, if they are in the same memory as the first, and else None."""
+        if len(params) != len(self.param_addresses) or len(state) != len(self.state_addresses):
+            return None
+        if self._indirect:
+            tensors = [*params, *state]
+            if not self._outer.matches([tensors[n] for n in self._indirect]):
+                return None
+        bound = self.localized(params, state)
+        return bound if self._snapshot.matches(bound.local) else None
+
+    def refuse_faults(self, read: Collection[int], frozen: Collection[int]) -> None:
+        """Raise if one of these leaves cannot be stepped."""
+        for i in [i for i in self._freed if i in read]:
+            raise ValueError(
+                f"the storage of {self._paths[i]!r} has been freed, so it cannot be stepped; "
+                "restore it first, or give it no gradient"
+            )
+        for i in [i for i in self._unwritable if i in read and i not in frozen]:
+            raise ValueError(
+                f"{self._paths[i]!r} cannot be stepped in place: it {self._unwritable[i]}"
+            )
+
+    def conformed(self, tensor: Tensor, like: Tensor, what: str) -> Tensor:
+        """`tensor`, or a copy, that a kernel can walk in step with `like` and will not overwrite."""
+        if tensor.shape != like.shape or memory.is_freed(tensor):
+            raise ValueError(
+                f"{what} does not have the memory of a tensor of shape {tuple(like.shape)}"
+            )
+        if memory.has_memory(like) and (memory.obstacle(tensor, like) or self.overwrites(tensor)):
+            return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+        return tensor
+
+    def overwrites(self, tensor: Tensor) -> bool:
+        """Whether a step may change this tensor."""
+        tensor = to_local(tensor)
+        return memory.has_memory(tensor) and tensor.untyped_storage().data_ptr() in self.storages

@@ -1,0 +1,147 @@
+"""A program in words."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Sequence
+
+from tabulate import tabulate
+from torch import Tensor
+
+from gradtx.core.form import to_local
+from gradtx.core.tape import Tape
+from gradtx.core.tree import is_trainable, listing
+from gradtx.engine.binding import LeafMemory, leaf_memory
+from gradtx.engine.engine import compiles
+from gradtx.engine.gradients import with_gradient
+from gradtx.engine.layout import state_layout
+from gradtx.engine.passes import Pass
+from gradtx.engine.program import Exchange, OnWholeLeaves, Program, Stretch, program_for
+from gradtx.plan.describe import Text
+from gradtx.plan.plan import Plan, Reduce
+from gradtx.plan.route import Route
+from gradtx.plan.stage import COUNTER
+from gradtx.plan.state import State
+
+_GOALS = {
+    "measure": "measure for {}",
+    "feed": "work out the input of {}",
+    "step": "write parameters and state",
+    "transform": "work out the new gradients",
+}
+
+
+def _names(stages: Iterable[str]) -> str:
+    return textwrap.fill(", ".join(name for name in stages if name != COUNTER) or "-", 48)
+
+
+class _Report:
+    def __init__(self, program: Program, leaves: Sequence[LeafMemory]) -> None:
+        self._program, self._leaves = program, leaves
+        self.rows: list[list[str]] = []
+        self.notes: list[str] = []
+        self.code: list[str] = []
+        self.passes = 0
+        self._whole: set[str] = set()
+
+    def add_stretch(self, stretch: Stretch) -> None:
+        backend, _, reason = stretch.backend.partition(", as ")
+        self.rows.append(["scalars", backend, "", _names(stretch.stages)])
+        self.notes += [f"Scalar work is not compiled: {reason}."] if reason else []
+        self.code.append(f"Scalars:\n{stretch.tape!r}")
+
+    def add_exchange(self, exchange: Exchange) -> None:
+        self.rows.append(["sum over ranks", "torch", "", exchange.on.stage.name])
+
+    def add_whole(self, whole: OnWholeLeaves) -> None:
+        stage, measures = whole.step.on.stage, isinstance(whole.step, Reduce)
+        if not stage.rule._batched:
+            self.add_pass(whole.feed)
+        what = f"{'measure' if measures else 'apply'} on whole leaves"
+        self.rows.append([what, "interpreter", str(len(stage.members)), stage.name])
+        self.notes.append(f"{stage.name} does not fuse: it {whole.reason}.")
+        self._whole.update([] if measures else [stage.name])
+
+    def add_pass(self, pass_: Pass) -> None:
+        assignments = pass_.assign(self._leaves, ()).assignments
+        if not assignments:
+            return
+        self.passes += 1
+        target = [] if pass_.on is None else [pass_.on.stage.name]
+        title = textwrap.fill(f"pass {self.passes}: {_GOALS[pass_.goal].format(*target)}", 40)
+        for backend in ("llvm", "foreach"):
+            own = [a for a in assignments if (a.obstacle is None) == (backend == "llvm")]
+            leaves = {assignment.leaf for assignment in own}
+            stages = [
+                s.name
+                for s in pass_.stages
+                if s.name not in self._whole and not leaves.isdisjoint(s.members)
+            ]
+            stages += target if pass_.goal == "measure" else []
+            self.rows += [[title, backend, str(len(own)), _names(stages)]] if own else []
+            for tape in {assignment.job.tape: None for assignment in own}:
+                self._add_code(tape, backend)
+        reasons = list({a.obstacle: None for a in assignments if a.obstacle})
+        self.notes += [f"Pass {self.passes} is not all on the kernel: {r}." for r in reasons[:4]]
+        self.notes += [f"... and {len(reasons) - 4} more such reasons."] if reasons[4:] else []
+
+    def _add_code(self, tape: Tape, backend: str) -> None:
+        self.code.append(f"Pass {self.passes}, tape:\n{tape!r}")
+        if backend == "llvm" and self._program.kernels is not None:
+            self.code.append(
+                f"Pass {self.passes}, LLVM:\n{self._program.kernels.source(tape).text}"
+            )
+
+
+def explain(
+    route: Route,
+    plan: Plan,
+    fused: bool | None,
+    code: bool,
+    state: State | None = None,
+    grads: Sequence[Tensor | None] = (),
+    in_place: bool = True,
+) -> Text:
+    """How a step runs while all gates are open. What is not given lies as its parameter does."""
+    leaves, stages = route.leaves, [on.stage for on in plan.stages.values()]
+    layout = state_layout(route, stages, state or {})
+    compiled = compiles(fused, [to_local(t) for t in leaves.tensors[:1]], plan.device)
+    program = program_for(route, plan, layout, compiled, in_place)
+    params = [to_local(param.detach()) for param in leaves.tensors]
+    memory = leaf_memory(
+        params, layout, [to_local(t) for t in layout.flatten(state)] if state else []
+    )
+    for i, param in enumerate(params):
+        if is_trainable(param) and i not in leaves.dormant:
+            grad = grads[i] if grads else None
+            memory[i] = with_gradient(memory[i], param, param if grad is None else grad)
+
+    report = _Report(program, memory)
+    for instruction in [*program.instructions, program.last]:
+        if isinstance(instruction, Stretch):
+            report.add_stretch(instruction)
+        elif isinstance(instruction, Exchange):
+            report.add_exchange(instruction)
+        elif isinstance(instruction, OnWholeLeaves):
+            report.add_whole(instruction)
+        else:
+            report.add_pass(instruction)
+    if not compiled:
+        cause = (
+            "fused=False"
+            if fused is False
+            else f"the kernel needs plain CPU tensors, and these are on {plan.device}"
+        )
+        report.notes.append(f"Nothing is compiled: {cause}.")
+    called = [
+        f"{on.stage.name}.{h.name}"
+        for on in plan.stages.values()
+        for h in on.hyperparameters
+        if h.source == "called"
+    ]
+    report.notes += [f"Python evaluates at each step: {listing(called)}."] if called else []
+
+    table = tabulate(report.rows, ["work", "back end", "leaves", "stages"], disable_numparse=True)
+    parts = [table, "\n".join(dict.fromkeys(report.notes))]
+    parts += [f"Plan:\n{plan!r}", *dict.fromkeys(report.code)] if code else []
+    return Text("\n\n".join(part for part in parts if part))

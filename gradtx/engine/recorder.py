@@ -1,0 +1,150 @@
+"""Records a tape by running a function on example tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import optree
+import torch
+from torch import Tensor
+
+from gradtx.core.tape import Call, Port, Span, Tape, Value
+from gradtx.core.torch_private import Spy, mutates
+from gradtx.plan.watch import NotElementwise, ReadsValues, is_pointwise, name_of, tensors_in
+
+# Their results do not depend on their tensor argument's values.
+_FACTORIES = {"lift_fresh", "new_full", "new_ones", "new_zeros"}
+# Where a result goes is the back end's business.
+_PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
+
+
+class ImpureRule(ValueError):
+    """A rule overwrites a tensor, or draws from a hidden generator."""
+
+
+class Recorder:
+    """Record inside `with recorder.recording():`, then call `finish`.
+
+    Args:
+        elementwise: Raise `NotElementwise` at any call that does not treat each element alone.
+        scalars: The keys of tensors that become inputs if they are read, by their ids.
+    """
+
+    def __init__(self, elementwise: bool, scalars: Mapping[int, Hashable] | None = None) -> None:
+        #: Whom to blame for what is being recorded.
+        self.author = ""
+        self._elementwise, self._scalars = elementwise, {} if scalars is None else scalars
+        self._inputs: list[Port] = []
+        self._calls: list[Call] = []
+        self._constants: dict[Value, Tensor] = {}
+        self._captured: dict[Value, Tensor] = {}
+        # Holding each tensor keeps its id unique.
+        self._seen: dict[int, tuple[Value, Tensor]] = {}
+        self._borrowed: set[Value] = set()
+        self._paused = False
+
+    def recording(self) -> Spy:
+        return Spy(self._on_call)
+
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
+        self._paused = True
+        try:
+            yield
+        finally:
+            self._paused = False
+
+    def _define(self, tensor: Tensor) -> Value:
+        value = Value(len(self._seen), tensor.dtype, tuple(tensor.shape))
+        self._seen[id(tensor)] = value, tensor
+        return value
+
+    def input(self, key: Hashable, example: Tensor, span: Span) -> None:
+        """Let a tensor stand for an input."""
+        self._inputs.append(Port(key, self._define(example), span))
+        self._borrowed.add(self._inputs[-1].value)
+
+    def _value(self, item: Any) -> Any:
+        if not isinstance(item, Tensor):
+            return item
+        if id(item) not in self._seen:
+            if id(item) in self._scalars:
+                self.input(self._scalars[id(item)], item, "scalar")
+            elif self._elementwise and item.ndim:
+                raise NotElementwise(f"uses a tensor of its own, of shape {tuple(item.shape)}")
+            else:
+                self._captured[self._define(item)] = item
+        return self._seen[id(item)][0]
+
+    def _on_call(self, op: Any, args: Any, kwargs: Any) -> Any:
+        if self._paused:
+            return op(*args, **kwargs)
+        name = name_of(op)
+        if mutates(op) or torch.Tag.nondeterministic_seeded in op.tags:
+            raise ImpureRule(
+                f"{self.author} calls {name}, but a rule must be pure: use out-of-place "
+                "operations (the engine makes them in-place) and no hidden random state"
+            )
+        # Making or handling single numbers is harmless.
+        single = self._elementwise and not is_pointwise(op, args)
+        if single and name not in _FACTORIES and any(t.ndim for t in tensors_in(args)):
+            raise NotElementwise(f"calls {name}")
+        result = self.add(name, op, args, kwargs)
+        if self._elementwise and not isinstance(result, Tensor):
+            raise NotElementwise(f"calls {name}")
+        if (single or (self._elementwise and name == "lift_fresh")) and result.ndim:
+            raise NotElementwise(f"makes a tensor of shape {tuple(result.shape)}")
+        return result
+
+    def add(self, name: str, op: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Make a call, and record it as one operation."""
+        named: Any = ((), {})
+        if name not in _FACTORIES:
+            named = optree.tree_map(self._value, (tuple(args), dict(kwargs)))  # type: ignore[arg-type]
+        with self.pausing():
+            result = op(*args, **kwargs)
+        tensors = result if isinstance(result, (list, tuple)) else [result]
+        if not all(isinstance(tensor, Tensor) for tensor in tensors):
+            raise ReadsValues(name)
+        reads = tuple(leaf for leaf in optree.tree_leaves(named) if isinstance(leaf, Value))
+        if name in ("alias", "detach"):
+            self._seen[id(result)] = reads[0], result
+        elif all(value in self._constants for value in reads):
+            self._constants.update({self._define(tensor): tensor for tensor in tensors})
+        else:
+            options = {
+                k: v for k, v in named[1].items() if not self._elementwise or k not in _PLACEMENT
+            }
+            results = tuple(map(self._define, tensors))
+            self._calls.append(Call(name, op, named[0], options, results, reads))
+            if getattr(op, "is_view", False) and reads[0] in self._borrowed:
+                self._borrowed.update(results)
+        return result
+
+    def key_of(self, tensor: Tensor) -> Hashable | None:
+        """The key of the input that a tensor is, if any."""
+        value = self._value(tensor)
+        return next((port.key for port in self._inputs if port.value is value), None)
+
+    def finish(self, outputs: Mapping[Hashable, tuple[Tensor, Span]]) -> Tape:
+        """Name the results, and drop all that they do not depend on."""
+        ports = []
+        for key, (tensor, span) in outputs.items():
+            if self._elementwise and span == "element" and self._value(tensor) in self._borrowed:
+                # It must be read before the input that it shows is overwritten.
+                tensor = self.add("clone", torch.clone, (tensor,), {})
+            ports.append(Port(key, self._value(tensor), span))
+        needed, calls = {port.value for port in ports}, []
+        for call in reversed(self._calls):
+            if not needed.isdisjoint(call.results):
+                needed.update(call.reads)
+                calls.append(call)
+        return Tape(
+            tuple(port for port in self._inputs if port.value in needed),
+            tuple(ports),
+            tuple(reversed(calls)),
+            {value: tensor for value, tensor in self._constants.items() if value in needed},
+            {value: tensor for value, tensor in self._captured.items() if value in needed},
+        )

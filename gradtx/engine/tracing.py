@@ -1,0 +1,277 @@
+"""Records what a pass does to one leaf, by running the plan's own code on small stand-ins."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradtx.core import storage
+from gradtx.core.form import cast
+from gradtx.core.maths import Sum
+from gradtx.core.storage import SCALE
+from gradtx.core.tape import Span, Tape
+from gradtx.engine.binding import LeafMemory
+from gradtx.engine.layout import Temporary
+from gradtx.engine.recorder import Recorder
+from gradtx.plan import plan as p
+from gradtx.plan.interpreter import without_values
+from gradtx.plan.leaf import Leaf, operand_dtype
+from gradtx.plan.stage import Stage
+from gradtx.plan.view import View
+from gradtx.plan.watch import NotElementwise, Watch
+
+T = TypeVar("T")
+Outputs = dict[Hashable, tuple[Tensor, Span]]
+#: The update that a chain ends with, where that is not added to the parameter.
+RESULT = Temporary("", None)
+PATTERN = Temporary("", p.STORED)
+
+_lock = threading.RLock()
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """For recording. torch's modes keep some of their books outside the thread."""
+    with _lock, torch.inference_mode(False), torch.no_grad():
+        yield
+
+
+class Situation(NamedTuple):
+    """What a leaf's tape depends on, besides its stages and its form."""
+
+    gradient: torch.dtype | None
+    sparse: bool
+    repeated: tuple[p.Slot, ...]
+    #: The flags that are false for it. None if the host does not know, and the tape must ask.
+    shut: frozenset[p.Scalar] | None
+
+    @staticmethod
+    def of(leaf: LeafMemory, shut: frozenset[p.Scalar] | None) -> Situation:
+        return Situation(leaf.gradient, leaf.sparse, leaf.repeated, shut)
+
+
+class Traced(NamedTuple):
+    """A pass's work on a leaf."""
+
+    tape: Tape
+    #: The outputs that would only copy an input, with that input's key.
+    echoes: Mapping[Hashable, Hashable]
+    #: A gate keeps the leaf from having an update.
+    held_back: bool
+
+
+class StandIn(Leaf):
+    """A leaf whose tensors are inputs of a tape. They have its rank, and claim its shape.
+
+    Args:
+        whole: The stages that run on whole leaves, whose results are inputs too.
+    """
+
+    def __init__(
+        self,
+        plan: p.Plan,
+        index: int,
+        scalars: Mapping[p.Scalar, Tensor],
+        situation: Situation,
+        whole: Collection[str] = (),
+    ) -> None:
+        super().__init__(plan, index, scalars)
+        self._situation, self._whole = situation, whole
+        self._recorder = Recorder(elementwise=True)
+        rank = len(self.form.real_shape)
+        self._shape = (1,) * (rank - 1) + (2,) * min(rank, 1)
+        self._watch = Watch(
+            self._shape, torch.empty(self.form.real_shape, dtype=self.dtype, device="meta")
+        )
+        self._inputs: dict[Hashable, Tensor] = {}
+        self._entered: dict[int, Tensor | None] = {}
+        self._update: Tensor | None = None
+        self._held_back = False
+        #: The next value of each slot that the stages so far change.
+        self.slots: dict[p.Slot, Tensor] = {}
+
+    @property
+    def read_shape(self) -> bool:
+        """Whether the tape may be wrong for a leaf of another shape."""
+        return self._watch.asked
+
+    def _input(self, key: Hashable, dtype: torch.dtype, span: Span = "element") -> Tensor:
+        if key not in self._inputs:
+            with self._recorder.pausing():
+                shape = () if span == "scalar" else self._shape
+                self._inputs[key] = torch.ones(shape, dtype=dtype, device="cpu")
+            self._recorder.input(key, self._inputs[key], span)
+        return self._inputs[key]
+
+    def read(self, operand: p.Operand) -> Tensor | None:
+        if isinstance(operand, p.Updates):
+            later = [update for index, update in self._entered.items() if index >= operand.before]
+            return later[0] if later else self._update
+        if operand == p.STORED:
+            return self._input(PATTERN, self.dtype) if self._situation.sparse else None
+        if not isinstance(operand, p.Slot):
+            return self._input(p.PARAM, self.form.dtype.to_real())
+        shape, dtype = self.plan.stages[operand.stage].slots[operand.name][self.path]
+        if operand.name.endswith(SCALE):
+            return self._input(operand, dtype, "block")
+        if shape != self.form.real_shape:
+            raise NotElementwise(f"has the slot {operand.name!r}, of another shape than its leaf")
+        return self._input(
+            operand, dtype, "repeated" if operand in self._situation.repeated else "element"
+        )
+
+    def scalar(self, scalar: p.Scalar) -> Tensor:
+        example = self.scalars[scalar]
+        if example.ndim and example.shape != (len(self.plan.stages[scalar.stage].places),):
+            raise NotElementwise(f"reads x.{scalar.name}, which is not one number for each leaf")
+        return self._input(scalar, operand_dtype(scalar, example.dtype, self.form.dtype), "scalar")
+
+    def flag(self, flag: p.Scalar) -> Tensor | bool:
+        shut = self._situation.shut
+        return self.scalar(flag) if flag.stage and shut is None else flag not in (shut or ())
+
+    def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
+        self._recorder.author = f"{stage.name}.{method.__name__}"
+        return self._watch.call(stage, method, g, x)
+
+    def across(self, values: Tensor, width: int, by_max: bool) -> Tensor:
+        return self._recorder.add("across", storage.across, (values, width, by_max), {})
+
+    def positions(self, like: Tensor) -> Tensor:
+        return self._input(p.POSITION, torch.int32, "position")
+
+    def _walk(self, stages: Sequence[p.StagePlan]) -> Tensor | None:
+        """The update after these stages."""
+        dtype = self._situation.gradient
+        self._update = dtype and cast(self._input(p.GRADIENT, dtype), self.dtype)
+        for on in stages:
+            self._entered[on.stage.index] = self._update
+            entered = self.entering(on, self._update)
+            if entered is None:
+                continue
+            self._held_back = self.flag(on.passes) is False
+            if on.stage.name not in self._whole:
+                self._update, slots = self.apply(on, entered)
+                self.slots.update({p.Slot(on.stage.name, k): value for k, value in slots.items()})
+            elif self.flag(on.works) is False:
+                self._update = self.zeros()
+            else:
+                self._update = self._input(Temporary(on.stage.name, None), self.dtype)
+        return self._update
+
+    def _statistics(self, on: p.StagePlan, update: Tensor) -> tuple[dict[str, Sum], Outputs]:
+        stats: dict[str, Sum] = {}
+        outputs: Outputs = {}
+        for name, (stat, terms) in self.measure(on, update).items():
+            if terms.shape != self._shape:
+                raise NotElementwise(
+                    f"measures {name!r} on something of another shape than its leaf"
+                )
+            stats[name] = without_values(stat)
+            outputs[p.Scalar(on.stage.name, name, "part")] = terms, "max" if stat.by_max else "sum"
+        return stats, outputs
+
+    def try_alone(self, step: p.Reduce | p.Map) -> dict[str, Sum]:
+        """Run one step, to raise if it is not elementwise. Returns what it measures."""
+        with self._recorder.recording():
+            update = self._walk(())
+            assert update is not None
+            if isinstance(step, p.Reduce):
+                return self._statistics(step.on, update)[0]
+            self.slots = {
+                p.Slot(step.on.stage.name, k): v for k, v in self.apply(step.on, update)[1].items()
+            }
+            return {}
+
+    def _traced(self, outputs: Outputs) -> Traced:
+        # A stage only reads what it is fed. Any other output must have memory of its own.
+        fed = {k: t for k, (t, _) in outputs.items() if isinstance(k, Temporary) and k.stage}
+        sources = {key: self._recorder.key_of(tensor) for key, tensor in fed.items()}
+        echoes = {k: s for k, s in sources.items() if s == p.GRADIENT or isinstance(s, Temporary)}
+        rest = {key: output for key, output in outputs.items() if key not in echoes}
+        return Traced(self._recorder.finish(rest), echoes, self._held_back)
+
+    def measuring(self, before: Sequence[p.StagePlan], on: p.StagePlan) -> Traced:
+        """The leaf's part of a stage's statistics."""
+        with self._recorder.recording():
+            update = self.entering(on, self._walk(before))
+            skipped = update is None or self.flag(on.works) is False
+            outputs = {} if update is None or skipped else self._statistics(on, update)[1]
+        return self._traced(outputs)
+
+    def feeding(self, before: Sequence[p.StagePlan], on: p.StagePlan) -> Traced:
+        """The updates that a stage on whole leaves reads."""
+        with self._recorder.recording():
+            self._walk(before)
+            found = {operand: self.read(operand) for operand in fed_to(on)}
+        return self._traced(
+            {Temporary(on.stage.name, k): (t, "element") for k, t in found.items() if t is not None}
+        )
+
+    def finishing(self, stages: Sequence[p.StagePlan], in_place: bool) -> Traced:
+        """The next slots and parameter, in place; or the next slots and the update, beside them."""
+        outputs: Outputs = {}
+        with self._recorder.recording():
+            update, dtype = self._walk(stages), self.form.dtype.to_real()
+            for slot, value in self.slots.items():
+                if value is not self._inputs[slot]:
+                    span: Span = "block" if slot.name.endswith(SCALE) else "element"
+                    outputs[slot if in_place else Temporary("", slot)] = value, span
+            if update is not None and not self._held_back and self.index not in self.plan.frozen:
+                if in_place:
+                    update = cast(self.stored(p.PARAM), self.dtype) + update
+                outputs[p.PARAM if in_place else RESULT] = cast(update, dtype), "element"
+        return self._traced(outputs)
+
+
+def fed_to(on: p.StagePlan) -> list[p.Operand]:
+    """The updates that a stage reads: its own input, and its taps."""
+    taps = [o for o in on.operands.values() if isinstance(o, p.Updates) or o == p.STORED]
+    return [p.Updates(on.stage.index), *taps]
+
+
+class Tracer:
+    """Traces once for all the leaves of a plan that are alike."""
+
+    def __init__(self, plan: p.Plan, scalars: Mapping[p.Scalar, Tensor]) -> None:
+        self.plan, self.scalars = plan, scalars
+        #: Why each stage that runs on whole leaves does.
+        self.whole: dict[str, str] = {}
+        #: Each leaf's stages.
+        self.stages: list[list[p.StagePlan]] = [[] for _ in plan.paths]
+        for on in plan.stages.values():
+            for i in on.places:
+                self.stages[i].append(on)
+        kinds: dict[Hashable, int] = {}
+        self._kinds = [kinds.setdefault(self._kind(i), len(kinds)) for i in range(len(plan.paths))]
+
+    def _kind(self, i: int) -> Hashable:
+        path, form = self.plan.paths[i], self.plan.forms[i]
+        slots = [
+            (name, forms[path][0] == form.real_shape, forms[path][1])
+            for on in self.stages[i]
+            for name, forms in on.slots.items()
+            if path in forms
+        ]
+        names = [on.stage.name for on in self.stages[i]]
+        return len(form.shape), form.dtype, i in self.plan.frozen, *names, *slots
+
+    def traced(
+        self, i: int, situation: Situation, known: dict[Hashable, T], trace: Callable[[StandIn], T]
+    ) -> T:
+        """`trace` on a stand-in for a leaf, unless `known` has the result for one like it."""
+        for_any_shape = self._kinds[i], situation
+        for_its_shape = *for_any_shape, self.plan.forms[i].shape
+        key = for_any_shape if for_any_shape in known else for_its_shape
+        if key not in known:
+            with building():
+                leaf = StandIn(self.plan, i, self.scalars, situation, self.whole)
+                result = trace(leaf)
+            key = for_its_shape if leaf.read_shape else for_any_shape
+            known.setdefault(key, result)
+        return known[key]

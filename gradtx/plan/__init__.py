@@ -1,0 +1,1 @@
+"""From a chain and some leaves to a Plan, and the interpreter that runs one plainly."""

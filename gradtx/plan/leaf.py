@@ -1,0 +1,163 @@
+"""What the `Reduce` and `Map` steps of a plan do to one leaf: lookups, storage and gating.
+
+The interpreter runs this on the leaf's tensors. The engine runs it on stand-ins, and records it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradtx.core import storage
+from gradtx.core.form import cast, working_dtype
+from gradtx.core.maths import Sum
+from gradtx.core.noise import positions
+from gradtx.core.storage import OFFSET, SCALE
+from gradtx.plan.plan import PARAM, POSITION, Operand, Plan, Role, Scalar, Slot, StagePlan
+from gradtx.plan.scalars import AFTER_MEASURE, BEFORE_MEASURE, named
+from gradtx.plan.stage import Stage
+from gradtx.plan.view import View
+
+T = TypeVar("T")
+
+
+def operand_dtype(scalar: Scalar, dtype: torch.dtype, leaf: torch.dtype) -> torch.dtype:
+    """The dtype in which a leaf gets a scalar: its own for numbers, while flags and keys stay."""
+    numeric = dtype.is_floating_point or scalar.name in ("count", "step")
+    return working_dtype(leaf) if numeric else dtype
+
+
+def fitted(stage: Stage, name: str, path: str | None, value: object, like: Tensor) -> Tensor:
+    """What a stage returned, in the dtype of `like`, if it has that shape."""
+    if not isinstance(value, Tensor) or value.shape != like.shape:
+        got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+        what = repr(name) if path is None else f"{name!r} for {path!r}"
+        raise ValueError(
+            f"{stage.name} returned {got} as {what}; it needs shape {tuple(like.shape)}"
+        )
+    return cast(value, like.dtype)
+
+
+class Leaf:
+    """One leaf at one step. A subclass says where its values come from."""
+
+    def __init__(self, plan: Plan, index: int, scalars: Mapping[Scalar, Tensor]) -> None:
+        self.plan, self.index, self.scalars = plan, index, scalars
+        self.path, self.form = plan.paths[index], plan.forms[index]
+        self.dtype = working_dtype(self.form.dtype)
+
+    def read(self, operand: Operand) -> Tensor | None:
+        """A tensor as it is stored, but real and local, and a scale once for each element."""
+        raise NotImplementedError
+
+    def scalar(self, scalar: Scalar) -> Tensor:
+        """This leaf's entry of a scalar, in its `operand_dtype`."""
+        raise NotImplementedError
+
+    def flag(self, flag: Scalar) -> Tensor | bool:
+        """This leaf's entry of a flag, as a bool where that is known on the host."""
+        raise NotImplementedError
+
+    def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
+        """Call one of a rule's methods."""
+        return method(g, x)
+
+    def across(self, values: Tensor, width: int, by_max: bool) -> Tensor:
+        return storage.across(values, width, by_max)
+
+    def positions(self, like: Tensor) -> Tensor:
+        return positions(like)
+
+    def stored(self, operand: Operand) -> Tensor:
+        value = self.read(operand)
+        assert value is not None
+        return value
+
+    def zeros(self) -> Tensor:
+        return torch.zeros_like(self.stored(PARAM), dtype=self.dtype)
+
+    def entering(self, on: StagePlan, update: Tensor | None) -> Tensor | None:
+        """The update that a stage gets, given the one so far. With None, it skips this leaf."""
+        return self.zeros() if update is None and on.stage.missing_is_zero else update
+
+    def gated(self, flag: Scalar, value: Tensor, otherwise: Tensor | None = None) -> Tensor:
+        """`value` where a flag holds, and else `otherwise`, or zeros."""
+        holds = self.flag(flag)
+        if isinstance(holds, Tensor):
+            return torch.where(holds, value, 0.0 if otherwise is None else otherwise)
+        return value if holds else self.zeros() if otherwise is None else otherwise
+
+    def _slot(self, stage: Stage, name: str) -> Tensor:
+        slot = self.stored(Slot(stage.name, name))
+        if slot.dtype is not stage.storage:
+            return slot
+        return storage.decode(slot, lambda: self.stored(Slot(stage.name, name + SCALE)), self.dtype)
+
+    def _dither(self, stage: Stage, like: Tensor) -> Tensor:
+        offset = self.scalar(Scalar(stage.name, OFFSET, "derived"))
+        return storage.dither(offset, self.positions(like))
+
+    def view(self, on: StagePlan, roles: Sequence[Role] = AFTER_MEASURE) -> View:
+        """The `x` of a rule's methods."""
+        stage = on.stage
+
+        def lookup(name: str) -> Tensor | None:
+            if name in on.slots and self.path in on.slots[name]:
+                return self._slot(stage, name)
+            scalar = named(self.scalars, stage.name, name, roles)
+            if scalar is not None:
+                return self.scalar(scalar)
+            if name == "dither" and named(self.scalars, stage.name, OFFSET, roles) is not None:
+                return self._dither(stage, self.stored(PARAM))
+            if name not in on.operands:
+                return None
+            if on.operands[name] == POSITION:
+                return self.positions(self.stored(PARAM))
+            value = self.read(on.operands[name])
+            return self.zeros() if value is None else cast(value, self.dtype)
+
+        return View(stage, lookup)
+
+    def measure(self, on: StagePlan, update: Tensor) -> dict[str, tuple[Sum, Tensor]]:
+        """Each of a stage's statistics, with the terms that this leaf adds to it."""
+        stage = on.stage
+        stats = self.call(stage, stage.rule.measure, update, self.view(on, BEFORE_MEASURE))
+
+        def pair_sums(values: Tensor) -> Tensor:
+            return self.across(values, 2, False)
+
+        pairs = pair_sums if self.form.dtype.is_complex else None
+        return {name: (stat, stat.terms(pairs)) for name, stat in stats.items()}
+
+    def apply(self, on: StagePlan, update: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+        """The update after a stage, and the slots that change, in the form that `read` gives."""
+        stage = on.stage
+        if self.flag(on.works) is False:
+            return self.zeros(), {}
+        result: Any = self.call(stage, stage.rule.apply, update, self.view(on))
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise TypeError(f"{stage.name}.apply must return (update, {{slot: tensor}})")
+        slots: dict[str, Tensor] = {}
+        for name, value in result[1].items():
+            if name not in on.slots or self.path not in on.slots[name]:
+                raise ValueError(
+                    f"{stage.name}.apply returned {name!r}, which slots() does not declare"
+                )
+            for key, part in self._encoded(stage, name, value).items():
+                old = self.stored(Slot(stage.name, key))
+                slots[key] = self.gated(on.works, fitted(stage, key, self.path, part, old), old)
+        return self.finished(on, result[0], update), slots
+
+    def _encoded(self, stage: Stage, name: str, value: Tensor) -> dict[str, Tensor]:
+        if stage.storage is None or self.stored(Slot(stage.name, name)).dtype is not stage.storage:
+            return {name: value}
+        parts = storage.encode(stage.storage, value, self._dither(stage, value), self.across)
+        return {name + suffix: part for suffix, part in parts.items()}
+
+    def finished(self, on: StagePlan, result: object, entered: Tensor) -> Tensor:
+        """The update that a stage returned, checked, and zeros where the stage lets none pass."""
+        like = entered[0] if on.stage.rule._batched else entered
+        return self.gated(on.passes, fitted(on.stage, "update", self.path, result, like))

@@ -1,0 +1,48 @@
+"""Reductions across processes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from gradtx.core.form import is_sharded
+from gradtx.core.maths import Sum
+from gradtx.core.torch_private import is_transformed
+from gradtx.plan.stage import Stage
+
+
+def _all_reduce(values: Tensor, group: Any, by_max: bool) -> Tensor:
+    if values.requires_grad or is_transformed():
+        raise RuntimeError(
+            "a statistic across ranks cannot be differentiated, vmapped or compiled; detach the "
+            "parameters, or use inplace_step or Optimizer"
+        )
+    # Backends differ on whether MAX keeps a NaN.
+    values = values.nan_to_num(math.inf, math.inf) if by_max else values.clone()
+    dist.all_reduce(values, dist.ReduceOp.MAX if by_max else dist.ReduceOp.SUM, group)
+    return values
+
+
+def over_shards(params: Sequence[Any], values: Tensor, by_max: bool) -> Tensor:
+    """Complete each sharded leaf's entry, with one collective for each mesh dimension in use."""
+    split: dict[Any, list[bool]] = {}
+    for i, tensor in enumerate(params):
+        for dim, placement in enumerate(tensor.placements if is_sharded(tensor) else ()):
+            if not placement.is_replicate():
+                group = tensor.device_mesh.get_group(dim)
+                split.setdefault(group, [False] * len(params))[i] = True
+    for group, flags in split.items():
+        sharded = torch.tensor(flags, device=values.device)
+        values = torch.where(sharded, _all_reduce(values, group, by_max), values)
+    return values
+
+
+def over_group(stage: Stage, values: Tensor, stat: Sum) -> Tensor:
+    """Combine the totals of ranks that hold different leaves, if the rule has a process group."""
+    group = getattr(stage.rule, "process_group", None)
+    return values if group is None else _all_reduce(values, group, stat.by_max)

@@ -1,0 +1,162 @@
+"""Routing: a transform and some leaves become a flat list of stages, each with its leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable, Mapping
+from typing import Any, Protocol, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradtx.core.rule import BaseRule
+from gradtx.core.select import assign, by_param_group, clean_selector, label, select
+from gradtx.core.tree import Leaves, is_trainable, listing
+from gradtx.plan.order import Order
+from gradtx.plan.stage import Scope, Stage, whole_leaves_only
+
+T = TypeVar("T")
+
+#: In a stage's taps, in place of an index: which elements a sparse gradient stores.
+PATTERN = -2
+
+
+class Routable(Protocol):
+    def _route(self, route: Route, scope: Scope) -> None: ...
+
+
+class Route:
+    """The stages of a transform, in order, for one set of leaves."""
+
+    def __init__(self, tx: Routable, leaves: Leaves) -> None:
+        self.leaves = leaves
+        self.stages: list[Stage] = []
+        self.frozen: set[int] = set()
+        #: The leaves of each labelled branch of a partition.
+        self.branches: dict[str, list[int]] = {}
+        self._order = Order(leaves.paths)
+        #: The stage that gave each leaf its learning rate.
+        self.rates = self._order.rates
+        self._derived: dict[Hashable, Any] = {}
+        self._filled: set[int] = set()
+        self._repeats: dict[str, int] = {}
+        tx._route(self, Scope([i for i, t in enumerate(leaves.tensors) if is_trainable(t)]))
+
+    def holding(self, tensors: list[Tensor]) -> Route:
+        """The same route for other tensors of the same form."""
+        other = object.__new__(Route)
+        other.__dict__.update(self.__dict__, leaves=self.leaves.holding(tensors))
+        return other
+
+    def derived(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Something that follows from this route and `key` alone, made once. It holds no leaf."""
+        if key not in self._derived:
+            self._derived[key] = make()
+        return self._derived[key]
+
+    def outcome(self) -> tuple[object, ...]:
+        """All that selectors decided."""
+        return self.frozen, self.branches, [stage.outcome() for stage in self.stages]
+
+    def unfrozen(self, members: list[int]) -> list[int]:
+        return [i for i in members if i not in self.frozen] if self.frozen else members
+
+    def add(self, rule: BaseRule, scope: Scope, opens: bool = False) -> Stage:
+        """Append a stage."""
+        name = ":".join((*scope.branch, type(rule).__name__))
+        self._repeats[name] = self._repeats.get(name, 0) + 1
+        if self._repeats[name] > 1:
+            name = f"{name}_{self._repeats[name]}"
+        stage = Stage(name, len(self.stages), rule, scope, opens)
+        stage.offered = self.unfrozen(scope.members)
+        stage.chosen = select(getattr(rule, "mask", None), self.leaves, stage.offered)
+        for field, clean in rule._cleaners:
+            if clean is clean_selector and field != "mask":
+                stage.picked[field] = set(select(getattr(rule, field), self.leaves, stage.chosen))
+        if stage.labelled:
+            self._label(stage)
+        stage.members = [i for i in stage.chosen if i not in self.leaves.dormant]
+        self._order.check(stage)
+        for i in stage.members:
+            self._accept(stage, i)
+        self.stages.append(stage)
+        stage.missing_is_zero = rule._missing_is_zero or not self._filled.isdisjoint(stage.chosen)
+        self._filled.update(stage.chosen if stage.missing_is_zero and not opens else ())
+        return stage
+
+    def seal(self, gate: Stage) -> None:
+        """Let no later stage have the gate's leaves."""
+        self._order.seal(gate)
+
+    def assign(
+        self, labels: Any, members: list[int], valued: Mapping[str, Collection[str]]
+    ) -> dict[int, str]:
+        """The label of each leaf, which must be among the keys of everything in `valued`."""
+        assigned = assign(labels, self.leaves, members)
+        for what, keys in valued.items():
+            for i, name in list(assigned.items()):
+                if name in keys:
+                    continue
+                if i not in self.leaves.dormant:
+                    raise ValueError(
+                        f"{self.leaves.paths[i]!r} has the label {name!r}, but {what} has values "
+                        f"only for {listing(list(keys))}; add one for {name!r}"
+                    )
+                del assigned[i]
+        return assigned
+
+    def _label(self, stage: Stage) -> None:
+        labels = getattr(stage.rule, "labels", None)
+        hypers = stage.hypers.items()
+        valued = {f"{stage.name}'s {k}": v for k, v in hypers if isinstance(v, dict)}
+        assigned = self.assign(labels, stage.chosen, valued)
+        if valued:
+            maps = list(valued.values())
+            stage.labels = [name for name in maps[0] if all(name in other for other in maps)]
+        elif isinstance(labels, label):
+            stage.labels = labels.declared()
+        elif labels == by_param_group and self.leaves.group_names:
+            stage.labels = list(dict.fromkeys(self.leaves.group_names))
+        elif getattr(stage.rule, "process_group", None) is not None and labels != by_param_group:
+            raise ValueError(
+                f"{stage.name} has a process_group, so all ranks must know all its labels; use "
+                "label(...), or give a dict with a value for each label"
+            )
+        else:
+            stage.labels = list({name: None for name in assigned.values()})
+        position = {name: k for k, name in enumerate(stage.labels)}
+        stage.label_of = {i: position[name] for i, name in assigned.items()}
+        stage.chosen = list(assigned)
+
+    def _accept(self, stage: Stage, i: int) -> None:
+        rule, path, form = stage.rule, self.leaves.paths[i], self.leaves.forms[i]
+        sharded = form.shard is not None
+        if not (rule.elementwise or rule._whole_tree) and (sharded or form.dtype.is_complex):
+            raise whole_leaves_only(stage, path, "complex" if form.dtype.is_complex else "sharded")
+        if stage.storage is torch.int8 and sharded:
+            raise ValueError(
+                f"int8 state cannot serve the sharded leaf {path!r}, whose blocks would depend on "
+                "the sharding; store it in torch.bfloat16"
+            )
+        rule.accept(path, self.leaves.tensors[i])
+
+    def running(self, held: Collection[str]) -> list[Stage]:
+        """The stages that run: all but those that are 0 and not named in `held`."""
+        return [stage for stage in self.stages if not stage.idle or stage.name in held]
+
+    def included(self, only: Any) -> set[int] | None:
+        """The leaves that the input `only=` steps, or None for all."""
+        if only is None:
+            return None
+        names = [only] if isinstance(only, str) else list(only)
+        for name in names:
+            if name not in self.branches:
+                known = listing(list(self.branches)) or "none, as the chain has no partition"
+                raise ValueError(f"only={name!r} names no branch; the branches are {known}")
+        included = {i for name in names for i in self.branches[name]}
+        for stage in self.stages:
+            if stage.rule._missing_is_zero and len({i in included for i in stage.members}) > 1:
+                raise ValueError(
+                    f"only={only!r} would split the leaves of {stage.name}; put one in each branch "
+                    "of the partition instead"
+                )
+        return included

@@ -1,0 +1,108 @@
+"""Watches what a rule does with tensors that are not its whole leaf: a shard, or stand-ins."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import optree
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from gradtx.core.torch_private import Spy
+from gradtx.plan.stage import Stage
+from gradtx.plan.view import View
+
+T = TypeVar("T")
+
+# Elementwise in effect, though torch does not tag them so.
+_ALSO_ELEMENTWISE = {
+    *("_to_copy", "alias", "clone", "detach", "lift_fresh", "where", "masked_fill"),
+    *("full_like", "ones_like", "zeros_like", "floor_divide", "heaviside"),
+}
+_SHAPE_QUERIES = {
+    *(Tensor.shape.__get__, Tensor.nbytes.__get__),  # type: ignore[attr-defined]
+    *(Tensor.size, Tensor.numel, Tensor.nelement, Tensor.__len__, Tensor.stride, torch.numel),
+}
+# They read a tensor's memory without an ATen call.
+_VALUE_QUERIES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
+
+
+class NotElementwise(Exception):
+    """A rule needs its whole leaf. The message says what it does, as in "calls mean"."""
+
+
+class ReadsValues(NotElementwise):
+    def __init__(self, how: str) -> None:
+        super().__init__(f"reads a tensor's value in Python (by item(), if, or {how})")
+
+
+def name_of(op: Any) -> str:
+    return str(op.overloadpacket.__name__)
+
+
+def is_pointwise(op: Any, args: Sequence[Any]) -> bool:
+    """Whether an ATen call treats each element alone."""
+    if op is torch.ops.aten.view.dtype:
+        return bool(args[0].itemsize == args[1].itemsize)
+    return torch.Tag.pointwise in op.tags or name_of(op) in _ALSO_ELEMENTWISE
+
+
+def tensors_in(tree: Any) -> list[Tensor]:
+    return [leaf for leaf in optree.tree_leaves(tree) if isinstance(leaf, Tensor)]
+
+
+class Watch(TorchFunctionMode):
+    """While active, values can't be read, and tensors of the shape `seen` claim the shape `true`."""
+
+    def __init__(self, seen: Sequence[int] = (), true: Tensor | None = None) -> None:
+        super().__init__()
+        self._seen, self._true = tuple(seen), true
+        #: Whether a tensor was asked for its shape.
+        self.asked = False
+        self.paused = False
+
+    @contextmanager
+    def pausing(self) -> Iterator[None]:
+        before, self.paused = self.paused, True
+        try:
+            yield
+        finally:
+            self.paused = before
+
+    def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
+        """Watch a rule's method, but not the work of fetching what it reads from `x`."""
+
+        def lookup(name: str) -> Any:
+            with self.pausing():
+                return x._lookup(name)
+
+        with self:
+            return method(g, View(stage, lookup))
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if not self.paused and func in _VALUE_QUERIES:
+            raise ReadsValues(func.__name__)
+        if not self.paused and func in _SHAPE_QUERIES and self._true is not None:
+            if args and args[0].shape == self._seen:
+                self.asked, args = True, (self._true, *args[1:])
+        return func(*args, **(kwargs or {}))
+
+
+def on_shard(
+    stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View, shape: Sequence[int]
+) -> T:
+    """Call a rule's method on a shard of a leaf of this shape, or raise `NotElementwise`."""
+    watch = Watch(g.shape, torch.empty(shape, dtype=g.dtype, device="meta"))
+
+    def checked(op: Any, args: Any, kwargs: Any) -> Any:
+        if not (watch.paused or is_pointwise(op, args)) and any(t.ndim for t in tensors_in(args)):
+            raise NotElementwise(f"calls {name_of(op)}")
+        return op(*args, **kwargs)
+
+    with Spy(checked):
+        return watch.call(stage, method, g, x)
