@@ -12,7 +12,7 @@ import matplotlib.pyplot as plt
 def main(source: str, target: str) -> None:
     rows = json.loads(Path(source).read_text())
     figure, axes = plt.subplots(1, 2, figsize=(10, 3.2), sharey=True, layout="constrained")
-    bars = {"gradtx adapter": "torch default", "gradtx adapter, fused": "torch fused"}
+    bars = {"gradtx adapter": "torch fused", "gradtx adapter, fused=False": "torch default"}
     titles = {"adamw": "AdamW", "five": "Five stages, against the hand-written version"}
     for axis, (recipe, title) in zip(axes, titles.items(), strict=True):
         for n, (contender, baseline) in enumerate(bars.items()):

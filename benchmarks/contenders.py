@@ -52,12 +52,12 @@ def through_grad(params: Tree, step: Callable[[], Any]) -> Contender:
     return Contender(load, lambda: params, lambda: load(dict.fromkeys(params)))
 
 
-def gradtx_adapter(recipe: str, start: Tree, fused: bool) -> Contender:
+def gradtx_adapter(recipe: str, start: Tree, fused: bool | None = None) -> Contender:
     params = as_parameters(start)
     return through_grad(params, gtx.Optimizer(params.items(), chain_for(recipe), fused=fused).step)
 
 
-def gradtx_inplace(recipe: str, start: Tree, fused: bool) -> Contender:
+def gradtx_inplace(recipe: str, start: Tree, fused: bool | None = None) -> Contender:
     tx, params = chain_for(recipe), {path: leaf.clone() for path, leaf in start.items()}
     state, step = tx.init(params), gtx.inplace_step(tx, fused=fused)
     return Contender(lambda grads: lambda: step(grads, state, params), lambda: params)

@@ -1,12 +1,12 @@
-"""How costs grow with leaves and groups, and the first fused step: python -m benchmarks.scaling"""
+"""How costs grow with a model, and what the first step takes: python -m benchmarks.scaling"""
 
 from __future__ import annotations
 
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,15 +24,20 @@ def small_leaves(count: int) -> contenders.Tree:
     return random_tree((TREES["many"] * 10)[:count], "cpu", seed=0, scale=0.02)
 
 
-def scheduled(per_parameter: bool, fused: bool) -> Entry:
-    params = list(contenders.as_parameters(small_leaves(1000)).values())
+def with_gradients(tree: contenders.Tree) -> contenders.Tree:
+    params = contenders.as_parameters(tree)
+    for param in params.values():
+        param.grad = torch.ones_like(param)
+    return params
+
+
+def scheduled(per_parameter: bool) -> Entry:
+    params = list(with_gradients(small_leaves(1000)).values())
     groups = [{"params": [p], "lr": 1e-3 / n} for n, p in enumerate(params, 1)]
-    opt = gtx.Optimizer(groups if per_parameter else params, gtx.adamw(), fused=fused)
+    opt = gtx.Optimizer(groups if per_parameter else params, gtx.adamw())
     scheduler = torch.optim.lr_scheduler.ExponentialLR(opt, 0.999)
 
     def prepare() -> Callable[[], Any]:
-        for param in params:
-            param.grad = torch.ones_like(param)
         if opt.state:
             scheduler.step()
         return opt.step
@@ -40,55 +45,73 @@ def scheduled(per_parameter: bool, fused: bool) -> Entry:
     return prepare
 
 
-def from_scratch(count: int, steps: int) -> Entry:
-    start = small_leaves(count)
-
-    def run() -> None:
-        step = contenders.gradtx_inplace("five", start, fused=False).load(start)
-        for _ in range(steps):
-            step()
-
-    return lambda: run
-
-
 def steady(count: int) -> Entry:
     start = small_leaves(count)
-    contender = contenders.gradtx_adapter("five", start, fused=True)
+    contender = contenders.gradtx_adapter("five", start)
     return lambda: contender.load({path: leaf.clone() for path, leaf in start.items()})
 
 
-def first_step(count: int, cache: str) -> float:
-    """In a new process, whose kernel cache is this folder."""
-    command = [sys.executable, "-m", "benchmarks.scaling", str(count)]
-    env = {**os.environ, "TORCHINDUCTOR_CACHE_DIR": cache, "TMPDIR": cache}
-    return float(subprocess.check_output(command, env=env))
+def split_by(kind: str, params: contenders.Tree, rate: float) -> gtx.Optimizer:
+    """An optimizer with a group, a label or a branch for each leaf."""
+    if kind == "groups":
+        return gtx.Optimizer([{"params": [item]} for item in params.items()], gtx.adamw(rate))
+    labels = gtx.label({path: path for path in params})
+    if kind == "labels":
+        rates = gtx.scale_by_lr(dict.fromkeys(params, rate), labels)
+        return gtx.Optimizer(params.items(), gtx.chain(gtx.scale_by_adam(), rates))
+    return gtx.Optimizer(
+        params.items(), gtx.partition(dict.fromkeys(params, gtx.adamw(rate)), labels)
+    )
+
+
+def split(kind: str, task: str, count: int) -> Entry:
+    params = with_gradients(small_leaves(count))
+    rates = iter(torch.linspace(1e-3, 2e-3, 99).tolist())  # So that no route is found in a cache.
+    if task == "init":
+        return lambda: lambda: split_by(kind, params, next(rates)).tx.init(params)
+    opt = split_by(kind, params, 1e-3)
+    opt.step()
+    saved = opt.state_dict()
+    return lambda: partial(split_by(kind, params, next(rates)).load_state_dict, saved)
+
+
+def further(tree: str, make: Callable[[contenders.Tree], torch.optim.Optimizer]) -> Entry:
+    params = with_gradients(random_tree(TREES[tree], "cpu", seed=0, scale=0.02))
+    return lambda: lambda: make(params).step()
+
+
+def first_step(recipe: str, tree: str) -> float:
+    """In a new process, with no compiler on its path."""
+    command = [sys.executable, "-m", "benchmarks.scaling", recipe, tree]
+    return float(subprocess.check_output(command, env={**os.environ, "PATH": ""}))
+
+
+def compared(name: str, a: Entry, b: Entry, rounds: int) -> list[str]:
+    more, fewer = race({"a": a, "b": b}, rounds).values()
+    return [name, str(more), str(fewer), f"{more.median / fewer.median:.2f}"]
 
 
 def main() -> None:
-    pairs = {
-        "1,000 groups over one, fused": (scheduled(True, True), scheduled(False, True)),
-        "1,000 groups over one, unfused": (scheduled(True, False), scheduled(False, False)),
-        "10,000 leaves over 1,000: a step": (steady(10_000), steady(1000)),
-        "10,000 leaves over 1,000: init and 3 steps": (
-            from_scratch(10_000, 3),
-            from_scratch(1000, 3),
-        ),
-    }
-    rows = []
-    for name, (a, b) in pairs.items():
-        more, fewer = race({"a": a, "b": b}, 5 if "init" in name else 25).values()
-        rows.append([name, str(more), str(fewer), f"{more.median / fewer.median:.2f}"])
+    rows = [
+        compared("a step: 1,000 groups over one", scheduled(True), scheduled(False), 25),
+        compared("a step: 10,000 leaves over 1,000", steady(10_000), steady(1000), 15),
+    ]
+    for kind, count in (("groups", 10_000), ("labels", 1000), ("branches", 1000)):
+        for task in ("init", "load"):
+            name = f"{task}: {count:,} {kind} over {count // 10:,}"
+            rows.append(compared(name, split(kind, task, count), split(kind, task, count // 10), 3))
+    for tree in ("tiny", "many", "mid"):
+        ours = further(tree, lambda params: gtx.Optimizer(params.items(), gtx.adamw()))
+        theirs = further(tree, lambda params: torch.optim.AdamW(params.items()))
+        rows.append(compared(f"build and step on {tree}: over torch's", ours, theirs, 15))
     print(tabulate(rows, ["", "ms (quartiles)", "baseline, ms", "ratio"]), end="\n\n", flush=True)
-    times = []
-    for count in (10, 1000):
-        with tempfile.TemporaryDirectory() as cache:
-            times.append([count, first_step(count, cache), first_step(count, cache)])
-    print(tabulate(times, ["leaves", "first fused step, cold, s", "warm, s"], floatfmt=".1f"))
+    times = [[t, *(first_step(r, t) for r in ("adamw", "five"))] for t in ("tiny", "many", "mid")]
+    print(tabulate(times, ["first step, s", "adamw", "five"], floatfmt=".2f"))
 
 
 if __name__ == "__main__":
     if sys.argv[1:]:
-        leaves = small_leaves(int(sys.argv[1]))
-        print(timed(contenders.gradtx_inplace("five", leaves, fused=True).load(leaves), "cpu"))
+        leaves = random_tree(TREES[sys.argv[2]], "cpu", seed=0, scale=0.02)
+        print(timed(contenders.gradtx_adapter(sys.argv[1], leaves).load(leaves), "cpu"))
     else:
         main()

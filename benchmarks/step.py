@@ -19,34 +19,30 @@ from benchmarks.timing import race, timed
 from benchmarks.trees import TREES, random_tree
 
 Entries = dict[str, Callable[..., c.Contender]]
-FUSED: Entries = {
-    "gradtx adapter, fused": partial(c.gradtx_adapter, fused=True),
-    "gradtx inplace_step, fused": partial(c.gradtx_inplace, fused=True),
-}
 CORE: Entries = {
     "torch default": c.torch_optim,
     "torch foreach": partial(c.torch_optim, foreach=True),
     "torch fused": partial(c.torch_optim, fused=True),
-    "gradtx adapter": partial(c.gradtx_adapter, fused=False),
-    "gradtx inplace_step": partial(c.gradtx_inplace, fused=False),
-    **FUSED,
+    "gradtx adapter": c.gradtx_adapter,
+    "gradtx inplace_step": c.gradtx_inplace,
+    "gradtx adapter, fused=False": partial(c.gradtx_adapter, fused=False),
 }
 PEERS: Entries = {
     "torch fused": CORE["torch fused"],
     "Optax jitted": c.optax_jitted,
     "HeavyBall": c.heavyball_optimizer,
     "TorchOpt in place": partial(c.torchopt_adamw, inplace=True),
-    "gradtx adapter, fused": FUSED["gradtx adapter, fused"],
+    "gradtx adapter": c.gradtx_adapter,
 }
 PURE: Entries = {
     "TorchOpt pure": partial(c.torchopt_adamw, inplace=False),
     "gradtx update": c.gradtx_pure,
 }
-WITHOUT_KERNEL = {k: CORE[k] for k in ("torch default", "torch foreach", "gradtx adapter, fused")}
+WITHOUT_KERNEL = {k: CORE[k] for k in ("torch default", "torch foreach", "gradtx adapter")}
 STORED: Entries = {
     "torch fused": CORE["torch fused"],
-    "gradtx bfloat16 state, fused": lambda _, start: c.gradtx_adapter("bfloat16", start, True),
-    "gradtx int8 state, fused": lambda _, start: c.gradtx_adapter("int8", start, True),
+    "gradtx bfloat16 state": lambda _, start: c.gradtx_adapter("bfloat16", start),
+    "gradtx int8 state": lambda _, start: c.gradtx_adapter("int8", start),
 }
 
 #: For each suite, its races: a recipe, the bytes that it must move an element, and the entries.
@@ -57,8 +53,8 @@ SUITES: dict[str, list[tuple[str, int, Entries]]] = {
     "rules": [
         *[(name, 28, WITHOUT_KERNEL) for name in ("radam", "nadam", "adamax", "adadelta")],
         ("rmsprop", 20, WITHOUT_KERNEL),
-        ("lion", 20, {k: PEERS[k] for k in ("Optax jitted", "gradtx adapter, fused")}),
-        ("lamb", 44, {k: PEERS[k] for k in ("Optax jitted", "gradtx adapter, fused")}),
+        ("lion", 20, {k: PEERS[k] for k in ("Optax jitted", "gradtx adapter")}),
+        ("lamb", 44, {k: PEERS[k] for k in ("Optax jitted", "gradtx adapter")}),
     ],
     "storage": [("adamw", 20, STORED)],
 }
@@ -94,8 +90,8 @@ def peak(step: Callable[[], Any], device: str) -> int:
 
 
 def baseline_for(name: str, medians: dict[str, float]) -> str:
-    """torch's kernel for a fused entry, or else the best peer; torch's default for the others."""
-    if "fused" not in name and "torch default" in medians:
+    """torch's default for `fused=False`; else torch's kernel, or failing that the best peer."""
+    if name.endswith("fused=False"):
         return "torch default"
     peers = [other for other in medians if not other.startswith("gradtx")]
     return "torch fused" if "torch fused" in medians else min(peers, key=medians.__getitem__)

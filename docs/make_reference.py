@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import gradtx
+from gradtx.core.rule import BaseRule
 
 SECTIONS = {
     "presets": "Presets",
@@ -16,8 +17,8 @@ SECTIONS = {
     "combine": "Combinators and wrappers",
     "schedules": "Schedules",
     "projections": "Projections",
-    "core": "Trees, selectors and your own rules",
-    "engine": "The in-place step",
+    "core": "Trees, selectors and the parts of a rule",
+    "api": "Transforms, your own rules and the in-place step",
     "adapter": "The adapter",
     "recipes": "Recipes",
 }
@@ -44,7 +45,7 @@ def prose(item: Any) -> str:
 def entry(name: str, item: Any) -> str:
     text = f"### {name}\n\n```text\n{signature(name, item)}\n```\n\n{prose(item)}\n"
     if name in ("Rule", "Transform", "Optimizer"):
-        for method, function in vars(item).items():
+        for method, function in vars(BaseRule if name == "Rule" else item).items():
             if inspect.isfunction(function) and not method.startswith("_"):
                 call = signature(method, function).replace("self, ", "").replace("(self)", "()")
                 text += f"\n**`{call}`**: {prose(function)}\n"

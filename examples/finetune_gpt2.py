@@ -1,6 +1,6 @@
 """Fine-tunes distilgpt2 with Hugging Face's Trainer: with the five-stage chain, and by hand.
 
-    pip install transformers accelerate && python examples/finetune_gpt2.py [--fused]
+    pip install transformers accelerate && python examples/finetune_gpt2.py
 
 It downloads distilbert/distilgpt2 (350 MB), and prints both loss curves and their largest gap.
 """
@@ -30,7 +30,7 @@ still had to polish the glass, paint the rail, and tell the visitors which way t
 """
 
 
-def with_gradtx(model: nn.Module, fused: bool) -> torch.optim.Optimizer:
+def with_gradtx(model: nn.Module, fused: bool | None) -> torch.optim.Optimizer:
     # The head is tied to the token embedding, so both of its names get one label.
     parts = {"embeddings": ["*.wte.*", "*.wpe.*", "lm_head.*"], "top": "*.h.5.*"}
     labels = gtx.label(parts, default="body")
@@ -88,7 +88,9 @@ def losses(make: Callable[[nn.Module], torch.optim.Optimizer]) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--fused", action="store_true", help="compile the chain")
+    parser.add_argument(
+        "--fused", action=argparse.BooleanOptionalAction, help="as Optimizer takes it"
+    )
     fused = parser.parse_args().fused
     ours, theirs = losses(lambda model: with_gradtx(model, fused)), losses(by_hand)
     print(tabulate({"step": range(1, STEPS + 1), "gradtx": ours, "by hand": theirs}, "keys"))

@@ -13,10 +13,3 @@ MODULES = [
 ROWS = {name: row for module in MODULES for name, row in module.ROWS.items()}
 
 every_row = pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
-compiled_rows = pytest.mark.parametrize(
-    "row",
-    [
-        pytest.param(row, id=name, marks=() if row.compiled else pytest.mark.exhaustive)
-        for name, row in ROWS.items()
-    ],
-)

@@ -18,6 +18,7 @@ from tests.ways import (
     Pure,
     cloned,
     close,
+    every_way,
     identical,
     random_tree,
 )
@@ -117,7 +118,7 @@ def test_the_fused_engine_follows_update(row):
 
 
 @every_row
-@pytest.mark.parametrize("way", [Pure, InPlace, Adapter])
+@every_way
 def test_resume_is_bit_exact(row, way):
     straight, resumed = (way(row.tx, random_tree(dtype=torch.float32)) for _ in range(2))
     for step, grads in enumerate(row.gradients(7, dtype=torch.float32)):

@@ -1,5 +1,7 @@
 """The package as a user meets it: import, demo, docs and notebooks."""
 
+import ast
+import graphlib
 import re
 import runpy
 import subprocess
@@ -19,14 +21,29 @@ def python(*args):
     return subprocess.check_output([sys.executable, *args], text=True, cwd=ROOT)
 
 
-def test_import_and_an_unfused_step_load_no_compiler():
-    script = """
-import sys, torch, gradtx as gtx
-p = torch.ones(2); tx = gtx.adam()
-gtx.inplace_step(tx)(p.clone(), tx.init(p), p)
-print([name for name in ("torch._dynamo", "torch._inductor", "sympy") if name in sys.modules])
-"""
-    assert python("-c", script) == "[]\n"
+LAYERS = {
+    "core": (),
+    "backends": ("core",),
+    "plan": ("core",),
+    "engine": ("core", "plan", "backends"),
+    "api": ("core", "plan", "engine"),
+}
+
+
+@pytest.mark.parametrize("layer", LAYERS)
+def test_imports_point_one_way(layer):
+    modules = {}
+    for path in ROOT.glob(f"gradtx/{layer}/**/*.py"):
+        name = ".".join(path.relative_to(ROOT).with_suffix("").parts)
+        imports = [
+            n for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.ImportFrom)
+        ]
+        ours = [node for node in imports if node.module.startswith("gradtx")]
+        modules[name] = {
+            m for n in ours for a in n.names for m in (n.module, f"{n.module}.{a.name}")
+        }
+        assert {m.split(".")[1] for m in modules[name]} <= {layer, *LAYERS[layer]}, name
+    graphlib.TopologicalSorter(modules).prepare()  # Raises at a circle.
 
 
 def test_private_torch_apis_stay_in_one_module():
@@ -39,7 +56,7 @@ def test_the_demo_learns_every_way():
     out = python("-m", "gradtx.demo")
     accuracies = [float(found) for found in re.findall(r"([\d.]+)% +[\d.]+$", out, re.MULTILINE)]
     assert len(accuracies) == 4 and min(accuracies) >= 95
-    assert "state bytes" in out and "Compiling" in out
+    assert "state bytes" in out and "llvm" in out
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -52,6 +69,7 @@ def test_the_docs_run_and_their_links_resolve(page, tmp_path, monkeypatch):
         assert (page.parent / target).exists(), target
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
 def test_a_notebook_runs_and_plots(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)

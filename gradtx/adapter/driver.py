@@ -22,6 +22,7 @@ from gradtx.core.record import is_built_in
 from gradtx.core.weights import by_path
 from gradtx.engine.binding import Bound
 from gradtx.engine.engine import Engine
+from gradtx.engine.tracing import building
 from gradtx.plan.arguments import taken
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
@@ -149,8 +150,7 @@ class Driver:
         survey = self.survey(opt)
         return survey, self.ledger.gather(survey.route, survey.stages, opt.state, survey.shared)
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
+    @building()
     def start(self, opt: Any) -> tuple[_Running, Bound]:
         """Give every trained parameter its state, and make an engine for it."""
         (route, hyperparameters, reading, stages, shared), state = self.complete_state(opt)
@@ -196,8 +196,9 @@ class Driver:
             )
         params = params_in(groups)
         (stepper, hyperparameters, reading), bound = self._ready(opt, params)
-        engine, shared = stepper.engine, header_of(groups) or {} if hyperparameters.owned else {}
-        hyperparameters.guard(groups, shared)
+        engine = stepper.engine
+        if hyperparameters.owned:
+            hyperparameters.guard(groups, header_of(groups) or {})
         grads: Any = [param.grad for param in params]
         if "per_example_grads" in inputs and any(stage.rule._batched for stage in engine.stages):
             inputs = dict(inputs)
@@ -205,9 +206,10 @@ class Driver:
                 inputs.pop("per_example_grads"), groups, "per_example_grads"
             )
             grads = _per_example(given, engine.route)
-        scalars: Any = engine.step(bound, grads, inputs, reading.values)
+        run = engine.run(bound, grads, inputs, reading.values)
+        run.write_in_place()
         if hyperparameters.owned:
-            hyperparameters.show(groups, shared, scalars)
+            hyperparameters.show(groups, header_of(groups) or {}, run.table.scalars)
         return None
 
     def observe(self, opt: Any, events: dict[str, Any]) -> None:

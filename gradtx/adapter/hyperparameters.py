@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from itertools import repeat
 from typing import Any, NamedTuple
 
 import torch
@@ -12,9 +13,10 @@ from torch import Tensor
 from gradtx.adapter.ledger import flat_key
 from gradtx.adapter.parameters import Group
 from gradtx.adapter.settings import checked, spans, two_owners, users
+from gradtx.backends.table import ScalarStore
 from gradtx.core.hyper import as_scalar, is_scheduled, is_zero
 from gradtx.core.torch_private import version_of
-from gradtx.engine.engine import GroupValues
+from gradtx.engine.program import GroupValues
 from gradtx.plan.plan import Override, Scalar
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
@@ -128,7 +130,7 @@ class GroupHyperparameters:
 
     def values(self, groups: Sequence[Group], key: str) -> list[Any]:
         """Each group's value, or None where the chain's holds."""
-        values = [group.get(key) for group in groups]
+        values = list(map(dict.get, groups, repeat(key)))
         for n in self.owned if key == "lr" else ():
             values[n] = None
         return values
@@ -171,9 +173,12 @@ class GroupHyperparameters:
             for name, part in zip(
                 names, [given] if spec.size is None else zip(*given, strict=True), strict=True
             ):
-                if not {float, int}.issuperset(map(type, part)):
-                    part, plain = torch.stack([as_scalar(v, self._device) for v in part]), False
-                numbers[Scalar(stage.name, name, "group")] = part
+                scalar = Scalar(stage.name, name, "group")
+                if {float, int}.issuperset(map(type, part)):
+                    numbers[scalar] = part
+                else:
+                    numbers[scalar] = torch.stack([as_scalar(v, self._device) for v in part])
+                    plain = False
             if not same_groups:
                 place = {n: k for k, n in enumerate(own)}
                 places = tuple([place.get(self.group_of[i], -1) for i in stage.members])
@@ -204,10 +209,10 @@ class GroupHyperparameters:
         )
 
     def _next_rate(
-        self, source: ScheduledRate, shared: Mapping[str, Any], scalars: Mapping[Scalar, Tensor]
+        self, source: ScheduledRate, shared: Mapping[str, Any], scalars: ScalarStore | None
     ) -> float | Tensor | None:
         preview = Scalar(source.stage.name, "lr", "preview")
-        if preview in scalars:
+        if scalars is not None and preview in scalars:
             rates = scalars[preview]
             return _showable(rates[source.label] if rates.ndim else rates)
         try:
@@ -226,14 +231,11 @@ class GroupHyperparameters:
         self,
         groups: Sequence[Group],
         shared: Mapping[str, Any],
-        scalars: Mapping[Scalar, Tensor] | None = None,
+        scalars: ScalarStore | None = None,
     ) -> None:
         """Put the next update's rate in each group whose rate the chain owns."""
         sources = {source: None for source in self.owned.values() if source}
-        rates = {
-            source: self._next_rate(source, shared, {} if scalars is None else scalars)
-            for source in sources
-        }
+        rates = {source: self._next_rate(source, shared, scalars) for source in sources}
         for n, source in self.owned.items():
             rate = rates[source] if source else None
             rate = groups[n]["lr"] = groups[n]["lr"] if rate is None else rate
@@ -253,7 +255,7 @@ class GroupHyperparameters:
                 )
             if source is None or rate is None or (isinstance(last, float) and rate == last):
                 continue
-            own = self._next_rate(source, shared, {})
+            own = self._next_rate(source, shared, None)
             # The compiled schedule and Python's may differ in the last bit.
             if own is not None and not math.isclose(rate, own, rel_tol=1e-12):
                 raise two_owners(where, rate)

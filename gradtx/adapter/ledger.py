@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Collection, Iterable, Iterator, MutableMapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
@@ -15,7 +15,7 @@ from gradtx.core.form import copy_of, is_blank
 from gradtx.core.names import unwrapped
 from gradtx.core.tree import Leaves
 from gradtx.plan import events as between_steps, state as states
-from gradtx.plan.route import Route
+from gradtx.plan.route import Routable, Route
 from gradtx.plan.stage import COUNTER, Scope, Stage
 from gradtx.plan.state import State
 
@@ -32,8 +32,8 @@ class _step(Rule):
     sparse = True
 
 
-class _Counted(Transform):
-    tx: Transform
+class _Counted(NamedTuple):
+    tx: Routable
 
     def _route(self, route: Route, scope: Scope) -> None:
         route.add(_step(), scope)

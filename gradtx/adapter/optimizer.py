@@ -15,7 +15,7 @@ from gradtx.adapter.driver import Driver
 from gradtx.adapter.parameters import params_in, reset_gradients
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.form import copy_of
-from gradtx.core.torch_private import run_hooks
+from gradtx.core.torch_private import run_hooks, with_hooks
 from gradtx.core.tree import NAMESPACE
 from gradtx.engine.engine import clean_fused
 from gradtx.engine.explain import explain
@@ -108,6 +108,7 @@ class Optimizer(torch.optim.Optimizer):
             groups.pop()
             raise
 
+    @with_hooks
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:  # type: ignore[override]
         """Run `closure`, step on the gradients, and return what `closure` returned.
 
@@ -122,7 +123,7 @@ class Optimizer(torch.optim.Optimizer):
             inputs = roster.inputs_for(
                 self._driver.inputs, self.param_groups, closure, loss, inputs
             )
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):
             self._driver.step(self, inputs)
         return loss
 

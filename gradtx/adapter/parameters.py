@@ -99,7 +99,7 @@ class Roster:
         return self.looked_up + paths_in(groups)[len(self.looked_up) :]
 
     def follow(self, groups: Sequence[Group]) -> None:
-        """Let names stay with their parameters, when someone has moved, added or removed those."""
+        """Keep names with their parameters, if someone has moved, added or removed any."""
         ids, seen = list(map(id, params_in(groups))), self._seen
         named = [group for group in groups if "param_names" in group]
         misfits = [group for group in named if len(group["param_names"]) != len(group["params"])]

@@ -22,8 +22,10 @@ from gradtx.core.names import unwrapped
 from gradtx.core.torch_private import run_hooks
 from gradtx.core.tree import Leaves
 from gradtx.engine.binding import Bound
-from gradtx.engine.engine import Engine, Transformed, clean_fused
+from gradtx.engine.engine import Engine, clean_fused
 from gradtx.engine.explain import explain
+from gradtx.engine.run import Transformed
+from gradtx.engine.tracing import building
 from gradtx.plan.arguments import taken
 from gradtx.plan.describe import Table, Text, describe
 from gradtx.plan.lower import lower
@@ -106,8 +108,7 @@ class wrap(torch.optim.Optimizer):
         self._shared.update(self._ledger.header(route, self._shared))
         return route
 
-    @torch.inference_mode(False)
-    @torch.no_grad()
+    @building()
     def _start(self) -> tuple[Engine, Bound]:
         """Give every trained parameter its state, and make an engine for it."""
         route = self._route()
@@ -148,7 +149,7 @@ class wrap(torch.optim.Optimizer):
         if torch.compiler.is_compiling():  # It runs between the graphs, with its own kernels.
             return torch.compiler.disable(self._transformed)(params, inputs)
         engine, bound = self._ready(params)
-        result = engine.transform(bound, [param.grad for param in params], inputs)
+        result = engine.run(bound, [param.grad for param in params], inputs).transformed()
         staged = {i for stage in engine.stages[1:] for i in stage.members}
         for i, (param, update) in enumerate(zip(params, result.updates, strict=True)):
             if update is not None and i not in staged:  # So a sparse one stays sparse.

@@ -14,6 +14,7 @@ from gradtx.core.torch_private import is_transformed
 from gradtx.core.tree import NAMESPACE, flatten_tensors, pair
 from gradtx.engine.binding import Bound
 from gradtx.engine.engine import Engine, clean_fused
+from gradtx.engine.tracing import building
 from gradtx.plan.state import State
 
 
@@ -82,11 +83,13 @@ class inplace_step:
             )
         with torch.no_grad():
             engine = self._engine
-            bound = engine and self._bound(engine, state, params)
+            bound = None if engine is None else self._bound(engine, state, params)
             if engine is None or bound is None:
                 route = self._tx._route_over(params)
-                engine = self._engine = Engine(route, state, self._fused)
+                with building():
+                    engine = self._engine = Engine(route, state, self._fused)
                 bound = engine.bound_to(route, state)
             inputs = with_objective(inputs, params) if inputs else inputs
-            engine.step(bound, self._paired(grads, params, engine.route.leaves.paths), inputs)
+            paired = self._paired(grads, params, engine.route.leaves.paths)
+            engine.run(bound, paired, inputs).write_in_place()
         return params, state

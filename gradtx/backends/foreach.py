@@ -135,7 +135,7 @@ def _operations(tape: Tape) -> tuple[list[_Operation], set[Hashable]]:
     homes = {port.value: port.key for port in tape.inputs if port.span == "element"}
     results = {port.key: port.value for port in tape.outputs}
     views = {v for c in calls if getattr(c.op, "is_view", False) for v in (*c.reads, *c.results)}
-    own = {call.results[0] for call in calls} - views
+    own = {call.results[0] for call in calls if call.name != "across"} - views
     operations, placed = [], set()
     for n, call in enumerate(calls):
         spent = tuple({value: None for value in call.reads if last[value] == n})
@@ -245,13 +245,14 @@ class _Step:
         """Put the sums among the scalars. A leaf's pieces are added in order, in float64."""
         scalars = self._table.scalars
         for (key, by_max), parts in self._parts.items():
+            parts = dict(sorted(parts.items()))
             totals = [
                 found[0] if len(found) == 1 else _combined(found, by_max)
                 for found in parts.values()
             ]
             vector = scalars[key]
             values = torch.stack(totals).to(vector)
-            if list(parts) != list(range(len(vector))):
+            if len(parts) < len(vector):
                 index = torch.tensor(list(parts), device=vector.device)
                 values = vector.index_copy(0, index, values)
             scalars[key] = values

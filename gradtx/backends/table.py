@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from array import array
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
@@ -11,19 +12,18 @@ from torch import Tensor
 from gradtx.core.tape import Tape
 
 
-class ScalarStore(Protocol):
+class ScalarStore(MutableMapping[Any, Tensor]):
     """The scalars of one step, by key."""
 
-    def __getitem__(self, key: Any, /) -> Tensor: ...
-
-    def __setitem__(self, key: Any, value: Tensor, /) -> None: ...
-
+    @abstractmethod
     def put(self, key: Hashable, value: float | Sequence[float] | Tensor) -> None:
         """Set a scalar from numbers or a tensor."""
 
+    @abstractmethod
     def flags(self, key: Hashable) -> bytes:
         """A scalar of bools, read on the host."""
 
+    @abstractmethod
     def copy(self) -> ScalarStore: ...
 
 
@@ -55,14 +55,14 @@ class Job(NamedTuple):
 #: Some work on a step's table.
 Routine: TypeAlias = Callable[[Table], None]
 #: For each scalar that the state keeps, the places of the tensors whose elements it joins.
-Homes: TypeAlias = Mapping[Hashable, Sequence[int]]
+Homes: TypeAlias = Mapping[Any, Sequence[int]]
 
 
 class ScalarBackend(Protocol):
     """Runs the scalar work of one program."""
 
-    def declare(self, key: Hashable, example: Tensor) -> None:
-        """Make room for a scalar that no tape computes. It starts each step as zeros."""
+    def declare(self, key: Hashable, example: Tensor, steady: bool) -> None:
+        """Make room for a scalar that no tape computes. Unless `steady`, it starts as zeros."""
 
     def routine(self, tape: Tape) -> tuple[Routine, str]:
         """A tape as a routine, and in words what runs it."""
@@ -73,4 +73,5 @@ class ScalarBackend(Protocol):
     def storer(self, homes: Homes) -> Routine:
         """A routine that writes scalars to the state."""
 
-    def new_store(self) -> ScalarStore: ...
+    def new_store(self, steady: Mapping[Any, Sequence[float] | Tensor]) -> ScalarStore:
+        """The scalars that each step starts with a copy of, while these values hold."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 from gradtx.api.rule import Gate, Rule
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.combine.routing import chain, freeze, masked, partition
+from gradtx.core.rule import BaseRule
 from gradtx.core.tree import Leaves
 from gradtx.plan.route import Route
 
@@ -13,7 +14,7 @@ def _flat(tx: Transform) -> list[Transform]:
     return [part for inner in tx.txs for part in _flat(inner)] if isinstance(tx, chain) else [tx]
 
 
-def _rules(tx: Transform) -> list[Rule]:
+def _rules(tx: Transform) -> list[BaseRule]:
     return [stage.rule for stage in Route(tx, Leaves({})).stages]
 
 

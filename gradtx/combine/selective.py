@@ -7,23 +7,23 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Follower, Gate, Rule
+from gradtx.api.rule import Follower, Gate
 from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.maths import Sum, safe_div
-from gradtx.core.rule import Step
+from gradtx.core.rule import BaseRule, Step
 from gradtx.core.tree import Leaves
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Scope
 
 
-def _negates(rule: Rule) -> bool:
+def _negates(rule: BaseRule) -> bool:
     values = [getattr(rule, name) for name in rule._specs]
     return rule._placement() == "signed" and any(
         isinstance(v, (int, float)) and v < 0 for v in values
     )
 
 
-def _rules_of(tx: Any) -> list[Rule]:
+def _rules_of(tx: Any) -> list[BaseRule]:
     return [stage.rule for stage in Route(tx, Leaves({})).stages]
 
 

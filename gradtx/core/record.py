@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import re
-from collections.abc import Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar
 
 import torch
@@ -134,7 +134,7 @@ def is_built_in(value: object) -> bool:
     return getattr(value, "__module__", "").startswith("gradtx.")
 
 
-def plain_data(value: Any) -> Hashable | None:
+def plain_data(value: Any) -> tuple[type, object] | None:
     """A key that is equal for values that act alike, or None unless this is plain data.
 
     Plain data has no tensor, and no class or function of the user's, so it can never change.

@@ -71,6 +71,13 @@ class Tape:
     def ports(self) -> tuple[Port, ...]:
         return self.inputs + self.outputs
 
+    def content(self) -> Hashable:
+        """What is equal for elementwise tapes that do the same."""
+        values = [*(port.value for port in self.ports), *self.constants]
+        forms = [(value.dtype, bool(value.shape)) for value in values]
+        spans = [port.span for port in self.ports]
+        return repr(self), *forms, *spans, *map(id, self.captured.values())
+
     def __repr__(self) -> str:
         return "\n".join(
             [

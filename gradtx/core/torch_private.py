@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.utils._cxx_pytree  # Shows classes registered with torch's pytree to optree.
 from torch import Tensor
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._python_dispatch import TorchDispatchMode
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -72,6 +74,29 @@ def run_hooks(optimizer: Any, kind: str, *state_dict: Any) -> Any:
         result = hook(optimizer, *state_dict)
         state_dict = (result,) if state_dict and result is not None else state_dict
     return state_dict[0] if state_dict else None
+
+
+def with_hooks(step: F) -> F:
+    """An optimizer's `step`, in torch's wrapper only while a hook or a profiler needs that.
+
+    The wrapper takes a third of a small model's step.
+    """
+    wrapped = torch.optim.Optimizer.profile_hook_step(step)
+
+    @functools.wraps(step)
+    def run(self: Any, *args: Any, **kwargs: Any) -> Any:
+        watched = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+            or torch.compiler.is_compiling()
+            or torch._C._autograd._profiler_enabled()
+        )
+        return (wrapped if watched else step)(self, *args, **kwargs)
+
+    run.hooked = True  # type: ignore[attr-defined]
+    return cast(F, run)
 
 
 def mutates(op: Any) -> bool:

@@ -127,8 +127,8 @@ class Leaves:
 
     def key(self) -> Hashable:
         """All that routing looks at, unless a function inspects the tensors."""
-        parts = self.paths, self.forms, self.groups, self.group_names, sorted(self.dormant)
-        return self.all_names, *map(tuple, parts)
+        names = self.all_names, tuple(self.paths), tuple(self.groups), tuple(self.group_names)
+        return *names, tuple(self.forms), frozenset(self.dormant)
 
     def refuse_repeats(self) -> None:
         """Raise if two leaves are one tensor."""

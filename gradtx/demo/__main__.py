@@ -2,8 +2,8 @@
 
 The chain clips by group norm, adds a proximal term, runs Adam, decays the weight matrices and
 applies a learning rate per tower. The same start and batches are trained four ways: with
-torch.func, through the gradtx.Optimizer adapter, through the adapter with fused=True, and by hand
-around torch.optim.AdamW. Nothing is downloaded. The fused way needs a C++ compiler.
+torch.func, through the gradtx.Optimizer adapter, through the adapter with fused=False, and by hand
+around torch.optim.AdamW. Nothing is downloaded.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ from gradtx.demo import recipe
 WAYS: dict[str, Callable[[nn.Module], recipe.Trainer]] = {
     "gradtx, torch.func": recipe.functional,
     "gradtx, adapter": recipe.adapter,
-    "gradtx, adapter, fused": partial(recipe.adapter, fused=True),
+    "gradtx, adapter, fused=False": partial(recipe.adapter, fused=False),
     "by hand, torch.optim.AdamW": recipe.by_hand,
 }
 
@@ -37,7 +37,7 @@ def main() -> None:
     )
     parser.add_argument("--epochs", type=int, default=20, help="passes over the data (default 20)")
     parser.add_argument("--seed", type=int, default=0, help="for weights and batches (default 0)")
-    parser.add_argument("--no-fused", action="store_true", help="leave out the fused way")
+    parser.add_argument("--no-fused", action="store_true", help="leave out the compiled kernels")
     args = parser.parse_args()
     if args.epochs < 1:
         parser.error(f"--epochs must be 1 or more; got {args.epochs}")
@@ -54,26 +54,20 @@ def main() -> None:
     epochs = [train[torch.randperm(len(train))] for _ in range(args.epochs)]
     batches = [batch for epoch in epochs for batch in epoch.split(64)]
     start = recipe.make_model()
-    print(recipe.make_chain().describe(gtx.params_of(start)), end="\n\n", flush=True)
+    tx, params = recipe.make_chain(), gtx.params_of(start)
+    print(tx.describe(params), end="\n\n")
+    print(tx.explain(params, fused=not args.no_fused), end="\n\n", flush=True)
 
     rows = []
     for name, way in WAYS.items():
-        if name.endswith("fused"):
-            if args.no_fused:
-                continue
-            print("Compiling the fused kernels: about 30 s, unless they are cached.", flush=True)
+        if args.no_fused and way is recipe.adapter:
+            continue
         model, times = copy.deepcopy(start), []
         trainer = way(model)
-        try:
-            for batch in tqdm(batches, f"{name:26}", unit="step"):
-                x, y, began = images[batch], labels[batch], time.perf_counter()
-                trainer(x, y)
-                times.append(time.perf_counter() - began)
-        except RuntimeError as error:
-            if "fused=False" not in str(error):
-                raise
-            print(f"Left out: {error}.", flush=True)
-            continue
+        for batch in tqdm(batches, f"{name:28}", unit="step"):
+            x, y, began = images[batch], labels[batch], time.perf_counter()
+            trainer(x, y)
+            times.append(time.perf_counter() - began)
         accuracy = (model(images[test]).argmax(1) == labels[test]).float().mean()
         rows.append([name, f"{accuracy:.1%}", f"{statistics.median(times) * 1e3:.2f}"])
     headers = ["way", "test accuracy", "ms a step"]

@@ -66,7 +66,7 @@ def _with_backward(model: nn.Module, step: Callable[[], Any]) -> Trainer:
     return train
 
 
-def adapter(model: nn.Module, fused: bool = False) -> Trainer:
+def adapter(model: nn.Module, fused: bool | None = None) -> Trainer:
     """As a `torch.optim.Optimizer`."""
     return _with_backward(model, gtx.Optimizer(model, make_chain(), fused=fused).step)
 

@@ -72,8 +72,8 @@ def _unwritable(tensor: Tensor) -> str | None:
     """Why a parameter cannot be overwritten, and the way out, if so."""
     if tensor.layout is not torch.strided:
         return "is sparse; make it dense"
-    if tensor.is_conj():
-        return "is a conjugated view; call resolve_conj() on it"
+    if tensor.is_conj() or tensor.is_neg():
+        return "is a conjugated or negated view; call clone() on it"
     if memory.repeats_itself(to_local(tensor)):
         return "has elements that share memory, as after expand(); call clone() on it"
     return None
@@ -161,9 +161,9 @@ class Binding:
         self._paths = leaves.paths
         self._indirect = [n for n, t in enumerate(tensors) if t.is_complex() or is_sharded(t)]
         self._indirect = [n for n in self._indirect if not tensors[n].is_conj()]
-        self._outer = Snapshot([tensors[n] for n in self._indirect], Tensor.data_ptr)
+        self._outer = Snapshot([tensors[n] for n in self._indirect])
         local = self.localized(params, state).local
-        self._snapshot = Snapshot(local, Tensor.data_ptr)
+        self._snapshot = Snapshot(local)
         self.sharded = any(is_sharded(tensors[n]) for n in self._indirect)
 
         plain = {n for n, tensor in enumerate(local) if memory.has_memory(tensor)}
@@ -211,7 +211,7 @@ class Binding:
             )
 
     def conformed(self, tensor: Tensor, like: Tensor, what: str) -> Tensor:
-        """`tensor`, or a copy, that a kernel can walk in step with `like` and will not overwrite."""
+        """`tensor` or a copy, which a kernel can walk in step with `like` and won't overwrite."""
         if tensor.shape != like.shape or memory.is_freed(tensor):
             raise ValueError(
                 f"{what} does not have the memory of a tensor of shape {tuple(like.shape)}"

@@ -6,10 +6,10 @@ from array import array
 from collections.abc import Sequence
 from itertools import compress, repeat
 from operator import is_not
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
 from gradtx.core.form import dense_gradient, is_sharded, to_local
 from gradtx.engine import memory
@@ -33,9 +33,9 @@ def with_gradient(leaf: LeafMemory, param: Tensor, grad: Tensor | None) -> LeafM
 
 
 class Taken(NamedTuple):
-    """Each leaf's gradient, dense, real and local, and its address."""
+    """Each leaf's gradient, dense, real and local, or None; and its address."""
 
-    tensors: list[Tensor | None]
+    tensors: list[Any]
     addresses: array[int]
 
 
@@ -55,33 +55,41 @@ class GradientForms:
         binding.refuse_faults(given.keys() | filled, plan.frozen)
         self.present = bytes(map(is_not, grads, repeat(None)))
         self.leaves = tuple(map(with_gradient, binding.leaves, bound.local, grads))
-        self._snapshot = Snapshot(list(given.values()), Tensor.storage_offset)
+        self._snapshot = Snapshot(list(given.values()), moving=True)
         self._converted = [i for i, grad in given.items() if _needs_converting(grad)]
         self._plain = [i for i, grad in given.items() if memory.has_memory(grad)]
+        #: Every leaf has a gradient that can be read as it is, from the start of its storage.
+        self._simple = len(self._plain) == len(grads) and not (
+            self._converted or any(map(Tensor.storage_offset, given.values()))
+        )
 
-    def match(self, grads: Sequence[Tensor | None]) -> bool:
-        """Whether the same leaves have gradients of the same forms."""
-        if bytes(map(is_not, grads, repeat(None))) != self.present:
-            return False
-        return self._snapshot.matches(list(compress(grads, self.present)))  # type: ignore[arg-type]
-
-    def take(self, bound: Bound, grads: Sequence[Tensor | None]) -> Taken:
-        """Gradients that `match`, as passes read them."""
-        tensors: list[Tensor] = list(grads)  # type: ignore[arg-type]
-        binding, plain = self._binding, map(tensors.__getitem__, self._plain)
-        storages = map(UntypedStorage.data_ptr, map(Tensor.untyped_storage, plain))
-        if not binding.storages.isdisjoint(storages):
-            for i in [i for i in self._plain if binding.overwrites(tensors[i])]:
-                tensors[i] = tensors[i].clone()  # As when one leaf is another's gradient.
+    def take(self, bound: Bound, grads: Sequence[Tensor | None]) -> Taken | None:
+        """The gradients as passes read them, or None unless the same leaves have the same forms."""
+        tensors: list[Any] = list(grads)
+        starts: list[int] = []
+        if bytes(map(is_not, grads, repeat(None))) != self.present or not self._snapshot.matches(
+            list(compress(tensors, self.present)), starts
+        ):
+            return None
+        binding = self._binding
+        aliased = not binding.storages.isdisjoint(starts)
+        if self._simple and not aliased:
+            return Taken(tensors, array("q", starts))
+        for i in [i for i in self._plain if binding.overwrites(tensors[i])] if aliased else ():
+            tensors[i] = tensors[i].clone()  # As when one leaf is another's gradient.
         for i in self._converted:
             local = to_local(dense_gradient(tensors[i], bound.params[i]))
-            tensors[i] = binding.conformed(
-                local, bound.local[i], f"the gradient of {self._paths[i]!r}"
-            )
-        if len(self._plain) == len(tensors):
-            addresses = array("q", map(Tensor.data_ptr, tensors))
-        else:
-            addresses = array("q", bytes(8 * len(tensors)))
-            for i in self._plain + [i for i in self._converted if memory.has_memory(tensors[i])]:
-                addresses[i] = tensors[i].data_ptr()
-        return Taken(tensors, addresses)  # type: ignore[arg-type]
+            what = f"the gradient of {self._paths[i]!r}"
+            tensors[i] = binding.conformed(local, bound.local[i], what)
+        addresses = array("q", bytes(8 * len(tensors)))
+        for i in self._plain + [i for i in self._converted if memory.has_memory(tensors[i])]:
+            addresses[i] = tensors[i].data_ptr()
+        return Taken(tensors, addresses)
+
+    def still_fit(self, grads: Sequence[Tensor | None], taken: Taken) -> bool:
+        """Whether what was taken from these gradients is still in the same memory."""
+        given: list[Any] = list(compress(grads, self.present))
+        tensors, addresses = taken
+        return self._snapshot.matches(given) and all(
+            tensors[i].data_ptr() == addresses[i] for i in self._plain
+        )

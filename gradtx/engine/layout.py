@@ -122,24 +122,22 @@ class Temporary(NamedTuple):
 class TableLayout:
     def __init__(self, leaves: int, state: StateLayout) -> None:
         self.leaves, self.state = leaves, state
-        self._temporaries: dict[tuple[Temporary, int], int] = {}
-
-    @property
-    def temporaries(self) -> int:
-        return len(self._temporaries)
+        self.temporaries = 0
+        self._places: dict[tuple[Temporary, int], int] = {}
 
     @property
     def state_start(self) -> int:
         """It is final once all temporaries are added."""
-        return 2 * self.leaves + len(self._temporaries)
+        return 2 * self.leaves + self.temporaries
 
     def add(self, key: Temporary, leaves: Iterable[int]) -> None:
         for i in leaves:
-            self._temporaries.setdefault((key, i), self.state_start)
+            self._places.setdefault((key, i), self.state_start)
+            self.temporaries = len(self._places)
 
     def place(self, key: object, leaf: int) -> int:
         if isinstance(key, Temporary):
-            return self._temporaries[key, leaf]
+            return self._places[key, leaf]
         if isinstance(key, Slot):
             return self.state_start + self.state.place(key, leaf)
         assert key in (PARAM, GRADIENT)

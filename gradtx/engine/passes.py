@@ -14,7 +14,7 @@ import torch
 from gradtx.backends import foreach
 from gradtx.backends.llvm import kernel, launch
 from gradtx.backends.table import Entry, Job, Routine, ScalarStore, Table
-from gradtx.core.tape import Port
+from gradtx.core.tape import Port, Tape
 from gradtx.engine.binding import LeafMemory
 from gradtx.engine.layout import TableLayout, Temporary
 from gradtx.engine.memory import has_memory
@@ -64,7 +64,8 @@ class Work:
 
 
 class Pass:
-    """
+    """A pass of a program. Its `work` depends on how the leaves lie, and on which gates are open.
+
     Args:
         goal: To "measure" for the stage `on`; to "feed" it whole leaves; to "step" parameters and
             state in place; or to "transform" the gradients, and write nothing.
@@ -83,11 +84,12 @@ class Pass:
         self._tracer, self._plan, self._layout, self._kernels = tracer, tracer.plan, layout, kernels
         self._leaves = range(len(self._plan.paths)) if on is None else list(on.places)
         self._traced: dict[Hashable, Traced] = {}
+        self._tapes: dict[Hashable, Tape] = {}
         #: The stages that come before its goal, on any of its leaves.
         self.stages = sorted(
             {other.stage for i in self._leaves for other in self._before(i)}, key=lambda s: s.index
         )
-        self._gates = [stage.name for stage in self.stages if stage.opens]
+        self.gates = [stage.name for stage in self.stages if stage.opens]
 
     def _before(self, i: int) -> list[p.StagePlan]:
         stages, on = self._tracer.stages[i], self.on
@@ -95,12 +97,12 @@ class Pass:
 
     def flags(self, scalars: ScalarStore) -> tuple[bytes, ...]:
         """The flags of its gates, as `work` takes them."""
-        return tuple([scalars.flags(flag(g)) for g in self._gates for flag in (p.live, p.active)])
+        return tuple([scalars.flags(flag(g)) for g in self.gates for flag in (p.live, p.active)])
 
     def _shut(self, flags: Sequence[bytes]) -> dict[int, set[p.Scalar]]:
         """For each leaf, the flags that are false."""
         shut: dict[int, set[p.Scalar]] = {}
-        names = [flag(gate) for gate in self._gates for flag in (p.live, p.active)]
+        names = [flag(gate) for gate in self.gates for flag in (p.live, p.active)]
         for flag, values in zip(names, flags, strict=False):
             for i, place in self._plan.stages[flag.stage].places.items() if not all(values) else ():
                 if not values[place if len(values) > 1 else 0]:
@@ -110,8 +112,11 @@ class Pass:
     def _trace(self, leaf: StandIn) -> Traced:
         before = self._before(leaf.index)
         if self.on is None:
-            return leaf.finishing(before, in_place=self.goal == "step")
-        return (leaf.measuring if self.goal == "measure" else leaf.feeding)(before, self.on)
+            traced = leaf.finishing(before, in_place=self.goal == "step")
+        else:
+            traced = (leaf.measuring if self.goal == "measure" else leaf.feeding)(before, self.on)
+        # Leaves of different ranks mostly come to the same tape, and can then go in one batch.
+        return traced._replace(tape=self._tapes.setdefault(traced.tape.content(), traced.tape))
 
     def _place(self, port: Port, i: int) -> int | Entry | None:
         if isinstance(port.key, p.Scalar):

@@ -5,7 +5,7 @@ It holds no tensor of a model, so all optimizers with the same plan share it.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from gradtx.backends import eager
 from gradtx.backends.llvm.launch import Kernels
 from gradtx.backends.llvm.scalars import CompiledScalars
-from gradtx.backends.table import Routine, ScalarBackend
+from gradtx.backends.table import Routine, ScalarBackend, ScalarStore
 from gradtx.core.form import working_dtype
 from gradtx.core.maths import Sum
 from gradtx.core.tape import Tape
@@ -26,7 +26,7 @@ from gradtx.plan import plan as p
 from gradtx.plan.cache import Recent
 from gradtx.plan.interpreter import probe, without_values
 from gradtx.plan.route import Route
-from gradtx.plan.scalars import ScalarValues, StageScalars
+from gradtx.plan.scalars import StageScalars
 from gradtx.plan.stage import whole_leaves_only
 from gradtx.plan.state import expected, scalar_dtype
 from gradtx.plan.watch import NotElementwise, ReadsValues, Watch
@@ -56,11 +56,14 @@ class OnWholeLeaves(NamedTuple):
     reason: str
 
 
+#: The values of the hyperparameters that parameter groups set. To change one, pass a new mapping.
+GroupValues = Mapping[p.Scalar, Sequence[float] | Tensor]
 Instruction = Stretch | Exchange | Pass | OnWholeLeaves
 
 
 class Program:
-    """
+    """All that the engine works out from a plan.
+
     Args:
         compiled: Use LLVM where it can be.
         in_place: End by stepping the parameters, rather than by handing back updates.
@@ -83,10 +86,12 @@ class Program:
         self.calls_users = bool(calling)
         names = {on.stage.name for on in calling}
         self.listening = [on for on in stages if on.stage.rule._takes() or on.stage.name in names]
+        #: Whether the host reads the gates' flags, for which it would wait on an accelerator.
+        self.reads_flags = plan.device.type == "cpu" or not in_place
         #: For each way that the leaves' memory has been, the work of each pass.
         self.work: Recent[Recent[Work]] = Recent(16)
 
-        self._examples: ScalarValues = {}
+        self._examples: dict[p.Scalar, Tensor] = {}
         self._keys: dict[int, Hashable] = {}
         self._tracer = Tracer(plan, self._examples)
         self._recorder, self._recorded = Recorder(False, self._keys), dict[str, None]()
@@ -106,15 +111,21 @@ class Program:
         self.store = self.scalars.storer(changed) if in_place else eager.storer(changed)
         self.stored = [place for places in changed.values() for place in places]
 
+    def first_scalars(self, present: bytes, groups: GroupValues) -> ScalarStore:
+        """The scalars that steps start with, while these leaves have gradients."""
+        values = {key: values for key, values in groups.items() if key.stage in self.plan.stages}
+        return self.scalars.new_store({p.present(""): list(map(bool, present)), **values})
+
     def _declare(
         self, key: p.Scalar, shape: tuple[int, ...], dtype: torch.dtype = torch.float64
     ) -> None:
         example = self._examples[key] = torch.ones(shape, dtype=dtype, device=self.plan.device)
         self._keys[id(example)] = key
-        self.scalars.declare(key, example)
+        self.scalars.declare(key, example, steady=key.role in ("flag", "group"))
 
     def _declare_inputs(self, route: Route, on: p.StagePlan) -> None:
         stage, forms = on.stage, expected(route, on.stage)
+        shape: tuple[int, ...]
         for held in on.held:
             if held.per == "leaf" or not held.keys:
                 shape, dtype = (), scalar_dtype((stage.tallies | stage.shared)[held.name])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -25,15 +26,16 @@ def _forms(tensors: Sequence[Tensor]) -> list[object]:
 
 
 class _Batch:
-    def __init__(
-        self, tensors: Sequence[Tensor], span: slice, where: Callable[[Tensor], int]
-    ) -> None:
+    def __init__(self, tensors: Sequence[Tensor], span: slice, moving: bool) -> None:
         self.span, self.forms, self.guard = span, _forms(tensors), _guard_for(tensors)
-        plain = [n for n, tensor in enumerate(tensors) if has_memory(tensor)]
-        #: The places of those that are plain memory, or None if all are.
-        self.plain = None if len(plain) == len(tensors) else plain
-        self.sizes = [tensors[n].untyped_storage().nbytes() for n in plain]
-        self.where = [where(tensors[n]) for n in plain]
+        plain = [has_memory(tensor) for tensor in tensors]
+        #: Which are plain memory, or None if all are.
+        self.plain = None if all(plain) else plain
+        tensors = list(compress(tensors, plain))
+        self.where = list(map(Tensor.storage_offset if moving else Tensor.data_ptr, tensors))
+        # A storage that has not moved still has room for the number at its start.
+        self.sized = [moving or t.ndim > 0 or t.storage_offset() > 0 for t in tensors]
+        self.sizes = [t.untyped_storage().nbytes() for t in compress(tensors, self.sized)]
 
 
 def _guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -43,17 +45,19 @@ def _guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
 
 
 class Snapshot:
-    """The class, shape, strides, dtype, device and storage size of each of some tensors.
+    """The class, shape, strides, dtype, device, storage size and address of each of some tensors.
 
-    `where` is compared too: their addresses, or if those may change, their offsets in storage.
+    If they are `moving`, as gradients are, it has their offsets in storage in place of addresses.
     """
 
-    def __init__(self, tensors: Sequence[Tensor], where: Callable[[Tensor], int]) -> None:
-        self._where, self._count = where, len(tensors)
+    def __init__(self, tensors: Sequence[Tensor], moving: bool = False) -> None:
+        self._count = len(tensors)
+        self._where = Tensor.storage_offset if moving else Tensor.data_ptr
         spans = [slice(n, n + _AT_ONCE) for n in range(0, len(tensors), _AT_ONCE)]
-        self._batches = [_Batch(tensors[span], span, where) for span in spans]
+        self._batches = [_Batch(tensors[span], span, moving) for span in spans]
 
-    def matches(self, tensors: Sequence[Tensor]) -> bool:
+    def matches(self, tensors: Sequence[Tensor], starts: list[int] | None = None) -> bool:
+        """Whether these are alike. `starts` gets the address of each plain one's storage."""
         if len(tensors) != self._count:
             return False
         for batch in self._batches:
@@ -63,8 +67,12 @@ class Snapshot:
                     return False
                 batch.guard = _guard_for(some)  # It also minds things that we don't.
             if batch.plain is not None:
-                some = [some[n] for n in batch.plain]
-            sizes = list(map(UntypedStorage.nbytes, map(Tensor.untyped_storage, some)))
-            if sizes != batch.sizes or list(map(self._where, some)) != batch.where:
+                some = list(compress(some, batch.plain))
+            storages = list(map(Tensor.untyped_storage, compress(some, batch.sized)))
+            if list(map(UntypedStorage.nbytes, storages)) != batch.sizes:
                 return False
+            if list(map(self._where, some)) != batch.where:
+                return False
+            if starts is not None:
+                starts += map(UntypedStorage.data_ptr, storages)
         return True

@@ -60,7 +60,7 @@ class Traced(NamedTuple):
 
     tape: Tape
     #: The outputs that would only copy an input, with that input's key.
-    echoes: Mapping[Hashable, Hashable]
+    echoes: Mapping[Temporary, Hashable]
     #: A gate keeps the leaf from having an update.
     held_back: bool
 
@@ -148,7 +148,7 @@ class StandIn(Leaf):
     def _walk(self, stages: Sequence[p.StagePlan]) -> Tensor | None:
         """The update after these stages."""
         dtype = self._situation.gradient
-        self._update = dtype and cast(self._input(p.GRADIENT, dtype), self.dtype)
+        self._update = None if dtype is None else cast(self._input(p.GRADIENT, dtype), self.dtype)
         for on in stages:
             self._entered[on.stage.index] = self._update
             entered = self.entering(on, self._update)

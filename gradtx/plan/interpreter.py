@@ -143,7 +143,8 @@ def without_values(stat: Sum) -> Sum:
 
 def probe(plan: p.Plan, on: p.StagePlan, scalars: Mapping[p.Scalar, Tensor]) -> dict[str, Sum]:
     """What a stage measures, found on stand-in leaves: a step may have no gradient at all."""
-    stage, stats = on.stage, {}
+    stage = on.stage
+    stats: dict[str, Sum] = {}
     shapes: list[tuple[int, ...]] = []  # Not a set: under torch.compile, sizes can't be hashed.
     for i in stage.members:
         shapes += [] if plan.forms[i].real_shape in shapes else [plan.forms[i].real_shape]

@@ -33,6 +33,9 @@ class Scalar(NamedTuple):
     name: str
     role: Role
 
+    def __repr__(self) -> str:
+        return f"{self.stage or 'root'}.{self.name} ({self.role})"
+
 
 # Each gate has three flags, and so has the chain's root, "". A flag that is not set is true.
 def live(gate: str) -> Scalar:
@@ -56,6 +59,9 @@ class Slot(NamedTuple):
     stage: str
     name: str
 
+    def __repr__(self) -> str:
+        return f"{self.stage}.{self.name}"
+
 
 class Updates(NamedTuple):
     """Refers to a leaf's update as it enters the stage with this index."""
@@ -67,6 +73,9 @@ class OfLeaf(NamedTuple):
     """Refers to a tensor that comes with a leaf."""
 
     name: Literal["param", "gradient", "position", "pattern"]
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 PARAM, GRADIENT = OfLeaf("param"), OfLeaf("gradient")

@@ -7,7 +7,7 @@ does not grow with the model.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -34,7 +34,7 @@ from gradtx.plan.stage import Stage
 from gradtx.plan.state import resolve, scalar_dtype
 from gradtx.plan.view import View
 
-ScalarValues: TypeAlias = "dict[Scalar, Tensor]"
+ScalarValues: TypeAlias = "MutableMapping[Scalar, Tensor]"
 #: The roles under which `x.name` is looked up: in `measure`, and after it.
 BEFORE_MEASURE: tuple[Role, ...] = ("prepared",)
 AFTER_MEASURE: tuple[Role, ...] = ("derived", "measured", "prepared")
@@ -128,7 +128,7 @@ class StageScalars:
 
     def _shared_state(self, role: Role) -> dict[str, Tensor]:
         """The entries that schedules read, under the state's keys."""
-        state = {}
+        state: dict[str, Tensor] = {}
         for held in [held for held in self._on.held if held.per != "leaf"]:
             value = self._get(held.name, role if held.name == "step" else "held")
             state.update(

@@ -55,7 +55,7 @@ def tensors_in(tree: Any) -> list[Tensor]:
 
 
 class Watch(TorchFunctionMode):
-    """While active, values can't be read, and tensors of the shape `seen` claim the shape `true`."""
+    """While active, no value can be read, and tensors of shape `seen` claim that of `true`."""
 
     def __init__(self, seen: Sequence[int] = (), true: Tensor | None = None) -> None:
         super().__init__()

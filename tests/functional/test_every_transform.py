@@ -10,7 +10,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck
 
 import gradtx as gtx
-from tests.catalogue import compiled_rows, every_row
+from tests.catalogue import every_row
 from tests.ways import F64, Adapter, Pure, close, gradients, random_tree
 
 SHAPES = {"visual.w": (2, 3), "visual.bias": (2,), "fusion_model.w": ()}
@@ -125,10 +125,11 @@ def compiles_once(row, backend):
     assert 0 < counts[0] == counts[-1]
 
 
-@compiled_rows
+@pytest.mark.slow
+@every_row
 @unless_refused("compile")
 def test_a_whole_step_is_one_graph(row):
-    compiles_once(row, "aot_eager")
+    compiles_once(row, "aot_eager" if row.compiled else "eager")
 
 
 @pytest.mark.exhaustive

@@ -7,6 +7,7 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -20,7 +21,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradtx as gtx
-from tests.ways import TOWERS, FiveStagesByHand, close, five_stages, identical
+from tests.ways import TOWERS, FiveStagesByHand, InPlace, Pure, close, five_stages, identical
 
 
 class Net(nn.Module):
@@ -119,6 +120,36 @@ def a_nan_on_one_rank(fused, folder):
     assert opt.metrics()["skipped_steps"] == 1
 
 
+class ByRows(gtx.Rule):
+    def apply(self, g, x):
+        return g / g.shape[0], {}
+
+
+class Centred(gtx.Rule):
+    def apply(self, g, x):
+        return g - g.mean(0), {}
+
+
+def a_rule_sees_the_whole_leafs_shape(fused, folder):
+    params = gtx.params_of(sharded())
+    grads = {path: torch.ones_like(p) for path, p in params.items()}
+    for way in (Pure, InPlace):
+        for path, p in way(ByRows(), params, fused).step(grads).items():
+            close(p.full_tensor(), params[path].full_tensor() + 1 / len(p))
+        with pytest.raises(ValueError, match="Centred works on whole real leaves"):
+            way(Centred(), params, fused).step(grads)
+
+
+def noise_and_small_state_on_shards(fused, folder):
+    params = gtx.params_of(sharded())
+    tx = gtx.chain(gtx.add_noise(0.1, 0.5), gtx.store_state(gtx.lamb(0.1), torch.bfloat16))
+    reference, run = Pure(tx, params), InPlace(tx, params, fused)
+    for _ in range(3):
+        expected = reference.step(params)
+        for path, p in run.step(params).items():
+            close(p.to_local(), expected[path].to_local())
+
+
 def load(model, opt, folder, **options):
     options = StateDictOptions(**options)
     saved = dict(zip(("model", "opt"), get_state_dict(model, opt, options=options)))
@@ -214,6 +245,7 @@ def pipeline(fused, folder):
 
 
 SCENARIOS = [ddp, fsdp, pure_update_on_shards, tensor_parallel, a_nan_on_one_rank]
+SCENARIOS += [a_rule_sees_the_whole_leafs_shape, noise_and_small_state_on_shards]
 SCENARIOS += [distributed_checkpoint, full_state_dict, zero_redundancy, pipeline]
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ class Row:
     #: Builds the chain from one continuous hyperparameter, for which 0.1 to 0.3 is a fair value.
     make: Any
     inputs: dict = field(default_factory=dict)
-    #: Compiled in every run of the tests, not only with `-m exhaustive`.
+    #: Its whole step goes through AOTAutograd too, not only through Dynamo.
     compiled: bool = False
     #: What to observe between steps, given a tree like the parameters.
     events: Any = lambda tree: {}

@@ -40,7 +40,7 @@ def runner() -> int:
 
 
 def pointwise(operation: Operation, dtypes: Sequence[torch.dtype]) -> str:
-    """An operation on operands that are stored in `dtypes`. The row has an offset and a stride each."""
+    """An operation on operands stored in `dtypes`. The row has an offset and a stride each."""
     f, count, results = _begin(operation.name.strip("_"))
     v, operands = Vectors(f, 1), iter(enumerate(dtypes))
     with f.loop(count) as loop:

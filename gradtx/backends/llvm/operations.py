@@ -110,6 +110,7 @@ _FOR_ALL: dict[str, Callable[..., Vector]] = {
 }
 _FOR_SIGNED: dict[str, Callable[..., Vector]] = {"abs": _abs, "sign": _sign, "sgn": _sign}
 _FOR_FLOATS: dict[str, Callable[..., Vector]] = {
+    "isinf": lambda v, a: v.compare("eq", _abs(v, a), v.constant(torch.inf, a.dtype)),
     "div": Vectors.div,
     "addcdiv": lambda v, a, b, c, value=None: v.add(a, v.div(_scaled(v, b, value), c)),
     "reciprocal": _reciprocal,
@@ -199,7 +200,7 @@ def operation_for(call: Call) -> Operation | None:
     dtype = result
     if name in _COMPARISONS:
         dtype = _common_dtype(args)
-    elif name == "isnan":
+    elif name in ("isnan", "isinf"):
         dtype = args[0].dtype
     elif name.startswith("logical_"):
         dtype = torch.bool

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import ctypes
 from array import array
-from collections.abc import Hashable
-from typing import Literal, cast
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Literal, cast
 
 import torch
 from torch import Tensor
@@ -158,7 +158,7 @@ class CompiledScalars:
     def __init__(self) -> None:
         self.layout = Layout()
 
-    def declare(self, key: Hashable, example: Tensor) -> None:
+    def declare(self, key: Hashable, example: Tensor, steady: bool) -> None:
         self.layout.cells[key] = self.layout.allocate(example.dtype, example.shape)
 
     def routine(self, tape: Tape) -> tuple[Routine, str]:
@@ -185,5 +185,8 @@ class CompiledScalars:
     def storer(self, homes: Homes) -> Routine:
         return self._mover("store", homes)
 
-    def new_store(self) -> Workspace:
-        return Workspace(self.layout.cells, self.layout.first)
+    def new_store(self, steady: Mapping[Any, Sequence[float] | Tensor]) -> Workspace:
+        workspace = Workspace(self.layout.cells, self.layout.first)
+        for key, values in steady.items():
+            workspace.put(key, values)
+        return workspace

@@ -17,7 +17,7 @@ _IMPORTED_BY = os.getpid()
 
 @functools.cache
 def _openmp() -> Callable[[int, int, int, int], None] | None:
-    """The entry point of the threads that torch has, as a second pool would fight their spinning."""
+    """The entry point of torch's own threads. A second pool would fight their spinning."""
     parallel = getattr(ctypes.CDLL(library_path()), "GOMP_parallel", None)
     if parallel is not None:
         parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint

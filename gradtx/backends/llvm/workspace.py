@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.backends.table import Entry
+from gradtx.backends.table import Entry, ScalarStore
 
 
 def address_of(items: array[Any]) -> int:
@@ -54,8 +54,8 @@ class Layout:
         return offset + entry.place * dtype.itemsize if shape else offset
 
 
-class Workspace(Mapping[Any, Tensor]):
-    """A `ScalarStore`. The tensors that it gives are views of its memory."""
+class Workspace(ScalarStore):
+    """The tensors that it gives are views of its memory."""
 
     def __init__(self, cells: Mapping[Hashable, Cell], first: array[int]) -> None:
         self._cells, self._memory = cells, first[:]
@@ -79,6 +79,9 @@ class Workspace(Mapping[Any, Tensor]):
 
     def __setitem__(self, key: Hashable, value: Tensor) -> None:
         self[key].copy_(value)
+
+    def __delitem__(self, key: Hashable) -> None:
+        raise TypeError("a workspace's cells are fixed")
 
     def put(self, key: Hashable, value: float | Sequence[float] | Tensor) -> None:
         if isinstance(value, Tensor):

@@ -1,0 +1,204 @@
+"""One step in progress: a program's instructions, run on a table of tensors."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtx.backends.table import ScalarStore, Table
+from gradtx.core.form import from_local, pattern_of, working
+from gradtx.core.torch_private import copy_each
+from gradtx.engine.binding import Binding, Bound
+from gradtx.engine.gradients import GradientForms, Taken
+from gradtx.engine.layout import Temporary
+from gradtx.engine.memory import has_memory
+from gradtx.engine.passes import Pass, Work
+from gradtx.engine.program import Exchange, OnWholeLeaves, Program, Stretch
+from gradtx.engine.tracing import PATTERN, RESULT, fed_to
+from gradtx.plan import interpreter, plan as p
+from gradtx.plan.cache import Recent
+from gradtx.plan.scalars import StageScalars
+
+
+class Setup(NamedTuple):
+    """What serves every step whose gradients and groups are alike."""
+
+    program: Program
+    binding: Binding
+    gradients: GradientForms
+    #: The work of each pass, by the flags of its gates.
+    work: Recent[Work]
+    #: The scalars before any work.
+    scalars: ScalarStore
+
+
+class Transformed(NamedTuple):
+    #: In each parameter's dtype and layout.
+    updates: list[Tensor | None]
+    #: A gate has kept some leaf from having an update.
+    held_back: bool
+    #: Writes the next state.
+    commit: Callable[[], None]
+
+
+class Run:
+    """On construction it computes all but the last pass, and writes nothing."""
+
+    def __init__(
+        self,
+        setup: Setup,
+        bound: Bound,
+        grads: Sequence[Tensor | None],
+        taken: Taken,
+        inputs: Mapping[str, Any],
+    ) -> None:
+        program, binding, _, _, scalars = self._setup = setup
+        self._program, self._bound, self._grads, self._inputs = program, bound, grads, inputs
+        tensors, addresses = self._taken = taken
+        if spare := program.layout.temporaries:
+            tensors, addresses = tensors + [None] * spare, addresses + array("q", bytes(8 * spare))
+        leaves = len(grads)
+        tensors = bound.local[:leaves] + tensors + bound.local[leaves:]
+        addresses = binding.param_addresses + addresses + binding.state_addresses
+        self.table = table = Table(tensors, addresses, scalars.copy())
+        #: The state's tensors that stages on whole leaves change, each with its next value.
+        self._changes: list[tuple[Tensor, Tensor]] = []
+
+        if program.listening or program.patterned:
+            self._take_inputs()
+        program.load(table)
+        for instruction in program.instructions:
+            if type(instruction) is Stretch:
+                instruction.run(table)
+            elif isinstance(instruction, Pass):
+                self._work(instruction)(table)
+            elif isinstance(instruction, Exchange):
+                self._exchange(instruction)
+            elif isinstance(instruction, OnWholeLeaves):
+                self._on_whole_leaves(instruction)
+        self._last = self._work(program.last)
+
+    def _take_inputs(self) -> None:
+        program, (params, state, _) = self._program, self._bound
+        for on in program.listening:
+            name = on.stage.name
+            shared = {name: program.layout.state.nested(state, name, per_leaf=False)}
+            for key, value in interpreter.given(program.plan, on, shared, self._inputs).items():
+                self.table.scalars.put(key, value)
+        if program.calls_users:
+            self._check_memory()
+        for i in program.patterned:
+            if (grad := self._grads[i]) is not None and grad.is_sparse:
+                self._keep(PATTERN, i, working(pattern_of(grad, params[i])))
+
+    def _check_memory(self) -> None:
+        """Call it after users' code, which can do anything: the addresses were read before."""
+        _, binding, gradients, _, _ = self._setup
+        params, state, _ = self._bound
+        if binding.bind(params, state) is None or not gradients.still_fit(self._grads, self._taken):
+            raise RuntimeError(
+                "a parameter, gradient or state tensor was moved or resized during the step, by a "
+                "schedule, stage or closure; write to it in place, as by copy_()"
+            )
+
+    def _work(self, pass_: Pass) -> Work:
+        flags: tuple[bytes, ...] | None = ()
+        if pass_.gates:
+            flags = pass_.flags(self.table.scalars) if self._program.reads_flags else None
+        leaves = self._setup.gradients.leaves
+        return self._setup.work.get((pass_, flags), lambda: pass_.work(leaves, flags))
+
+    def _exchange(self, exchange: Exchange) -> None:
+        scalars = StageScalars(self._program.plan, exchange.on, self.table.scalars)
+        scalars.total(exchange.stats, self._bound.params)
+
+    def _keep(self, key: Temporary, i: int, tensor: Tensor) -> None:
+        """Put a tensor in the table, for later passes to read."""
+        what = f"the update of {self._program.plan.paths[i]!r}"
+        tensor = self._setup.binding.conformed(tensor, self._bound.local[i], what)
+        place = self._program.layout.place(key, i)
+        self.table.tensors[place] = tensor
+        self.table.addresses[place] = tensor.data_ptr() if has_memory(tensor) else 0
+
+    def _take(self, key: Temporary, i: int) -> Tensor | None:
+        place, tensors = self._program.layout.place(key, i), self.table.tensors
+        tensor, tensors[place] = tensors[place], None
+        return tensor
+
+    def _frame(self, on: p.StagePlan, feed: Pass) -> interpreter.Frame:
+        """The interpreter's view of a stage's state and input."""
+        program, table, name = self._program, self.table, on.stage.name
+        state = {name: program.layout.state.nested(self._bound.state, name)}
+        frame = interpreter.Frame(
+            program.plan, self._bound.params, state, table.scalars, self._inputs
+        )
+        if on.stage.rule._batched:  # No pass can run on gradients with an axis of examples.
+            raw = {i: table.tensors[program.layout.place(p.GRADIENT, i)] for i in on.places}
+            wide = {i: None if grad is None else working(grad) for i, grad in raw.items()}
+            frame.streams[p.Updates(on.stage.index)] = wide
+            return frame
+        self._work(feed)(table)
+        for operand in dict.fromkeys(fed_to(on)):
+            frame.streams[operand] = {i: self._take(Temporary(name, operand), i) for i in on.places}
+        return frame
+
+    def _on_whole_leaves(self, instruction: OnWholeLeaves) -> None:
+        on, scalars = instruction.step.on, self.table.scalars
+        name, gate = on.stage.name, on.stage.level
+        if gate and self._program.reads_flags and not any(scalars.flags(p.live(gate))):
+            return
+        frame = self._frame(on, instruction.feed)
+        if isinstance(instruction.step, p.Reduce):
+            for stat, (_, parts) in interpreter.reduce(frame, on).items():
+                scalars[p.Scalar(name, stat, "part")] = parts
+        else:
+            updates, changed = interpreter.apply(frame, on)
+            for i, update in updates.items():
+                self._keep(Temporary(name, None), i, update)
+            self._note_changes(frame.state[name], changed)
+        self._check_memory()
+
+    def _note_changes(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
+        for key, value in new.items():
+            if isinstance(value, dict):
+                self._note_changes(old[key], value)
+            elif value is not old[key]:
+                shared = self._setup.binding.overwrites(value)
+                self._changes.append((old[key], value.clone() if shared else value))
+
+    def _write_scalars_and_changes(self) -> None:
+        self._program.store(self.table)
+        for old, new in self._changes:
+            old.copy_(new)
+
+    def write_in_place(self) -> None:
+        """Overwrite the parameters and the state."""
+        last, params = self._last, self._bound.params
+        written = list(map(self.table.tensors.__getitem__, last.written + self._program.stored))
+        if self._setup.binding.sharded:
+            written += [params[i] for i in last.written if i < len(params)]
+        # Autograd cannot see a kernel's writes, and must refuse a stale backward.
+        torch.autograd.graph.increment_version(written)
+        # The long call goes last: an interrupt during it is raised when all has been written.
+        self._write_scalars_and_changes()
+        last(self.table)
+
+    def transformed(self) -> Transformed:
+        """The updates, and a way to write the state later."""
+        last, tensors = self._last, self.table.tensors
+        last(self.table)
+        updates = [
+            None if (update := self._take(RESULT, i)) is None else from_local(update, param)
+            for i, param in enumerate(self._bound.params)
+        ]
+
+        def commit() -> None:
+            self._write_scalars_and_changes()
+            homes = last.replaced
+            copy_each([tensors[home] for home in homes.values()], [tensors[n] for n in homes])
+
+        return Transformed(updates, last.held_back, commit)

@@ -1,0 +1,334 @@
+"""Whatever a user does between steps takes effect or is refused, and nothing is kept alive."""
+
+import contextlib
+import copy
+import gc
+import random
+import sys
+import weakref
+
+import optree
+import pytest
+import torch
+from torch import nn
+
+import gradtx as gtx
+from tests.ways import (
+    F64,
+    Adapter,
+    InPlace,
+    close,
+    every_way,
+    five_stages,
+    identical,
+    random_tree,
+    tensors,
+)
+
+both_modes = pytest.mark.parametrize("fused", [False, True])
+
+
+def scalar():
+    p = nn.Parameter(torch.zeros((), dtype=F64))
+    p.grad = torch.ones_like(p)
+    return p
+
+
+@pytest.fixture
+def no_collector():
+    gtx.Optimizer([scalar()], gtx.sgd()).load_state_dict(
+        {"state": {}, "param_groups": [{"params": [0]}]}
+    )
+    gc.collect(), gc.disable()
+    yield
+    gc.enable()
+
+
+def watch(tree):
+    """A function that counts how many of these tensors, or of their storages, are alive."""
+    leaves = [leaf for leaf in optree.tree_leaves(tree) if torch.is_tensor(leaf)]
+    references = [weakref.ref(x) for leaf in leaves for x in (leaf, leaf.untyped_storage())]
+    assert references
+    return lambda: sum(reference() is not None for reference in references)
+
+
+CHAINS = {
+    "five": five_stages,
+    "whole": lambda: gtx.skip_nonfinite(gtx.adafactor(lambda step: 0.1)),
+    "stored": lambda: gtx.store_state(gtx.lamb(0.1), "int8"),
+}
+
+
+@both_modes
+@pytest.mark.parametrize("make", CHAINS.values(), ids=CHAINS)
+@pytest.mark.parametrize("how", ["delete", "load", "clear"])
+def test_an_optimizers_old_state_is_freed_at_once(how, make, fused, no_collector):
+    tx = make()
+    run = Adapter(tx, random_tree(), fused)
+    run.step(random_tree())
+    alive = watch([*run.opt.state.values(), *([run.params] if how == "delete" else [])])
+    if how == "delete":
+        del run
+    elif how == "load":
+        run.opt.load_state_dict(copy.deepcopy(run.opt.state_dict()))
+    else:
+        run.opt.state.clear()
+    assert not alive()
+
+
+@both_modes
+@pytest.mark.parametrize("make", CHAINS.values(), ids=CHAINS)
+def test_a_step_object_and_a_chain_keep_no_tensor(make, fused, no_collector):
+    run, grads = InPlace(make(), random_tree(), fused), random_tree()
+    run.step(grads)
+    alive = watch([run.params, run.state, grads, run.tx.update(grads, run.state, run.params)])
+    del run.params, run.state, grads
+    assert not alive()
+
+
+def test_a_wrap_and_its_chains_tensors_are_freed_at_once(no_collector):
+    p, limit = scalar(), torch.tensor(1.0)
+    opt = gtx.wrap(torch.optim.SGD([p]), gtx.chain(gtx.clip_by_global_norm(limit), gtx.trace(0.5)))
+    opt.step()
+    alive = watch([p, limit, opt.state_dict()["state"]])
+    del p, limit, opt
+    assert not alive()
+
+
+@both_modes
+@pytest.mark.parametrize("named", [False, True])
+def test_a_parameter_moves_to_another_group(named, fused):
+    a, b = scalar(), scalar()
+    groups = [{"params": [("a", a), ("b", b)] if named else [a, b]}, {"params": [], "lr": 0.001}]
+    opt = gtx.Optimizer(groups, gtx.sgd(1.0), fused=fused)
+    opt.step()
+    opt.param_groups[1]["params"].append(opt.param_groups[0]["params"].pop())
+    opt.step()
+    close({"a": a, "b": b}, {"a": -2, "b": -1.001})
+
+
+def test_a_name_goes_with_its_parameter():
+    a, b = scalar(), scalar()
+    opt = gtx.Optimizer([("a", a), ("b", b)], gtx.chain(gtx.freeze("b"), gtx.sgd(1.0)))
+    opt.step()
+    opt.param_groups[0]["params"].reverse()
+    opt.step()
+    assert (a, b) == (-2, 0) and opt.param_groups[0]["param_names"] == ["b", "a"]
+
+
+@both_modes
+def test_shared_state_stays_shared(fused):
+    run = Adapter(five_stages(), random_tree(), fused)
+    run.step(random_tree())
+    held = [tensor.share_memory_() for tensor in optree.tree_leaves(run.state)]
+    run.step(random_tree())
+    assert all(a is b and a.is_shared() for a, b in zip(held, optree.tree_leaves(run.state)))
+
+
+@every_way
+def test_a_schedule_need_not_go_past_the_last_step(way):
+    run = way(gtx.sgd(lambda step: [0.1, 0.05, 0.01][int(step)]), tensors(p=0))
+    for _ in range(3):
+        run.step(tensors(p=1))
+    run.resume()
+    with pytest.raises(IndexError):
+        run.step(tensors(p=1))
+    close(run.params["p"], -0.16)
+
+
+@every_way
+@pytest.mark.parametrize(
+    "make",
+    [
+        gtx.sgd,
+        lambda h: gtx.sgd(gtx.constant_schedule(h)),
+        lambda h: gtx.chain(gtx.scale(h), gtx.sgd(1.0)),
+        lambda h: gtx.scale_by_lr({"p": h}, lambda path, _: path),
+    ],
+)
+def test_a_tensor_hyperparameter_changed_in_place(way, make):
+    h = torch.tensor(1.0)
+    run = way(make(h), tensors(p=0))
+    run.step(tensors(p=1)), h.mul_(2)
+    close(run.step(tensors(p=1))["p"], -3)
+
+
+def test_a_groups_tensor_changed_in_place():
+    p, h = scalar(), torch.tensor(1.0)
+    opt = gtx.Optimizer([{"params": [p], "lr": h}], gtx.sgd(0.1))
+    opt.step(), h.mul_(2), opt.step()
+    assert p == -3
+
+
+def test_equal_chains_keep_their_own_tensors():
+    rates = torch.tensor(1.0), torch.tensor(1.0)
+    runs = [InPlace(gtx.sgd(rate), tensors(p=0), True) for rate in rates]
+    runs[0].step(tensors(p=1)), rates[0].mul_(5)
+    close(runs[1].step(tensors(p=1))["p"], -1)
+
+
+@contextlib.contextmanager
+def interrupted_at(line):
+    """Raises KeyboardInterrupt before the line of gradtx with this number, counted as they run."""
+    left, hit = [line], []
+
+    def trace(frame, event, arg):
+        if not frame.f_globals.get("__name__", "").startswith("gradtx."):
+            return None
+        left[0] -= event == "line"
+        if left[0] < 0:
+            raise KeyboardInterrupt
+        return trace
+
+    before = sys.gettrace()
+    # A trace function can raise just before a `with` block's exit, where a signal cannot.
+    with torch.inference_mode(False), torch.enable_grad():
+        sys.settrace(trace)
+        try:
+            yield hit
+        except KeyboardInterrupt:
+            hit.append(line)
+        finally:
+            sys.settrace(before)
+
+
+@both_modes
+@pytest.mark.parametrize("scheduled", [False, True])
+def test_an_interrupt_at_any_line_leaves_the_optimizer_usable(scheduled, fused):
+    rate = gtx.cosine_decay_schedule(1.0, 9) if scheduled else 1.0
+    for line in range(10_000):
+        p = scalar()
+        opt = gtx.Optimizer([p], gtx.sgd(rate, 0.5), fused=fused)
+        opt.step()
+        opt.param_groups[0].update({"momentum": 0.25, **({} if scheduled else {"lr": 0.125})})
+        with interrupted_at(line) as hit:
+            opt.step()
+        steps = opt.param_groups[0]["gradtx"]["scale_by_lr/step"]
+        lr = 0.5 + 0.5 * torch.cos(torch.pi * steps.double() / 9) if scheduled else 0.125
+        expected = p.detach() - lr * (0.25 * opt.state[p]["trace/buffer"] + 1)
+        opt.step()
+        close(p, expected)
+        if not hit:
+            break
+    assert 100 < line < 9999
+
+
+class Twin:
+    """An optimizer, ours or torch's, and the edits that a user might make to it."""
+
+    def __init__(self, make, slots):
+        self.make, self.slots = make, slots
+        self.params = [nn.Parameter(t) for t in random_tree(dict(enumerate(SHAPES))).values()]
+        self.opt = make([{"params": self.params[:3]}, {"params": self.params[3:5], "lr": 0.01}])
+
+    def some(self, rng):
+        return rng.choice([p for group in self.opt.param_groups for p in group["params"]])
+
+    def moment(self, rng):
+        """A stepped parameter's state and the key of a moment in it, or an empty stand-in."""
+        p, name = self.some(rng), rng.choice(self.slots)
+        return (self.opt.state[p], name) if p in self.opt.state else ({0: torch.zeros(())}, 0)
+
+    def step(self, rng):
+        generator = torch.Generator().manual_seed(rng.randrange(1000))
+        for p in self.params:
+            grad = torch.randn(p.shape, dtype=F64, generator=generator)
+            p.grad = grad if p.requires_grad and rng.random() < 0.9 else None
+        self.opt.step()
+
+    def set_a_number(self, rng):
+        key = rng.choice(["lr", "weight_decay", "betas", "eps"])
+        value = rng.choice([0.0, 0.02, 0.3])
+        value = {"betas": (value, 0.9), "eps": value + 0.1}.get(key, value)
+        rng.choice(self.opt.param_groups)[key] = value
+
+    def rate_as_a_tensor(self, rng):
+        group = rng.choice(self.opt.param_groups)
+        if torch.is_tensor(group["lr"]):
+            group["lr"].mul_(0.5)
+        else:
+            group["lr"] = torch.tensor(0.03, dtype=F64)
+
+    def move_a_parameter(self, rng):
+        source, target = (rng.choice(self.opt.param_groups)["params"] for _ in range(2))
+        if source:
+            target.insert(0, source.pop(rng.randrange(len(source))))
+
+    def reorder_groups(self, rng):
+        self.opt.param_groups.reverse()
+
+    def add_a_group(self, rng):
+        known = {p for group in self.opt.param_groups for p in group["params"]}
+        if self.params[-1] not in known:
+            self.opt.add_param_group({"params": [self.params[-1]], "lr": 0.2})
+
+    def freeze_or_thaw(self, rng):
+        p = self.some(rng)
+        p.requires_grad_(not p.requires_grad)
+
+    def new_data(self, rng):
+        p = self.some(rng)
+        p.data = rng.choice([lambda t: t * 2, lambda t: t.t().contiguous().t()])(p.data)
+
+    def new_object(self, rng):
+        p, twin = (p := self.some(rng)), nn.Parameter(p.detach() + 1)
+        for holder in (self.params, *(group["params"] for group in self.opt.param_groups)):
+            holder[:] = [twin if other is p else other for other in holder]
+        if p in self.opt.state:
+            self.opt.state[twin] = self.opt.state.pop(p)
+
+    def edit_a_moment(self, rng):
+        held, name = self.moment(rng)
+        held[name].mul_(0.5)
+
+    def replace_a_moment(self, rng):
+        held, name = self.moment(rng)
+        held[name] = held[name].t().contiguous().t() * 3
+
+    def share_a_moment(self, rng):
+        held, name = self.moment(rng)
+        held[name].share_memory_()
+
+    def forget_a_parameter(self, rng):
+        self.opt.state.pop(self.some(rng), None)
+
+    def forget_all(self, rng):
+        self.opt.state.clear()
+
+    def reload(self, rng):
+        self.opt.load_state_dict(copy.deepcopy(self.opt.state_dict()))
+
+    def copy_whole(self, rng):
+        self.params, self.opt = copy.deepcopy((self.params, self.opt))
+
+
+SHAPES = [(3, 4), (5,), (), (5,), (17, 9), (2, 2)]
+EDITS = [name for name in list(vars(Twin))[list(vars(Twin)).index("step") :] if name[0] != "_"]
+
+
+@both_modes
+@pytest.mark.parametrize("seed", range(40))
+def test_random_edits_act_as_in_torch(seed, fused):
+    ours = Twin(
+        lambda groups: gtx.Optimizer(groups, gtx.adamw(0.1), fused=fused),
+        ["scale_by_adam/m", "scale_by_adam/v"],
+    )
+    theirs = Twin(lambda groups: torch.optim.AdamW(groups, 0.1), ["exp_avg", "exp_avg_sq"])
+    rng = random.Random(seed)
+    for _ in range(40):
+        edit, draw = rng.choice(EDITS + ["step"] * 10), rng.random()
+        for twin in (ours, theirs):
+            getattr(twin, edit)(random.Random(draw))
+        close(dict(enumerate(ours.params)), dict(enumerate(theirs.params)))
+
+
+def test_a_refused_number_changes_nothing_and_can_be_put_right():
+    run = Adapter(gtx.adam(0.1), tensors(p=0), True)
+    run.step(tensors(p=1))
+    before, run.opt.param_groups[0]["betas"] = copy.deepcopy(run.state), (1.5, 0.9)
+    for _ in range(2):
+        with pytest.raises(ValueError, match=r"betas\[0\] must be in"):
+            run.step(tensors(p=1))
+    identical(run.state, before)
+    run.opt.param_groups[0]["betas"] = (0.9, 0.999)
+    close(run.step(tensors(p=1))["p"], -0.2, 1e-7)
