@@ -22,7 +22,7 @@ from gradtx.core.record import is_built_in
 from gradtx.core.weights import by_path
 from gradtx.engine.binding import Bound
 from gradtx.engine.engine import Engine
-from gradtx.engine.tracing import building
+from gradtx.engine.recorder import building
 from gradtx.plan.arguments import taken
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage

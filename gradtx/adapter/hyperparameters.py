@@ -19,8 +19,8 @@ from gradtx.core.torch_private import version_of
 from gradtx.engine.program import GroupValues
 from gradtx.plan.plan import Override, Scalar
 from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage
-from gradtx.plan.state import resolve
+from gradtx.plan.stage import Stage, key_of
+from gradtx.plan.state import resolve, schedule_keys
 
 
 class ScheduledRate(NamedTuple):
@@ -94,22 +94,6 @@ class Shown(NamedTuple):
         )
 
 
-class _StageState(Mapping[str, Tensor]):
-    """One stage's part of the shared state."""
-
-    def __init__(self, shared: Mapping[str, Any], stage: Stage) -> None:
-        self._shared, self._prefix = shared, flat_key(stage.name, "")
-
-    def __getitem__(self, key: str) -> Tensor:
-        return self._shared[self._prefix + key]
-
-    def __iter__(self) -> Any:
-        return (k.removeprefix(self._prefix) for k in self._shared if k.startswith(self._prefix))
-
-    def __len__(self) -> int:
-        return len(list(iter(self)))
-
-
 class GroupHyperparameters:
     """A constant belongs to its group and is read at each step. A scheduled rate is written."""
 
@@ -170,9 +154,8 @@ class GroupHyperparameters:
             if not own:
                 continue
             names = [key] if spec.size is None else [f"{key}.{k}" for k in range(spec.size)]
-            for name, part in zip(
-                names, [given] if spec.size is None else zip(*given, strict=True), strict=True
-            ):
+            parts = [given] if spec.size is None else list(zip(*given, strict=True))
+            for name, part in zip(names, parts, strict=True):
                 scalar = Scalar(stage.name, name, "group")
                 if {float, int}.issuperset(map(type, part)):
                     numbers[scalar] = part
@@ -190,23 +173,9 @@ class GroupHyperparameters:
         """The stages that run: all but those that are 0, and have no state from an earlier step."""
         users = self._reach.users
         decided = {s for key, stages in users.items() for s in stages if s.rule._specs[key].off}
-        return [
-            stage
-            for stage in self._stages
-            if not (
-                stage in reading.off and stage.name not in with_state
-                if stage in decided
-                else stage.idle
-            )
-        ]
-
-    def _rate(self, source: ScheduledRate, shared: Mapping[str, Any]) -> float | Tensor:
-        stage = source.stage
-        return _showable(
-            resolve(
-                stage, "lr", stage.labels[source.label], _StageState(shared, stage), self._device
-            )
-        )
+        off = {stage for stage in reading.off if stage.name not in with_state}
+        off |= {stage for stage in self._stages if stage.idle and stage not in decided}
+        return [stage for stage in self._stages if stage not in off]
 
     def _next_rate(
         self, source: ScheduledRate, shared: Mapping[str, Any], scalars: ScalarStore | None
@@ -215,23 +184,18 @@ class GroupHyperparameters:
         if scalars is not None and preview in scalars:
             rates = scalars[preview]
             return _showable(rates[source.label] if rates.ndim else rates)
+        stage, label = source.stage, source.stage.labels[source.label]
+        held = {key: shared[flat_key(stage.name, key)] for key in schedule_keys(stage, label)}
         try:
-            return self._rate(source, shared)
+            return _showable(resolve(stage, "lr", label, held, self._device))
         except Exception:
             # A schedule need not go past the last step. If there is another, that step raises.
-            if not any(
-                step > 0
-                for key, step in _StageState(shared, source.stage).items()
-                if key.startswith("step")
-            ):
+            if held[key_of("step", label)] == 0:
                 raise
             return None
 
     def show(
-        self,
-        groups: Sequence[Group],
-        shared: Mapping[str, Any],
-        scalars: ScalarStore | None = None,
+        self, groups: Sequence[Group], shared: Mapping[str, Any], scalars: ScalarStore | None = None
     ) -> None:
         """Put the next update's rate in each group whose rate the chain owns."""
         sources = {source: None for source in self.owned.values() if source}

@@ -39,19 +39,22 @@ def _stamp(value: object) -> object:
 class Link:
     """One key of one group, and the values that it was taken from."""
 
-    def __init__(self, group: int, key: str, sources: Sequence[Any]) -> None:
-        self._group, self._key, self._sources = group, key, list(sources)
+    def __init__(self, groups: Sequence[Group], n: int, key: str, sources: Sequence[Any]) -> None:
+        self._group, self._place, self._key, self._sources = groups[n], n, key, list(sources)
         self._stamp = _stamp(self._sources)
 
     def follow(self, groups: Sequence[Group]) -> None:
         stamp = _stamp(self._sources)
-        if stamp == self._stamp or self._group >= len(groups):
+        if stamp == self._stamp:
             return
+        # The groups may have been reordered, or replaced by copies as Lightning does on a resume.
+        n = next((n for n, group in enumerate(groups) if group is self._group), self._place)
         first, *others = map(as_number, self._sources)
         if any(other != first for other in others):
             raise ValueError(
-                f"parameter group {self._group} has one {self._key}, but the chain's values for "
+                f"parameter group {n} has one {self._key}, but the chain's values for "
                 f"its parameters are now {[first, *others]}; split the group"
             )
-        groups[self._group][self._key] = first
+        for group in groups[n : n + 1]:
+            group[self._key] = first
         self._stamp = stamp

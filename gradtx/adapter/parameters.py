@@ -106,7 +106,7 @@ class Roster:
         if seen is None and misfits:
             raise _misnamed(len(misfits[0]["params"]), len(misfits[0]["param_names"]))
         if seen is not None and (named or self.looked_up):
-            # If all are new objects, as after Accelerate's `prepare`, they keep their places' names.
+            # New objects, as after Accelerate's `prepare`, take the names of their places.
             rearranged = set(ids) <= seen.paths.keys() and ids != list(seen.paths)
             if misfits or (rearranged and _listed(groups) == seen.listed):
                 self._rename(groups, ids, seen.paths)

@@ -159,7 +159,7 @@ def fill(route: Route, groups: Sequence[Group], first: int, defaults: dict[str, 
             elif values and key in defaults:
                 group[key] = None  # Each leaf keeps what the chain gives it.
             if group.get(key) is not None and has_tensor(sources):
-                links.append(Link(n, key, sources))
+                links.append(Link(groups, n, key, sources))
         for key, value in defaults.items():
             group.setdefault(key, value)
     return links

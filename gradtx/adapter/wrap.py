@@ -24,8 +24,8 @@ from gradtx.core.tree import Leaves
 from gradtx.engine.binding import Bound
 from gradtx.engine.engine import Engine, clean_fused
 from gradtx.engine.explain import explain
+from gradtx.engine.recorder import building
 from gradtx.engine.run import Transformed
-from gradtx.engine.tracing import building
 from gradtx.plan.arguments import taken
 from gradtx.plan.describe import Table, Text, describe
 from gradtx.plan.lower import lower

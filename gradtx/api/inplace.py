@@ -14,7 +14,7 @@ from gradtx.core.torch_private import is_transformed
 from gradtx.core.tree import NAMESPACE, flatten_tensors, pair
 from gradtx.engine.binding import Bound
 from gradtx.engine.engine import Engine, clean_fused
-from gradtx.engine.tracing import building
+from gradtx.engine.recorder import building
 from gradtx.plan.state import State
 
 

@@ -124,7 +124,7 @@ class EagerScalars:
         self._zeros[key] = torch.zeros_like(example)
         self._steady.update([key] if steady else [])
 
-    def routine(self, tape: Tape) -> tuple[Routine, str]:
+    def routine(self, tape: Tape) -> tuple[Routine, None]:
         known = {*tape.constants, *(value for key, value, _ in tape.inputs if key in self._steady)}
         for call in tape.calls:
             known.update(call.results if known.issuperset(call.reads) else ())
@@ -139,7 +139,7 @@ class EagerScalars:
         )
         self._steady.update(port.key for port in once.outputs)
         self._settling.append((once, _caller(once.calls)))
-        return replay(each_step, lambda scalars: scalars.settled[once]), "torch"
+        return replay(each_step, lambda scalars: scalars.settled[once]), None
 
     def loader(self, homes: Homes) -> Routine:
         def run(table: Table) -> None:

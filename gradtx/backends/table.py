@@ -64,8 +64,8 @@ class ScalarBackend(Protocol):
     def declare(self, key: Hashable, example: Tensor, steady: bool) -> None:
         """Make room for a scalar that no tape computes. Unless `steady`, it starts as zeros."""
 
-    def routine(self, tape: Tape) -> tuple[Routine, str]:
-        """A tape as a routine, and in words what runs it."""
+    def routine(self, tape: Tape) -> tuple[Routine, str | None]:
+        """A tape as a routine, and why it is not compiled if it should have been."""
 
     def loader(self, homes: Homes) -> Routine:
         """A routine that reads scalars from the state."""

@@ -9,15 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.core.form import copy_of, is_blank, is_sharded, to_local
+from gradtx.core.form import is_blank, is_sharded, to_local
 from gradtx.core.storage import SCALE
-from gradtx.core.tree import Leaves, is_trainable, stepped_twice
+from gradtx.core.tree import Leaves
 from gradtx.engine import memory
-from gradtx.engine.layout import Column, StateLayout
+from gradtx.engine.layout import StateLayout
 from gradtx.engine.snapshot import Snapshot
+from gradtx.engine.writable import unwritable
 from gradtx.plan.plan import PARAM, Operand, Slot
-from gradtx.plan.route import Route
-from gradtx.plan.state import State
 
 
 class LeafMemory(NamedTuple):
@@ -49,99 +48,12 @@ def leaf_memory(
             continue
         slot = Slot(column.stage.name, column.key)
         for i, place in zip(column.leaves, column.places, strict=False):
-            tensor = state[place]
-            if memory.has_memory(tensor) and is_blank(tensor):
-                leaves[i] = leaves[i]._replace(repeated=(*leaves[i].repeated, slot))
-            elif reason := memory.obstacle(
-                tensor, tensor if slot.name.endswith(SCALE) else params[i]
-            ):
-                leaves[i] = leaves[i]._replace(obstacles=(*leaves[i].obstacles, (slot, reason)))
+            leaf, tensor, scales = leaves[i], state[place], slot.name.endswith(SCALE)
+            if memory.has_memory(tensor) and is_blank(tensor) and not scales:
+                leaves[i] = leaf._replace(repeated=(*leaf.repeated, slot))
+            elif reason := memory.obstacle(tensor, tensor if scales else params[i]):
+                leaves[i] = leaf._replace(obstacles=(*leaf.obstacles, (slot, reason)))
     return leaves
-
-
-def _home(column: Column, place: int, state: State) -> tuple[dict[str, Tensor], str]:
-    held = state[column.stage.name]
-    return (
-        (held, column.key)
-        if column.paths is None
-        else (held[column.key], column.paths[place - column.start])
-    )
-
-
-def _unwritable(tensor: Tensor) -> str | None:
-    """Why a parameter cannot be overwritten, and the way out, if so."""
-    if tensor.layout is not torch.strided:
-        return "is sparse; make it dense"
-    if tensor.is_conj() or tensor.is_neg():
-        return "is a conjugated or negated view; call clone() on it"
-    if memory.repeats_itself(to_local(tensor)):
-        return "has elements that share memory, as after expand(); call clone() on it"
-    return None
-
-
-def make_writable(
-    route: Route, layout: StateLayout, state: State, written: Collection[Slot]
-) -> None:
-    """Refuse parameters that overlap, and replace each tensor of `state` that is in the way.
-
-    That is one that shares memory with another, cannot be written, or is on the wrong device.
-    Nothing else is ever moved.
-    """
-    leaves, tensors = route.leaves, layout.flatten(state)
-    leaves.refuse_repeats()
-    params: list[Tensor | None] = [
-        None
-        if i in route.frozen or i in leaves.dormant or not is_trainable(p) or _unwritable(p)
-        else to_local(p)
-        for i, p in enumerate(leaves.tensors)
-    ]
-    local = [to_local(tensor) for tensor in tensors]
-    shared = set()
-    for first, second in memory.overlaps([*params, *local]):
-        if second < len(params):
-            raise stepped_twice(leaves.paths[first], leaves.paths[second])
-        shared.add(second - len(params))
-
-    copies = []
-    for column in layout.columns:
-        scalar, read_only = column.is_scalar, Slot(column.stage.name, column.key) not in written
-        for n, place in enumerate(column.places):
-            tensor, own = tensors[place], local[place]
-            if memory.is_freed(own):
-                where = "" if column.paths is None else f" for {column.paths[n]!r}"
-                raise ValueError(
-                    f"the storage of {column.stage.name}'s {column.key!r}{where} has been freed; "
-                    "restore it before the step"
-                )
-            device = (
-                leaves.device
-                if scalar
-                else leaves.forms[column.leaves[n]].device
-                if column.paths
-                else tensor.device
-            )
-            if not own.is_contiguous() and (scalar or memory.repeats_itself(own)):
-                if scalar or not (read_only and is_blank(own)):
-                    like = leaves.tensors[column.leaves[n]] if column.paths else tensor
-                    copies.append((_home(column, place, state), _laid_out(tensor, like, device)))
-                    continue
-            if (
-                place in shared
-                or tensor.device != device
-                or tensor.is_inference()
-                or tensor.is_conj()
-                or tensor.is_neg()
-            ):
-                copies.append((_home(column, place, state), copy_of(tensor, device)))
-    for (home, key), tensor in copies:
-        home[key] = tensor
-
-
-def _laid_out(tensor: Tensor, like: Tensor, device: torch.device) -> Tensor:
-    """A dense copy, with the strides of `like` if it has that shape."""
-    if like is not tensor and like.shape == tensor.shape and tensor.ndim:
-        return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
-    return tensor.detach().contiguous().to(device)
 
 
 class Bound(NamedTuple):
@@ -159,8 +71,12 @@ class Binding:
     def __init__(self, leaves: Leaves, layout: StateLayout, state: Sequence[Tensor]) -> None:
         params, tensors = leaves.tensors, [*leaves.tensors, *state]
         self._paths = leaves.paths
-        self._indirect = [n for n, t in enumerate(tensors) if t.is_complex() or is_sharded(t)]
-        self._indirect = [n for n in self._indirect if not tensors[n].is_conj()]
+        #: The places of the tensors whose real, local numbers are another tensor's.
+        self._indirect = [
+            n
+            for n, t in enumerate(tensors)
+            if (t.is_complex() or is_sharded(t)) and not t.is_conj()
+        ]
         self._outer = Snapshot([tensors[n] for n in self._indirect])
         local = self.localized(params, state).local
         self._snapshot = Snapshot(local)
@@ -168,17 +84,13 @@ class Binding:
 
         plain = {n for n, tensor in enumerate(local) if memory.has_memory(tensor)}
         addresses = array("q", [t.data_ptr() if n in plain else 0 for n, t in enumerate(local)])
-        self.param_addresses, self.state_addresses = (
-            addresses[: len(params)],
-            addresses[len(params) :],
-        )
+        self.param_addresses = addresses[: len(params)]
+        self.state_addresses = addresses[len(params) :]
         #: The addresses of their storages. What a step reads must not be in one of them.
         self.storages = {local[n].untyped_storage().data_ptr() for n in plain} - {0}
         self.leaves = leaf_memory(local[: len(params)], layout, local[len(params) :])
         self._freed = {i for i in range(len(params)) if memory.is_freed(local[i])}
-        self._unwritable = {
-            i: reason for i, param in enumerate(params) if (reason := _unwritable(param))
-        }
+        self._unwritable = {i: why for i, param in enumerate(params) if (why := unwritable(param))}
         self.made_for_inference = [i for i, param in enumerate(params) if param.is_inference()]
 
     def localized(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Bound:

@@ -8,16 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.engine.binding import Binding, Bound, make_writable
+from gradtx.engine.binding import Binding, Bound
+from gradtx.engine.builder import program_for
 from gradtx.engine.gradients import GradientForms
 from gradtx.engine.layout import state_layout
 from gradtx.engine.memory import has_memory
-from gradtx.engine.program import (
-    GroupValues,
-    Program,
-    program_for,
-)
+from gradtx.engine.program import GroupValues, Program
 from gradtx.engine.run import Run, Setup
+from gradtx.engine.writable import make_writable
 from gradtx.plan import plan as p
 from gradtx.plan.arguments import check_gradients, check_inputs
 from gradtx.plan.cache import Recent

@@ -12,11 +12,12 @@ from gradtx.core.form import to_local
 from gradtx.core.tape import Tape
 from gradtx.core.tree import is_trainable, listing
 from gradtx.engine.binding import LeafMemory, leaf_memory
+from gradtx.engine.builder import program_for
 from gradtx.engine.engine import compiles
 from gradtx.engine.gradients import with_gradient
 from gradtx.engine.layout import state_layout
 from gradtx.engine.passes import Pass
-from gradtx.engine.program import Exchange, OnWholeLeaves, Program, Stretch, program_for
+from gradtx.engine.program import Exchange, OnWholeLeaves, Program, Stretch
 from gradtx.plan.describe import Text
 from gradtx.plan.plan import Plan, Reduce
 from gradtx.plan.route import Route
@@ -45,7 +46,8 @@ class _Report:
         self._whole: set[str] = set()
 
     def add_stretch(self, stretch: Stretch) -> None:
-        backend, _, reason = stretch.backend.partition(", as ")
+        reason = stretch.obstacle
+        backend = "torch" if reason or self._program.kernels is None else "llvm"
         self.rows.append(["scalars", backend, "", _names(stretch.stages)])
         self.notes += [f"Scalar work is not compiled: {reason}."] if reason else []
         self.code.append(f"Scalars:\n{stretch.tape!r}")
@@ -63,7 +65,7 @@ class _Report:
         self._whole.update([] if measures else [stage.name])
 
     def add_pass(self, pass_: Pass) -> None:
-        assignments = pass_.assign(self._leaves, ()).assignments
+        assignments = pass_.assign(self._leaves, ())[1]
         if not assignments:
             return
         self.passes += 1
@@ -88,9 +90,8 @@ class _Report:
     def _add_code(self, tape: Tape, backend: str) -> None:
         self.code.append(f"Pass {self.passes}, tape:\n{tape!r}")
         if backend == "llvm" and self._program.kernels is not None:
-            self.code.append(
-                f"Pass {self.passes}, LLVM:\n{self._program.kernels.source(tape).text}"
-            )
+            source = self._program.kernels.source(tape)
+            self.code.append(f"Pass {self.passes}, LLVM:\n{source.text}")
 
 
 def explain(
@@ -108,9 +109,8 @@ def explain(
     compiled = compiles(fused, [to_local(t) for t in leaves.tensors[:1]], plan.device)
     program = program_for(route, plan, layout, compiled, in_place)
     params = [to_local(param.detach()) for param in leaves.tensors]
-    memory = leaf_memory(
-        params, layout, [to_local(t) for t in layout.flatten(state)] if state else []
-    )
+    held = [to_local(tensor) for tensor in layout.flatten(state)] if state else []
+    memory = leaf_memory(params, layout, held)
     for i, param in enumerate(params):
         if is_trainable(param) and i not in leaves.dormant:
             grad = grads[i] if grads else None
@@ -127,18 +127,9 @@ def explain(
         else:
             report.add_pass(instruction)
     if not compiled:
-        cause = (
-            "fused=False"
-            if fused is False
-            else f"the kernel needs plain CPU tensors, and these are on {plan.device}"
-        )
+        cause = "fused=False" if fused is False else "the kernel needs plain CPU tensors"
         report.notes.append(f"Nothing is compiled: {cause}.")
-    called = [
-        f"{on.stage.name}.{h.name}"
-        for on in plan.stages.values()
-        for h in on.hyperparameters
-        if h.source == "called"
-    ]
+    called = [f"{name}.{hyper}" for name, on in plan.stages.items() for hyper in on.called]
     report.notes += [f"Python evaluates at each step: {listing(called)}."] if called else []
 
     table = tabulate(report.rows, ["work", "back end", "leaves", "stages"], disable_numparse=True)

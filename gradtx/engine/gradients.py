@@ -91,5 +91,5 @@ class GradientForms:
         given: list[Any] = list(compress(grads, self.present))
         tensors, addresses = taken
         return self._snapshot.matches(given) and all(
-            tensors[i].data_ptr() == addresses[i] for i in self._plain
+            tensors[i].data_ptr() == addresses[i] for i in self._plain if tensors[i].numel()
         )

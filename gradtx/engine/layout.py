@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradtx.plan.plan import GRADIENT, PARAM, Operand, Slot
+from gradtx.plan.plan import GRADIENT, PARAM, STORED, Operand, Slot
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import State, expected
@@ -46,17 +46,12 @@ class StateLayout:
         for stage, held in entries.items():
             for key, entry in held.items():
                 own = tuple(entry) if isinstance(entry, dict) else None
-                column = Column(
-                    stage, key, own, tuple([index[path] for path in own or ()]), self.size
-                )
+                leaves = tuple([index[path] for path in own or ()])
+                column = Column(stage, key, own, leaves, self.size)
                 self.columns.append(column)
                 self._of_stage[stage.name][key] = column
-                self._places.update(
-                    {
-                        (stage.name, key, i): n
-                        for i, n in zip(column.leaves, column.places, strict=False)
-                    }
-                )
+                for place, i in enumerate(leaves, self.size):
+                    self._places[stage.name, key, i] = place
                 self.size += len(column.places)
 
     def column(self, stage: str, key: str) -> Column:
@@ -88,9 +83,8 @@ class StateLayout:
             if column.paths is None:
                 held[key] = tensors[column.start]
             elif per_leaf:
-                held[key] = dict(
-                    zip(column.paths, tensors[column.start : column.places.stop], strict=True)
-                )
+                own = tensors[column.start : column.places.stop]
+                held[key] = dict(zip(column.paths, own, strict=True))
         return held
 
 
@@ -117,6 +111,11 @@ class Temporary(NamedTuple):
     stage: str
     #: What it holds, or replaces if that is a slot. None is the update that results.
     of: Operand | None
+
+
+#: The update that a chain ends with, where that is not added to the parameter.
+RESULT = Temporary("", None)
+PATTERN = Temporary("", STORED)
 
 
 class TableLayout:

@@ -78,7 +78,7 @@ class _Stretch(NamedTuple):
     place: int
 
 
-def overlaps(tensors: Sequence[Tensor | None]) -> Iterator[tuple[int, int]]:
+def overlaps(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
     """The place of each tensor that shares memory with an earlier one, after that one's.
 
     A tensor that is named here second is taken to be gone.
@@ -86,7 +86,7 @@ def overlaps(tensors: Sequence[Tensor | None]) -> Iterator[tuple[int, int]]:
     stretches = [
         _Stretch("" if t.is_cpu else str(t.device), start, start + size, n)
         for n, t in enumerate(tensors)
-        if t is not None and has_memory(t) and (size := extent(t)) and (start := t.data_ptr())
+        if has_memory(t) and (size := extent(t)) and (start := t.data_ptr())
     ]
     near: list[_Stretch] = []
     end = 0
@@ -102,14 +102,16 @@ def overlaps(tensors: Sequence[Tensor | None]) -> Iterator[tuple[int, int]]:
 
 
 def _painted(
-    tensors: Sequence[Tensor | None], near: list[_Stretch], end: int
+    tensors: Sequence[Tensor], near: list[_Stretch], end: int
 ) -> Iterator[tuple[int, int]]:
     """Exactly, since the columns of one matrix lie among each other and share nothing."""
     first = near[0].start
     placed = sorted(
-        (s.place, s.start - first, t) for s in near if (t := tensors[s.place]) is not None
+        (s.place, s.start - first, tensors[s.place]) for s in near if not is_freed(tensors[s.place])
     )
-    unit = math.gcd(*(n for _, offset, tensor in placed for n in (offset, tensor.itemsize)))
+    unit = math.gcd(
+        end - first, *(n for _, offset, tensor in placed for n in (offset, tensor.itemsize))
+    )
     owners = torch.full(((end - first) // unit,), -1, dtype=torch.int32, device="cpu")
     for place, offset, tensor in placed:
         width = tensor.itemsize // unit

@@ -21,6 +21,8 @@ from gradtx.engine.memory import has_memory
 from gradtx.engine.tracing import Situation, StandIn, Traced, Tracer
 from gradtx.plan import plan as p
 
+Goal = Literal["measure", "feed", "step", "transform"]
+
 
 class Fresh(NamedTuple):
     """A tensor to make before a pass, laid out like the one at another place."""
@@ -33,7 +35,7 @@ class Fresh(NamedTuple):
 class Assignment(NamedTuple):
     leaf: int
     job: Job
-    #: Why it does not run on the kernel, if so.
+    #: Why it does not run on the kernel, if so. It is "" if nothing does.
     obstacle: str | None
 
 
@@ -41,7 +43,6 @@ class Work:
     """A pass, for leaves in one situation."""
 
     def __init__(self) -> None:
-        self.assignments: list[Assignment] = []
         self.fresh: list[Fresh] = []
         #: The places that take the tensor at another place, as it is.
         self.echoes: dict[int, int] = {}
@@ -74,7 +75,7 @@ class Pass:
 
     def __init__(
         self,
-        goal: Literal["measure", "feed", "step", "transform"],
+        goal: Goal,
         on: p.StagePlan | None,
         tracer: Tracer,
         layout: TableLayout,
@@ -132,26 +133,24 @@ class Pass:
         for operand, reason in leaf.obstacles:
             if operand == p.PARAM:
                 return f"{path!r} {reason}"
-            if any(
-                port.key == operand or port.key == Temporary("", operand) for port in job.tape.ports
-            ):
+            if any(port.key == operand for port in job.tape.ports):
                 what = (
-                    f"{operand.stage}'s {operand.name!r} for"
-                    if isinstance(operand, p.Slot)
-                    else "the gradient of"
+                    f"the slot {operand} of" if isinstance(operand, p.Slot) else "the gradient of"
                 )
                 return f"{what} {path!r} {reason}"
         if not leaf.row_major and kernel.needs_row_major(job.tape):
             return f"noise and rounding go in row-major order, which {path!r} is not in"
         return self._kernels.lacks(job.tape)
 
-    def assign(self, leaves: Sequence[LeafMemory], flags: Sequence[bytes] | None) -> Work:
+    def assign(
+        self, leaves: Sequence[LeafMemory], flags: Sequence[bytes] | None
+    ) -> tuple[Work, list[Assignment]]:
         """Each leaf's job. With `flags` of None, the tapes ask whether a gate is open."""
         work, shut, place = Work(), self._shut(flags or ()), self._layout.place
+        assignments = []
         for i in self._leaves:
-            situation = Situation.of(
-                leaves[i], None if flags is None else frozenset(shut.get(i, ()))
-            )
+            known = None if flags is None else frozenset(shut.get(i, ()))
+            situation = Situation.of(leaves[i], known)
             tape, echoes, held_back = self._tracer.traced(i, situation, self._traced, self._trace)
             work.held_back |= held_back
             work.echoes.update({place(key, i): place(source, i) for key, source in echoes.items()})
@@ -164,22 +163,20 @@ class Pass:
                 elif not isinstance(key, p.Scalar):
                     work.written.append(place(key, i))
             if tape.outputs and 0 not in leaves[i].shape:
-                job = Job(
-                    tape, leaves[i].shape, tuple([self._place(port, i) for port in tape.ports])
-                )
-                work.assignments.append(Assignment(i, job, self._obstacle(job, i, leaves[i])))
-        return work
+                places = tuple([self._place(port, i) for port in tape.ports])
+                job = Job(tape, leaves[i].shape, places)
+                assignments.append(Assignment(i, job, self._obstacle(job, i, leaves[i])))
+        return work, assignments
 
     def work(self, leaves: Sequence[LeafMemory], flags: Sequence[bytes] | None) -> Work:
         """As `assign`, and compiled."""
-        work = self.assign(leaves, flags)
+        work, assignments = self.assign(leaves, flags)
         by_device: dict[torch.device, list[Job]] = {}
-        for i, job, obstacle in work.assignments:
+        for i, job, obstacle in assignments:
             if obstacle is not None:
                 by_device.setdefault(self._plan.forms[i].device, []).append(job)
         work.routines += [foreach.Launch(jobs, device) for device, jobs in by_device.items()]
-        compiled = [job for _, job, obstacle in work.assignments if obstacle is None]
+        compiled = [job for _, job, obstacle in assignments if obstacle is None]
         if compiled and self._kernels is not None:
             work.routines.append(launch.Launch(compiled, self._kernels))
-        work.assignments = []
         return work

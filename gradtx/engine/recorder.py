@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,14 @@ from gradtx.plan.watch import NotElementwise, ReadsValues, is_pointwise, name_of
 _FACTORIES = {"lift_fresh", "new_full", "new_ones", "new_zeros"}
 # Where a result goes is the back end's business.
 _PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
+_lock = threading.RLock()
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """For making what outlasts a step. One thread at a time, as torch's modes share some books."""
+    with _lock, torch.inference_mode(False), torch.no_grad():
+        yield
 
 
 class ImpureRule(ValueError):

@@ -14,12 +14,12 @@ from gradtx.core.form import from_local, pattern_of, working
 from gradtx.core.torch_private import copy_each
 from gradtx.engine.binding import Binding, Bound
 from gradtx.engine.gradients import GradientForms, Taken
-from gradtx.engine.layout import Temporary
+from gradtx.engine.layout import PATTERN, RESULT, Temporary
 from gradtx.engine.memory import has_memory
 from gradtx.engine.passes import Pass, Work
 from gradtx.engine.program import Exchange, OnWholeLeaves, Program, Stretch
-from gradtx.engine.tracing import PATTERN, RESULT, fed_to
-from gradtx.plan import interpreter, plan as p
+from gradtx.engine.tracing import fed_to
+from gradtx.plan import interpreter, plan as p, whole
 from gradtx.plan.cache import Recent
 from gradtx.plan.scalars import StageScalars
 
@@ -129,13 +129,11 @@ class Run:
         tensor, tensors[place] = tensors[place], None
         return tensor
 
-    def _frame(self, on: p.StagePlan, feed: Pass) -> interpreter.Frame:
+    def _frame(self, on: p.StagePlan, feed: Pass) -> whole.Frame:
         """The interpreter's view of a stage's state and input."""
         program, table, name = self._program, self.table, on.stage.name
         state = {name: program.layout.state.nested(self._bound.state, name)}
-        frame = interpreter.Frame(
-            program.plan, self._bound.params, state, table.scalars, self._inputs
-        )
+        frame = whole.Frame(program.plan, self._bound.params, state, table.scalars, self._inputs)
         if on.stage.rule._batched:  # No pass can run on gradients with an axis of examples.
             raw = {i: table.tensors[program.layout.place(p.GRADIENT, i)] for i in on.places}
             wide = {i: None if grad is None else working(grad) for i, grad in raw.items()}
@@ -153,10 +151,10 @@ class Run:
             return
         frame = self._frame(on, instruction.feed)
         if isinstance(instruction.step, p.Reduce):
-            for stat, (_, parts) in interpreter.reduce(frame, on).items():
+            for stat, (_, parts) in whole.reduce(frame, on).items():
                 scalars[p.Scalar(name, stat, "part")] = parts
         else:
-            updates, changed = interpreter.apply(frame, on)
+            updates, changed = whole.apply(frame, on)
             for i, update in updates.items():
                 self._keep(Temporary(name, None), i, update)
             self._note_changes(frame.state[name], changed)

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -16,29 +14,17 @@ from gradtx.core.maths import Sum
 from gradtx.core.storage import SCALE
 from gradtx.core.tape import Span, Tape
 from gradtx.engine.binding import LeafMemory
-from gradtx.engine.layout import Temporary
-from gradtx.engine.recorder import Recorder
+from gradtx.engine.layout import PATTERN, RESULT, Temporary
+from gradtx.engine.recorder import Recorder, building
 from gradtx.plan import plan as p
-from gradtx.plan.interpreter import without_values
 from gradtx.plan.leaf import Leaf, operand_dtype
 from gradtx.plan.stage import Stage
 from gradtx.plan.view import View
 from gradtx.plan.watch import NotElementwise, Watch
+from gradtx.plan.whole import without_values
 
 T = TypeVar("T")
 Outputs = dict[Hashable, tuple[Tensor, Span]]
-#: The update that a chain ends with, where that is not added to the parameter.
-RESULT = Temporary("", None)
-PATTERN = Temporary("", p.STORED)
-
-_lock = threading.RLock()
-
-
-@contextmanager
-def building() -> Iterator[None]:
-    """For recording. torch's modes keep some of their books outside the thread."""
-    with _lock, torch.inference_mode(False), torch.no_grad():
-        yield
 
 
 class Situation(NamedTuple):
@@ -240,8 +226,8 @@ class Tracer:
 
     def __init__(self, plan: p.Plan, scalars: Mapping[p.Scalar, Tensor]) -> None:
         self.plan, self.scalars = plan, scalars
-        #: Why each stage that runs on whole leaves does.
-        self.whole: dict[str, str] = {}
+        #: The stages that run on whole leaves.
+        self.whole: set[str] = set()
         #: Each leaf's stages.
         self.stages: list[list[p.StagePlan]] = [[] for _ in plan.paths]
         for on in plan.stages.values():

@@ -12,7 +12,7 @@ from gradtx.core.hyper import Adaptive
 from gradtx.core.tree import listing
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage, key_of
-from gradtx.plan.state import State, adaptives
+from gradtx.plan.state import State, adaptives, copy_containers
 
 
 def _held_labels(stage: Stage, held: dict[str, Any], name: str) -> list[Any]:
@@ -59,9 +59,7 @@ def observe(route: Route, state: State, events: dict[str, Any], shrink: bool = F
         if event not in known:
             listens = listing(sorted(set(known))) or "no events"
             raise TypeError(f"no stage listens for {event!r}; this chain listens for {listens}")
-    new = {}
-    for name, held in state.items():
-        new[name] = {k: dict(v) if isinstance(v, dict) else v for k, v in held.items()}
+    new = copy_containers(state)
     for stage in route.stages:
         if stage.name not in new:
             continue

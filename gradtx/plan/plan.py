@@ -130,6 +130,11 @@ class StagePlan(NamedTuple):
     works: Scalar
     passes: Scalar
 
+    @property
+    def called(self) -> list[str]:
+        """The hyperparameters that Python evaluates at each step."""
+        return [hyper.name for hyper in self.hyperparameters if hyper.source == "called"]
+
 
 #: What a step must see at once.
 Extent: TypeAlias = Literal["elements", "blocks", "leaves", "tree"]

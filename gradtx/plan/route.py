@@ -50,7 +50,7 @@ class Route:
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
         """Something that follows from this route and `key` alone, made once. It holds no leaf."""
         if key not in self._derived:
-            self._derived[key] = make()
+            self._derived.setdefault(key, make())
         return self._derived[key]
 
     def outcome(self) -> tuple[object, ...]:

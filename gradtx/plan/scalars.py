@@ -25,6 +25,7 @@ from gradtx.plan.plan import (
     Plan,
     Role,
     Scalar,
+    Scalars,
     StagePlan,
     active,
     live,
@@ -199,6 +200,15 @@ class StageScalars:
                     f"{self._stage.name}.{method} must return tensors; {name!r} is {value!r}"
                 )
             self._set(name, role, value)
+
+    def run(
+        self, step: Scalars, stats: Mapping[str, Sum], params: Sequence[Tensor] | None = None
+    ) -> None:
+        """One step of a plan. `stats` are those of the last `Reduce`."""
+        if step.action in ("total", "exchange"):
+            self.total(stats, params if step.action == "exchange" else None)
+        else:
+            {"prepare": self.prepare, "derive": self.derive, "preview": self.preview}[step.action]()
 
     def prepare(self) -> None:
         """Show the stage its hyperparameters, inputs and state, and run its `prepare`."""

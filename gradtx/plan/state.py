@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 import torch
@@ -49,8 +49,14 @@ def adaptives(stage: Stage, groups: list[Any]) -> Iterator[tuple[Any, Adaptive, 
                 yield group, value, {k: key_of(f"{name}_{k}", group) for k in value.start()}
 
 
+def schedule_keys(stage: Stage, group: str | None) -> list[str]:
+    """The keys of all that `resolve` reads from a stage's state, for one group."""
+    memory = [key for _, _, keys in adaptives(stage, [group]) for key in keys.values()]
+    return [key_of("step", group), *memory]
+
+
 def resolve(
-    stage: Stage, name: str, group: str | None, held: Mapping[str, Any], device: torch.device
+    stage: Stage, name: str, group: str | None, held: dict[str, Any], device: torch.device
 ) -> Tensor:
     """One hyperparameter's value for one group at the next update, as a 0-d float64 tensor."""
     value = stage.hyper(name, group)
@@ -126,6 +132,16 @@ def initial(route: Route, stages: list[Stage]) -> State:
     """The first state. A stage that keeps nothing has no entry."""
     state = {stage.name: initial_stage(route, stage) for stage in stages}
     return {name: held for name, held in state.items() if held}
+
+
+def copy_containers(state: State) -> State:
+    """New dicts around the same tensors."""
+    return {
+        name: {
+            key: dict(entry) if isinstance(entry, dict) else entry for key, entry in held.items()
+        }
+        for name, held in state.items()
+    }
 
 
 def form_of(tensor: Tensor) -> Form:

@@ -14,11 +14,7 @@ from gradtx.core.select import Selector
 from gradtx.presets.preset import Stages, preset
 from gradtx.schedules.polynomial import linear_schedule
 from gradtx.transforms.adagrad import scale_by_madgrad
-from gradtx.transforms.adam_variants import (
-    fourth_root,
-    scale_by_acprop,
-    scale_by_adopt,
-)
+from gradtx.transforms.adam_variants import fourth_root, scale_by_acprop, scale_by_adopt
 from gradtx.transforms.distance import (
     scale_by_cocob,
     scale_by_dadapt_adamw,
@@ -26,10 +22,7 @@ from gradtx.transforms.distance import (
     scale_by_dowg,
     scale_by_prodigy,
 )
-from gradtx.transforms.extra_moments import (
-    scale_by_ademamix,
-    scale_by_simplified_ademamix,
-)
+from gradtx.transforms.extra_moments import scale_by_ademamix, scale_by_simplified_ademamix
 from gradtx.transforms.momentum import trace
 from gradtx.transforms.noise import differentially_private_aggregate
 from gradtx.transforms.penalties import add_decayed_weights

@@ -12,9 +12,7 @@ from gradtx.transforms.adam_variants import (
     scale_by_novograd,
     scale_by_yogi,
 )
-from gradtx.transforms.extra_moments import (
-    scale_by_adan,
-)
+from gradtx.transforms.extra_moments import scale_by_adan
 from gradtx.transforms.momentum import ema, scale_by_optimistic_gradient, trace
 from gradtx.transforms.noise import add_noise
 from gradtx.transforms.penalties import add_decayed_weights

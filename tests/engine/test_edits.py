@@ -155,8 +155,8 @@ def test_a_tensor_hyperparameter_changed_in_place(way, make):
 
 def test_a_groups_tensor_changed_in_place():
     p, h = scalar(), torch.tensor(1.0)
-    opt = gtx.Optimizer([{"params": [p], "lr": h}], gtx.sgd(0.1))
-    opt.step(), h.mul_(2), opt.step()
+    opt = gtx.Optimizer([{"params": [p], "lr": h}, {"params": []}], gtx.sgd(0.1))
+    opt.step(), opt.param_groups.reverse(), h.mul_(2), opt.step()
     assert p == -3
 
 

@@ -161,13 +161,13 @@ class CompiledScalars:
     def declare(self, key: Hashable, example: Tensor, steady: bool) -> None:
         self.layout.cells[key] = self.layout.allocate(example.dtype, example.shape)
 
-    def routine(self, tape: Tape) -> tuple[Routine, str]:
+    def routine(self, tape: Tape) -> tuple[Routine, str | None]:
         reason = _lacks(tape)
         if reason is None:
-            return _Assembler(tape, self.layout).routine, "llvm"
+            return _Assembler(tape, self.layout).routine, None
         for key, value, _ in tape.outputs:
             self.layout.cells[key] = self.layout.allocate(value.dtype, value.shape)
-        return eager.replay(tape), f"torch, as {reason}"
+        return eager.replay(tape), reason
 
     def _mover(self, kind: Literal["load", "store"], homes: Homes) -> Routine:
         routine = Instructions()
