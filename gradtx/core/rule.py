@@ -58,7 +58,10 @@ class BaseRule(Tunable):
     _whole_tree: ClassVar[bool] = False
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
-        """The tensors kept for a leaf, at their first values. A number fills the leaf's shape."""
+        """The tensors kept for a leaf, at their first values. A number fills the leaf's shape.
+
+        It is also called on a meta tensor, to learn their shapes, so make tensors from `param`.
+        """
         return {}
 
     def tallies(self) -> Mapping[str, float | int | bool]:

@@ -113,7 +113,8 @@ class StandIn(Leaf):
 
     def scalar(self, scalar: p.Scalar) -> Tensor:
         example = self.scalars[scalar]
-        if example.ndim and example.shape != (len(self.plan.stages[scalar.stage].places),):
+        per_leaf = self.plan.stages[scalar.stage].is_per_leaf(scalar, example.shape)
+        if example.ndim > per_leaf:
             raise NotElementwise(f"reads x.{scalar.name}, which is not one number for each leaf")
         return self._input(scalar, operand_dtype(scalar, example.dtype, self.form.dtype), "scalar")
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
@@ -129,6 +129,12 @@ class StagePlan(NamedTuple):
     #: The flag that says which leaves it works on; and which have an update after it.
     works: Scalar
     passes: Scalar
+
+    def is_per_leaf(self, scalar: Scalar, shape: Sequence[int]) -> bool:
+        """Whether a scalar has an entry for each member, and is not one tensor for them all."""
+        first = None if self.stage.labelled else self.stage.shared.get(scalar.name)
+        is_shared_tensor = isinstance(first, torch.Tensor) and first.ndim > 0
+        return len(shape) > 0 and shape[0] == len(self.places) and not is_shared_tensor
 
     @property
     def called(self) -> list[str]:

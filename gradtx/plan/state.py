@@ -156,7 +156,7 @@ def slot_forms(stage: Stage, leaf: LeafForm) -> dict[str, Form]:
     probe = torch.empty(shape, dtype=dtype, device="meta")
     forms = {}
     for name, first in stage.rule.slots(probe).items():
-        if not isinstance(first, Tensor) or first.ndim == 0:
+        if not isinstance(first, Tensor) or (first.ndim == 0 and shape):
             forms[name] = (shape, dtype)
         else:
             forms[name] = (tuple(first.shape), first.dtype)

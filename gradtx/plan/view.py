@@ -24,6 +24,7 @@ class View:
                 f"{self._stage.name} reads x.{name}, which is not available there. x has the "
                 "fields declared with hyper(), inputs, tallies, shared values, count (with "
                 "counts = True) and what earlier methods returned; measure and apply also get "
-                "param and the slots. Read a plain field from self"
+                "param and the slots, and only prepare and derive get size, rate and total. Read a "
+                "plain field from self"
             )
         return value

@@ -50,7 +50,8 @@ class Frame:
         if key not in self._entries:
             value = self.scalars[scalar]
             value = value.to(form.device, operand_dtype(scalar, value.dtype, form.dtype))
-            self._entries[key] = value.unbind() if value.ndim else value
+            split = self.plan.stages[scalar.stage].is_per_leaf(scalar, value.shape)
+            self._entries[key] = value.unbind() if split else value
         found = self._entries[key]
         if isinstance(found, Tensor):
             return found

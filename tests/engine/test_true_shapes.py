@@ -99,6 +99,36 @@ def test_a_slots_first_value_sees_the_shape(way):
 
 
 @every_way
+@pytest.mark.parametrize("leaves", [1, 3, 4])
+def test_a_shared_vector_is_the_same_for_every_leaf(way, leaves):
+    class Summed(gtx.Rule):
+        def shared(self):
+            return {"h": torch.tensor([1.0, 2.0, 3.0])}
+
+        def apply(self, g, x):
+            return g * x.h.sum(), {}
+
+    ones = {str(n): torch.ones(2) for n in range(leaves)}
+    close(way(gtx.chain(Summed(), gtx.sgd(1.0)), ones).step(ones), {k: [-5, -5] for k in ones})
+
+
+@every_way
+def test_a_slot_keeps_its_own_dtype_on_a_leaf_of_any_rank(way):
+    class Counting(gtx.Rule):
+        def slots(self, param):
+            return {"n": torch.zeros_like(param, dtype=torch.int64)}
+
+        def apply(self, g, x):
+            n = x.n + (g > 0)
+            return g * n, {"n": n}
+
+    ones = {"scalar": torch.ones(()), "vector": torch.ones(2)}
+    run = way(gtx.chain(Counting(), gtx.sgd(1.0)), ones)
+    run.step(ones)
+    close(run.step(ones), {"scalar": -2, "vector": [-2, -2]})
+
+
+@every_way
 def test_a_tensor_that_a_rule_holds_is_read_at_each_step(way):
     gain = torch.tensor(1.0)
 
