@@ -5,7 +5,7 @@ The interpreter runs this on the leaf's tensors. The engine runs it on stand-ins
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -61,6 +61,9 @@ class Leaf:
         """This leaf's entry of a flag, as a bool where that is known on the host."""
         raise NotImplementedError
 
+    def named(self, stage: Stage, name: str, roles: tuple[Role, ...]) -> Scalar | None:
+        return named(self.scalars, stage.name, name, roles)
+
     def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
         """Call one of a rule's methods."""
         return method(g, x)
@@ -100,17 +103,17 @@ class Leaf:
         offset = self.scalar(Scalar(stage.name, OFFSET, "derived"))
         return storage.dither(offset, self.positions(like))
 
-    def view(self, on: StagePlan, roles: Sequence[Role] = AFTER_MEASURE) -> View:
+    def view(self, on: StagePlan, roles: tuple[Role, ...] = AFTER_MEASURE) -> View:
         """The `x` of a rule's methods."""
         stage = on.stage
 
         def lookup(name: str) -> Tensor | None:
             if name in on.slots and self.path in on.slots[name]:
                 return self._slot(stage, name)
-            scalar = named(self.scalars, stage.name, name, roles)
+            scalar = self.named(stage, name, roles)
             if scalar is not None:
                 return self.scalar(scalar)
-            if name == "dither" and named(self.scalars, stage.name, OFFSET, roles) is not None:
+            if name == "dither" and self.named(stage, OFFSET, roles) is not None:
                 return self._dither(stage, self.stored(PARAM))
             if name not in on.operands:
                 return None

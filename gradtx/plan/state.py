@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.form import LeafForm, is_sharded, sharded_like, to_local, working, working_dtype
-from gradtx.core.hyper import Adaptive, as_scalar, is_fixed, value_at
+from gradtx.core.hyper import Adaptive, as_scalar, is_fixed, is_zero, value_at
 from gradtx.core.noise import positions
 from gradtx.core.storage import SCALE, blocks_for, dither, encode, per_block
 from gradtx.core.tree import Leaves, listing
@@ -91,6 +91,12 @@ def initial_slots(stage: Stage, path: str, param: Tensor) -> dict[str, Tensor]:
     values = working(param)
     slots = {}
     for name, first in stage.rule.slots(values).items():
+        if stage.storage is not None and is_zero(first):  # Spare a model's worth of rounding.
+            slots[name] = sharded_like(torch.zeros_like(values, dtype=stage.storage), param)
+            if stage.storage is torch.int8:
+                blocks = blocks_for(values.numel())
+                slots[name + SCALE] = values.new_zeros(blocks, dtype=torch.float32)
+            continue
         if not isinstance(first, Tensor):
             slot = torch.full_like(values, first)
         elif first.ndim == 0 and values.ndim:

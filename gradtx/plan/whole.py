@@ -41,6 +41,8 @@ class Frame:
         self.scalars, self.inputs = scalars, inputs
         #: The updates at the points of the chain that are still needed, and `STORED`.
         self.streams: dict[p.Operand, Mapping[int, Tensor | None] | PerLeaf] = {}
+        #: What each `x.name` has turned out to be. It is the same for all of a stage's leaves.
+        self.names: dict[tuple[str, str, tuple[p.Role, ...]], p.Scalar | None] = {}
         self._entries: dict[Any, Sequence[Tensor] | Tensor] = {}
 
     def entry(self, scalar: p.Scalar, index: int) -> Tensor:
@@ -76,6 +78,12 @@ class WholeLeaf(Leaf):
         if not operand.name.endswith(SCALE):
             return slot
         return per_element(slot, held[operand.name.removesuffix(SCALE)][self.path].shape)
+
+    def named(self, stage: Stage, name: str, roles: tuple[p.Role, ...]) -> p.Scalar | None:
+        key, known = (stage.name, name, roles), self._frame.names
+        if key not in known:
+            known[key] = super().named(stage, name, roles)
+        return known[key]
 
     def scalar(self, scalar: p.Scalar) -> Tensor:
         return self._frame.entry(scalar, self.index)
