@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
@@ -24,9 +25,7 @@ class Stepper:
 
     def __init__(self, engine: Engine, groups: Sequence[Group]) -> None:
         self.engine = engine
-        self._arrangement = [
-            (n, name, names and list(names)) for n, name, names in _arrangement(groups)
-        ]
+        self._arrangement = [(n, name, copy.copy(names)) for n, name, names in _arrangement(groups)]
         self._columns = [
             (
                 flat_key(column.stage.name, column.key),

@@ -68,7 +68,9 @@ class Bound(NamedTuple):
 class Binding:
     """Where some parameters and their state were, and what was found out about that memory."""
 
-    def __init__(self, leaves: Leaves, layout: StateLayout, state: Sequence[Tensor]) -> None:
+    def __init__(
+        self, leaves: Leaves, layout: StateLayout, state: Sequence[Tensor], in_place: bool
+    ) -> None:
         params, tensors = leaves.tensors, [*leaves.tensors, *state]
         self._paths = leaves.paths
         #: The places of the tensors whose real, local numbers are another tensor's.
@@ -90,8 +92,9 @@ class Binding:
         self.storages = {local[n].untyped_storage().data_ptr() for n in plain} - {0}
         self.leaves = leaf_memory(local[: len(params)], layout, local[len(params) :])
         self._freed = {i for i in range(len(params)) if memory.is_freed(local[i])}
-        self._unwritable = {i: why for i, param in enumerate(params) if (why := unwritable(param))}
-        self.made_for_inference = [i for i, param in enumerate(params) if param.is_inference()]
+        stepped = list(enumerate(params)) if in_place else []
+        self._unwritable = {i: why for i, param in stepped if (why := unwritable(param))}
+        self.made_for_inference = [i for i, param in stepped if param.is_inference()]
 
     def localized(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Bound:
         tensors = [*params, *state]

@@ -77,8 +77,8 @@ class Engine:
             tensors[n] for column in layout.columns if column.is_scalar for n in column.places
         ]
         self._compiled = compiles(fused, scalars, route.leaves.device)
-        make_writable(route, layout, state, self._program(None).written)
-        self._binding = Binding(route.leaves, layout, layout.flatten(state))
+        make_writable(route, layout, state, self._program(None).written, in_place)
+        self._binding = Binding(route.leaves, layout, layout.flatten(state), in_place)
         self._last: _Last | None = None
 
     def _program(self, only: str | tuple[str, ...] | None) -> Program:
@@ -132,7 +132,7 @@ class Engine:
         elif last.groups is not groups:
             setup = setup._replace(scalars=program.first_scalars(setup.gradients.present, groups))
             self._last = _Last(only, groups, setup)
-        for i in self._binding.made_for_inference if self._in_place else ():
+        for i in self._binding.made_for_inference:
             if grads[i] is not None and not torch.is_inference_mode_enabled():
                 raise ValueError(
                     f"{program.plan.paths[i]!r} was made in inference mode, so it cannot be "

@@ -27,14 +27,16 @@ def unwritable(param: Tensor) -> str | None:
     return None
 
 
-def _overlapping(route: Route, state: Sequence[Tensor]) -> set[int]:
+def _overlapping(route: Route, state: Sequence[Tensor], in_place: bool) -> set[int]:
     """The places of the state's tensors that share memory. Raises if two stepped leaves do."""
     leaves = route.leaves
-    leaves.refuse_repeats()
+    if in_place:
+        leaves.refuse_repeats()
+    left_alone = {*route.frozen, *leaves.dormant}
     idle = {
         i
         for i, param in enumerate(leaves.tensors)
-        if i in route.frozen or i in leaves.dormant or not is_trainable(param) or unwritable(param)
+        if not (in_place and is_trainable(param)) or i in left_alone or unwritable(param)
     }
     order = sorted(range(len(leaves)), key=idle.__contains__)
     params = [to_local(leaves.tensors[i]) if i not in idle else leaves.tensors[i] for i in order]
@@ -69,15 +71,15 @@ def _dense_copy(tensor: Tensor, param: Tensor | None, device: torch.device) -> T
 
 
 def make_writable(
-    route: Route, layout: StateLayout, state: State, written: Collection[Slot]
+    route: Route, layout: StateLayout, state: State, written: Collection[Slot], in_place: bool
 ) -> None:
-    """Refuse parameters that overlap, and replace each tensor of `state` that is in the way.
+    """Refuse overlaps of parameters stepped `in_place`. Replace the state that is in the way.
 
-    That is one that shares memory with another, cannot be written, or is on the wrong device.
+    That is a tensor that shares memory with another, cannot be written, or is on the wrong device.
     Nothing else is ever moved. A slot that is not `written` may be one number in memory.
     """
     leaves, tensors = route.leaves, layout.flatten(state)
-    shared = _overlapping(route, [to_local(tensor) for tensor in tensors])
+    shared = _overlapping(route, [to_local(tensor) for tensor in tensors], in_place)
     copies: list[tuple[dict[str, Tensor], str, Tensor]] = []
     for column in layout.columns:
         held, scalar = state[column.stage.name], column.is_scalar

@@ -26,6 +26,8 @@ _SHAPE_QUERIES = {
     *(Tensor.shape.__get__, Tensor.nbytes.__get__),  # type: ignore[attr-defined]
     *(Tensor.size, Tensor.numel, Tensor.nelement, Tensor.__len__, Tensor.stride, torch.numel),
 }
+# The others make no ATen call if they would keep all of a tensor, as `g[:9]` does of a stand-in.
+_LOOK_AT_SHAPE = {*_SHAPE_QUERIES, Tensor.__getitem__, Tensor.sum_to_size, Tensor.is_same_size}
 # They read a tensor's memory without an ATen call.
 _VALUE_QUERIES = {Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__}
 
@@ -87,8 +89,10 @@ class Watch(TorchFunctionMode):
     ) -> Any:
         if not self.paused and func in _VALUE_QUERIES:
             raise ReadsValues(func.__name__)
-        if not self.paused and func in _SHAPE_QUERIES and self._true is not None:
-            if args and args[0].shape == self._seen:
+        if not self.paused and self._true is not None and args and func in _LOOK_AT_SHAPE:
+            if args[0].shape == self._seen:
+                if func not in _SHAPE_QUERIES:
+                    raise NotElementwise(f"calls {func.__name__}")
                 self.asked, args = True, (self._true, *args[1:])
         return func(*args, **(kwargs or {}))
 

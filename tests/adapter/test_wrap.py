@@ -77,6 +77,28 @@ def test_lbfgs_sees_the_term_at_every_evaluation():
     close(p, [2, 2], 1e-6)
 
 
+def test_how_parameters_lie_is_the_inner_optimizers_business():
+    buffer = torch.zeros(4)
+    params = [nn.Parameter(buffer[:3]), nn.Parameter(buffer[1:])]
+    for param in params:
+        param.grad = torch.ones(3)
+    gtx.wrap(torch.optim.SGD(params, 1.0), gtx.scale(2.0)).step()
+    close(buffer, [-2, -4, -4, -2])
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_chains_state_waits_for_the_inner_step(fused):
+    p = nn.Parameter(torch.zeros(70))
+    tx = gtx.chain(gtx.store_state(gtx.trace(0.5), "int8"), gtx.centralize(), gtx.trace(0.5))
+    opt = gtx.wrap(torch.optim.SGD([p], 1.0), tx, fused=fused)
+    p.grad = torch.ones(70)
+    opt.step()
+    with opt.inner.register_step_pre_hook(lambda *_: 1 / 0), pytest.raises(ZeroDivisionError):
+        opt.step()
+    opt.step()
+    close(p, [-1 - (1.5 + 0.5)] * 70, 1e-6)
+
+
 def test_a_rate_is_refused():
     with pytest.raises(ValueError, match="the wrapped optimizer has the learning rate"):
         gtx.wrap(torch.optim.SGD([torch.zeros(1)]), gtx.adam())

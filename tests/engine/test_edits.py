@@ -11,6 +11,10 @@ import optree
 import pytest
 import torch
 from torch import nn
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 import gradtx as gtx
 from tests.ways import (
@@ -158,6 +162,15 @@ def test_a_groups_tensor_changed_in_place():
     opt = gtx.Optimizer([{"params": [p], "lr": h}, {"params": []}], gtx.sgd(0.1))
     opt.step(), opt.param_groups.reverse(), h.mul_(2), opt.step()
     assert p == -3
+
+
+def test_global_hooks_see_a_step():
+    opt, seen = gtx.Optimizer([scalar()], gtx.sgd(1.0)), []
+    for register in (register_optimizer_step_pre_hook, register_optimizer_step_post_hook):
+        with register(lambda *_: seen.append(opt.param_groups[0]["params"][0].item())):
+            opt.step()
+    opt.step()
+    assert seen == [0, -2]
 
 
 def test_equal_chains_keep_their_own_tensors():

@@ -32,6 +32,7 @@ AS_NUMBERS = {
 ON_WHOLE_LEAVES = {
     "norm": lambda g: g / g.norm(),
     "centre": lambda g: g - g.mean(-1, keepdim=True),
+    "first row": lambda g: g - g[:1],
     "flip": lambda g: g.flip(0),
     "cumsum": lambda g: g.flatten().cumsum(0).view(g.shape),
     "some": lambda g: g @ g.mT @ g if g.ndim == 2 else g,
