@@ -156,7 +156,9 @@ def check(seed, fused, monkeypatch):
     assert memory == [(p.data_ptr(), p.stride()) for p in run.params.values()]
 
 
-@pytest.mark.parametrize("seed", range(300))
+@pytest.mark.parametrize(
+    "seed", [*range(100), *(pytest.param(s, marks=pytest.mark.slow) for s in range(100, 300))]
+)
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_engine_follows_update(seed, fused, monkeypatch):
     check(seed, fused, monkeypatch)
