@@ -39,7 +39,7 @@ def per_element(blocks: Tensor, shape: Sequence[int], width: int = BLOCK) -> Ten
 
 def per_block(values: Tensor) -> Tensor:
     """The inverse of `per_element`."""
-    return values.reshape(values.numel())[::BLOCK].clone()
+    return values.reshape(values.numel())[::BLOCK].clone(memory_format=torch.contiguous_format)
 
 
 def across(values: Tensor, width: int, by_max: bool) -> Tensor:

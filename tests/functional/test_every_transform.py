@@ -1,6 +1,7 @@
 """vmap, derivatives and whole-step compilation, for every transform."""
 
 import functools
+import re
 import warnings
 
 import optree
@@ -10,7 +11,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck
 
 import gradtx as gtx
-from tests.catalogue import every_row
+from gradtx.presets.preset import PRESETS
+from tests.catalogue import ROWS, every_row
 from tests.ways import F64, Adapter, Pure, close, gradients, random_tree
 
 SHAPES = {"visual.w": (2, 3), "visual.bias": (2,), "fusion_model.w": ()}
@@ -125,8 +127,18 @@ def compiles_once(row, backend):
     assert 0 < counts[0] == counts[-1]
 
 
-@pytest.mark.slow
-@every_row
+def marked_rows():
+    """Slow if a row is the first with some rule or schedule; exhaustive if it adds none."""
+    seen = set()
+    for name, row in sorted(ROWS.items(), key=lambda item: not item[1].compiled):
+        rules = [stage.rule for stage in row.tx._route_over(random_tree(SHAPES)).stages]
+        kinds = set(re.findall(r"\w+(?=\()", repr([row.tx, *rules]))) - set(PRESETS)
+        mark = pytest.mark.slow if row.compiled or kinds - seen else pytest.mark.exhaustive
+        seen |= kinds
+        yield pytest.param(row, id=name, marks=mark)
+
+
+@pytest.mark.parametrize("row", list(marked_rows()))
 @unless_refused("compile")
 def test_a_whole_step_is_one_graph(row):
     compiles_once(row, "aot_eager" if row.compiled else "eager")
