@@ -1,5 +1,9 @@
-"""Set-up for the tests and for the examples in docstrings."""
+"""Set-up for the tests and for the examples in docstrings.
 
+Each test runs on the CPU, and again with an accelerator as torch's default device if there is one.
+"""
+
+import importlib
 import os
 
 import pytest
@@ -7,13 +11,70 @@ import torch
 
 import gradtx
 
+SIMULATED = {"strict": True, "strict-without-float64": False}
 
-def pytest_configure():
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--device",
+        action="append",
+        help=f"run on this device alone: cpu, cuda, mps, or a simulated one of {list(SIMULATED)}",
+    )
+
+
+def pytest_configure(config):
     # Workers that each take every core spend most of their time spinning on each other.
     workers = int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1))
     if workers > 1:
         torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
         os.environ["OMP_NUM_THREADS"] = str(torch.get_num_threads())
+    if not torch.cuda.is_available():  # Triton reads it on import.
+        os.environ["TRITON_INTERPRET"] = "1"
+    if not config.option.device:
+        found = torch.accelerator.current_accelerator(check_available=True)
+        config.option.device = ["cpu"] if found is None else ["cpu", found.type]
+    if SIMULATED.keys() & config.option.device:
+        importlib.import_module("tests.devices.strict")
+
+
+def pytest_generate_tests(metafunc):
+    """Tests that take `accelerator` place their tensors themselves. Others get a default device."""
+    names = metafunc.config.option.device
+    if "accelerator" in metafunc.fixturenames:
+        metafunc.parametrize("accelerator", [n for n in names if n != "cpu"], indirect=True)
+    elif names != ["cpu"]:
+        if metafunc.definition.get_closest_marker("cpu_only"):
+            names = [name for name in names if name == "cpu"]
+        metafunc.parametrize("default_device", names, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    """Leave out, rather than skip, the tests for devices that were not asked for."""
+    names = ("accelerator", "default_device")
+    chosen = {item: getattr(getattr(item, "callspec", None), "params", {}) for item in items}
+    items[:] = [i for i in items if all(isinstance(chosen[i].get(n, ""), str) for n in names)]
+
+
+def device_named(name):
+    if name not in SIMULATED:
+        return torch.empty(0, device=name).device
+    importlib.import_module("tests.devices.strict").has_float64 = SIMULATED[name]
+    return torch.device("strict", 0)
+
+
+@pytest.fixture
+def accelerator(request):
+    return device_named(request.param)
+
+
+@pytest.fixture(autouse=True)
+def default_device(request):
+    name = getattr(request, "param", "cpu")
+    if name == "cpu":
+        yield torch.device("cpu")
+        return
+    with device_named(name) as device:
+        yield device
 
 
 @pytest.fixture(autouse=True)

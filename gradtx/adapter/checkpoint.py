@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from gradtx.adapter.ledger import (
@@ -21,9 +22,11 @@ from gradtx.adapter.ledger import (
 )
 from gradtx.adapter.parameters import Group, is_unnamed, params_in, paths_in
 from gradtx.adapter.settings import spans, users
+from gradtx.core.device import has_float64, moved
 from gradtx.core.form import copy_of, is_sharded, placed_like
 from gradtx.core.names import unwrapped
 from gradtx.core.record import same
+from gradtx.plan.placement import device_for
 from gradtx.plan.route import Route
 from gradtx.plan.state import Form, form_of
 
@@ -61,6 +64,20 @@ def header_of(groups: Sequence[Group], key: str = "gradtx") -> dict[str, Any] | 
         if key in group and group["params"]:
             return group[key]
     return next((group[key] for group in groups if key in group), None)
+
+
+def portable(header: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
+    """The shared state for a checkpoint, in a new dict, since distributed loading writes into it.
+
+    Trainers move a checkpoint's tensors to the model's device. If that lacks float64, those tensors
+    are given as Python's numbers.
+    """
+    if all(has_float64(param.device) for param in params_in(groups)[:1]):
+        return dict(header)
+    return {
+        key: value.tolist() if isinstance(value, Tensor) and value.dtype is torch.float64 else value
+        for key, value in header.items()
+    }
 
 
 def _check_layout(saved: Any) -> None:
@@ -184,16 +201,15 @@ class Match:
                 if stage.rule._whole_tree and not entries and key not in keys:
                     continue  # It is made at the first step.
                 if not isinstance(form, dict):
-                    shared.update(self._take(left_shared, key, form, repr(key), None))
+                    device = device_for(route.leaves, stage, name, None, form[1])
+                    shared.update(self._take(left_shared, key, form, repr(key), None, device))
                     continue
                 for path, i in [(path, index[path]) for path in form if index[path] in left]:
-                    what, param, before = (
-                        f"{key!r} of {path!r}",
-                        self.params[i],
-                        len(self.report.mismatched),
-                    )
+                    what, param = f"{key!r} of {path!r}", self.params[i]
+                    device = device_for(route.leaves, stage, name, i, form[path][1])
+                    before = len(self.report.mismatched)
                     store.setdefault(param, {}).update(
-                        self._take(left[i], key, form[path], what, param)
+                        self._take(left[i], key, form[path], what, param, device)
                     )
                     misfits += [param] * (len(self.report.mismatched) > before)
         if left_shared.pop(EVALUATING, False):
@@ -206,7 +222,9 @@ class Match:
                     self.params[i],
                     f"{TRAINING_WEIGHTS!r} of {self.paths[i]!r} (saved after eval())",
                 )
-                taken = self._take(left[i], TRAINING_WEIGHTS, form_of(param), what, param)
+                taken = self._take(
+                    left[i], TRAINING_WEIGHTS, form_of(param), what, param, param.device
+                )
                 store.setdefault(param, {}).update(taken)
         self.report.unexpected += map(repr, left_shared)
         self.report.unexpected += [f"{k!r} of {self.paths[i]!r}" for i in left for k in left[i]]
@@ -215,12 +233,20 @@ class Match:
         return {param: taken for param, taken in store.items() if taken}, shared
 
     def _take(
-        self, saved: dict[str, Any], key: str, form: Form, what: str, param: Tensor | None
+        self,
+        saved: dict[str, Any],
+        key: str,
+        form: Form,
+        what: str,
+        param: Tensor | None,
+        device: torch.device,
     ) -> dict[str, Tensor]:
         if key not in saved:
             self.report.missing.append(what)
             return {}
         value = saved.pop(key)
+        if param is None and form[1] is torch.float64 and isinstance(value, (float, list)):
+            value = torch.tensor(value, dtype=torch.float64, device="cpu")  # See `portable`.
         if not isinstance(value, Tensor):
             self.report.mismatched.append(f"{what} is a {type(value).__name__}, not a tensor")
             return {}
@@ -235,5 +261,6 @@ class Match:
             return {}
         if param is not None and value.ndim and (is_sharded(value) or is_sharded(param)):
             value = placed_like(value, param)
-        home = param if param is not None and value.ndim else next(iter(self.params), value)
-        return {key: copy_of(value.to(form[1]), home.device)}
+        if value.dtype != form[1]:
+            value = moved(value, device, form[1])
+        return {key: copy_of(value, device)}

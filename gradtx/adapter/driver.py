@@ -14,6 +14,7 @@ from gradtx.adapter.hyperparameters import GroupHyperparameters, Reading, Shown
 from gradtx.adapter.ledger import EVALUATING, TRAINING_WEIGHTS, Ledger, Store
 from gradtx.adapter.links import Link
 from gradtx.adapter.parameters import Group, params_in
+from gradtx.adapter.scaling import scaler_inputs, unscale
 from gradtx.adapter.stepper import Stepper
 from gradtx.api.evaluation import evaluated
 from gradtx.api.transform import Transform
@@ -21,6 +22,7 @@ from gradtx.core.form import to_local
 from gradtx.core.record import is_built_in
 from gradtx.core.weights import by_path
 from gradtx.engine.binding import Bound
+from gradtx.engine.choice import Fused
 from gradtx.engine.engine import Engine
 from gradtx.engine.recorder import building
 from gradtx.plan.arguments import taken
@@ -78,6 +80,8 @@ class _Running(NamedTuple):
     stepper: Stepper
     hyperparameters: GroupHyperparameters
     reading: Reading
+    #: Its steps come from a `GradScaler`.
+    scaled: bool
 
     def serves(self, reading: Reading) -> bool:
         return reading.overrides == self.reading.overrides and (
@@ -91,7 +95,7 @@ class Driver:
     It is one mutable object because trainers' wrappers forward attribute reads but not writes.
     """
 
-    def __init__(self, tx: Transform, fused: bool | None) -> None:
+    def __init__(self, tx: Transform, fused: Fused) -> None:
         self.ledger, self.fused = Ledger(tx), fused
         self.inputs: frozenset[str] = frozenset()
         self.evaluating = False
@@ -111,12 +115,12 @@ class Driver:
         for group in groups:
             group["gradtx"] = shared
 
-    def survey(self, opt: Any) -> Survey:
+    def survey(self, opt: Any, scaled: bool = False) -> Survey:
         groups = opt.param_groups
         self.ledger.roster.follow(groups)
         for link in self.links:
             link.follow(groups)
-        route = self.ledger.route(groups, {p for p, held in opt.state.items() if held})
+        route = self.ledger.route(groups, {p for p, held in opt.state.items() if held}, scaled)
         shared = self.ledger.header(route, header_of(groups) or {})
         hyperparameters = GroupHyperparameters(route, groups, self._shown)
         reading = hyperparameters.read(groups)
@@ -145,15 +149,15 @@ class Driver:
         self.share(opt.param_groups, shared)
         self.refresh(opt)
 
-    def complete_state(self, opt: Any) -> tuple[Survey, State]:
+    def complete_state(self, opt: Any, scaled: bool = False) -> tuple[Survey, State]:
         """The functional state, with first values where there is none yet. Nothing is stored."""
-        survey = self.survey(opt)
+        survey = self.survey(opt, scaled)
         return survey, self.ledger.gather(survey.route, survey.stages, opt.state, survey.shared)
 
     @building()
-    def start(self, opt: Any) -> tuple[_Running, Bound]:
+    def start(self, opt: Any, scaled: bool = False) -> tuple[_Running, Bound]:
         """Give every trained parameter its state, and make an engine for it."""
-        (route, hyperparameters, reading, stages, shared), state = self.complete_state(opt)
+        (route, hyperparameters, reading, stages, shared), state = self.complete_state(opt, scaled)
         refuse_climbing(route)
         engine = Engine(
             route, state, self.fused, stages, reading.overrides, hyperparameters.previews
@@ -161,21 +165,23 @@ class Driver:
         self.ledger.publish(route, state, opt.state, shared)
         self.share(opt.param_groups, shared)
         self.inputs = taken(route)
-        self._running = _Running(Stepper(engine, opt.param_groups), hyperparameters, reading)
+        self._running = _Running(
+            Stepper(engine, opt.param_groups), hyperparameters, reading, scaled
+        )
         return self._running, engine.bound_to(route, state)
 
-    def _ready(self, opt: Any, params: list[Tensor]) -> tuple[_Running, Bound]:
+    def _ready(self, opt: Any, params: list[Tensor], scaled: bool) -> tuple[_Running, Bound]:
         """An engine for the optimizer as it is now, and the tensors for its step."""
         running, groups = self._running, opt.param_groups
         bound = running and running.stepper.bind(groups, params, opt.state, header_of(groups) or {})
-        if running is None or bound is None:
-            return self.start(opt)
+        if running is None or bound is None or running.scaled != scaled:
+            return self.start(opt, scaled)
         for link in self.links:
             link.follow(groups)
         reading = running.hyperparameters.read(groups)
         if reading is not running.reading:
             if not running.serves(reading):
-                return self.start(opt)
+                return self.start(opt, scaled)
             running = self._running = running._replace(reading=reading)
         return running, bound
 
@@ -194,8 +200,8 @@ class Driver:
             raise RuntimeError(
                 "the model holds its evaluation weights; call optimizer.train() first"
             )
-        params = params_in(groups)
-        (stepper, hyperparameters, reading), bound = self._ready(opt, params)
+        params, scaling = params_in(groups), scaler_inputs(opt)
+        (stepper, hyperparameters, reading, _), bound = self._ready(opt, params, bool(scaling))
         engine = stepper.engine
         if hyperparameters.owned:
             hyperparameters.guard(groups, header_of(groups) or {})
@@ -206,8 +212,10 @@ class Driver:
                 inputs.pop("per_example_grads"), groups, "per_example_grads"
             )
             grads = _per_example(given, engine.route)
-        run = engine.run(bound, grads, inputs, reading.values)
+        run = engine.run(bound, grads, inputs | scaling, reading.values)
         run.write_in_place()
+        if "grad_scale" in scaling:
+            unscale([param.grad for param in params], scaling["grad_scale"])
         if hyperparameters.owned:
             hyperparameters.show(groups, header_of(groups) or {}, run.table.scalars)
         return None

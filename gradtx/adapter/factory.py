@@ -9,6 +9,7 @@ from torch import nn
 
 from gradtx.adapter.optimizer import Optimizer
 from gradtx.api.transform import Transform
+from gradtx.engine.choice import Fused
 
 
 def optimizer_class(
@@ -31,9 +32,7 @@ def optimizer_class(
         )
 
     class Built(Optimizer):
-        def __init__(
-            self, params: Any, *args: Any, fused: bool | None = None, **kwargs: Any
-        ) -> None:
+        def __init__(self, params: Any, *args: Any, fused: Fused = None, **kwargs: Any) -> None:
             params = list(params) if isinstance(params, Iterator) else params
             if isinstance(params, list):
                 params = [_without(item, kwargs) for item in params]

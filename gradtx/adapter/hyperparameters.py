@@ -14,8 +14,10 @@ from gradtx.adapter.ledger import flat_key
 from gradtx.adapter.parameters import Group
 from gradtx.adapter.settings import checked, spans, two_owners, users
 from gradtx.backends.table import ScalarStore
+from gradtx.core.device import CPU
 from gradtx.core.hyper import as_scalar, is_scheduled, is_zero
 from gradtx.core.torch_private import version_of
+from gradtx.engine.forecast import on_host
 from gradtx.engine.program import GroupValues
 from gradtx.plan.plan import Override, Scalar
 from gradtx.plan.route import Route
@@ -180,14 +182,19 @@ class GroupHyperparameters:
     def _next_rate(
         self, source: ScheduledRate, shared: Mapping[str, Any], scalars: ScalarStore | None
     ) -> float | Tensor | None:
-        preview = Scalar(source.stage.name, "lr", "preview")
+        (stage, place), preview = source, Scalar(source.stage.name, "lr", "preview")
         if scalars is not None and preview in scalars:
-            rates = scalars[preview]
-            return _showable(rates[source.label] if rates.ndim else rates)
-        stage, label = source.stage, source.stage.labels[source.label]
+            known = scalars.numbers(preview)
+            rates = scalars[preview].reshape(-1) if known is None else known
+            return self._showable(rates[place])
+        label, clock = stage.labels[place], Scalar(stage.name, "step", "next")
         held = {key: shared[flat_key(stage.name, key)] for key in schedule_keys(stage, label)}
+        steps = scalars.numbers(clock) if scalars is not None and clock in scalars else None
         try:
-            return _showable(resolve(stage, "lr", label, held, self._device))
+            rate = None if steps is None else on_host(stage, "lr", label, steps[place])
+            return self._showable(
+                resolve(stage, "lr", label, held, self._device) if rate is None else rate
+            )
         except Exception:
             # A schedule need not go past the last step. If there is another, that step raises.
             if held[key_of("step", label)] == 0:
@@ -224,9 +231,9 @@ class GroupHyperparameters:
             if own is not None and not math.isclose(rate, own, rel_tol=1e-12):
                 raise two_owners(where, rate)
 
-
-def _showable(rate: Tensor) -> float | Tensor:
-    if rate.is_cpu:
-        return rate.item()
-    with torch.inference_mode(False):  # Reading a number from an accelerator would be a wait.
-        return rate.detach().clone()
+    def _showable(self, rate: float | Tensor) -> float | Tensor:
+        """A number on the CPU. Elsewhere a 0-d tensor, which may be on the device."""
+        if self._device.type == "cpu":
+            return float(rate.detach() if isinstance(rate, Tensor) else rate)
+        with torch.inference_mode(False):
+            return rate.detach().clone() if isinstance(rate, Tensor) else as_scalar(rate, CPU)

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Iterator, MutableMapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from gradtx.adapter.parameters import Group, Roster
@@ -13,6 +14,7 @@ from gradtx.api.rule import Rule
 from gradtx.api.transform import Transform
 from gradtx.core.form import copy_of, is_blank
 from gradtx.core.names import unwrapped
+from gradtx.core.rule import Step
 from gradtx.core.tree import Leaves
 from gradtx.plan import events as between_steps, state as states
 from gradtx.plan.route import Routable, Route
@@ -26,10 +28,28 @@ Store: TypeAlias = "MutableMapping[Tensor, dict[str, Any]]"
 
 
 class _step(Rule):
-    """Counts each parameter's gradients, so that every trained parameter has some state."""
+    """Counts each parameter's gradients, so that every trained parameter has some state.
+
+    Under a `GradScaler` it also unscales them, and is a gate that an overflow shuts.
+    """
+
+    scaled: bool = False
 
     counts = True
     sparse = True
+
+    @property
+    def inputs(self) -> Mapping[str, float | bool]:  # type: ignore[override]
+        return {"grad_scale": 1.0, "found_inf": False} if self.scaled else {}
+
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        if not self.scaled:
+            return {}
+        count = torch.where(x.found_inf, x.count - 1, x.count)
+        return {"open": ~x.found_inf, "count": count, "inverse": 1 / x.grad_scale}
+
+    def apply(self, g: Tensor, x: Any) -> Step:
+        return g * x.inverse if self.scaled else g, {}
 
 
 class _Counted(NamedTuple):
@@ -38,6 +58,13 @@ class _Counted(NamedTuple):
     def _route(self, route: Route, scope: Scope) -> None:
         route.add(_step(), scope)
         self.tx._route(route, scope)
+
+
+class _Unscaled(NamedTuple):
+    tx: Routable
+
+    def _route(self, route: Route, scope: Scope) -> None:
+        self.tx._route(route, scope.behind(route.add(_step(scaled=True), scope, opens=True)))
 
 
 def flat_key(stage: str, name: str) -> str:
@@ -94,8 +121,10 @@ class Ledger:
         #: empty until then, or distributed checkpoints would take it for complete.
         self.early: dict[str, dict[str, Tensor]] = {}
 
-    def route(self, groups: Sequence[Group], store: Collection[Tensor]) -> Route:
-        return self.tx._routed(self.roster.leaves(groups, store), _Counted)
+    def route(
+        self, groups: Sequence[Group], store: Collection[Tensor], scaled: bool = False
+    ) -> Route:
+        return self.tx._routed(self.roster.leaves(groups, store), _Unscaled if scaled else _Counted)
 
     def header(self, route: Route, shared: dict[str, Any]) -> dict[str, Any]:
         """`shared`, with the format's version and whatever first values it lacks."""

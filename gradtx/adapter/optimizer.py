@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,14 +11,14 @@ import torch
 from torch import Tensor
 
 from gradtx.adapter import settings, torch_format
-from gradtx.adapter.checkpoint import LoadReport, Match, header_of
+from gradtx.adapter.checkpoint import LoadReport, Match, header_of, portable
 from gradtx.adapter.driver import Driver
 from gradtx.adapter.parameters import params_in, reset_gradients
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.form import copy_of
-from gradtx.core.torch_private import run_hooks, with_hooks
+from gradtx.core.torch_private import has_step_pre_hooks, run_hooks, with_hooks
 from gradtx.core.tree import NAMESPACE
-from gradtx.engine.engine import clean_fused
+from gradtx.engine.choice import Fused, clean_fused
 from gradtx.engine.explain import explain
 from gradtx.plan.describe import Table, Text, describe
 from gradtx.plan.lower import lower
@@ -33,8 +34,9 @@ class Optimizer(torch.optim.Optimizer):
             there is one group for each learning rate. A given group's `lr`, `betas`, `momentum`
             and `weight_decay` replace the chain's number for its parameters, never its mask.
         tx: The chain.
-        fused: With None or True, CPU tensors are stepped by compiled kernels, and others by
-            torch's multi-tensor operations. With False, all are stepped by those.
+        fused: With None, CPU tensors are stepped by compiled kernels, and others by torch's
+            multi-tensor operations. With True, CUDA and ROCm tensors get kernels too, by Triton;
+            "triton" insists on those. With False, nothing is compiled.
         names: A module in which to look up the names of parameters that come without them.
 
     >>> model = torch.nn.Linear(3, 1)
@@ -50,7 +52,7 @@ class Optimizer(torch.optim.Optimizer):
         params: Any,
         tx: Transform,
         *,
-        fused: bool | None = None,
+        fused: Fused = None,
         names: torch.nn.Module | None = None,
     ) -> None:
         driver = Driver(clean_transform(tx, "Optimizer: tx"), clean_fused(fused))
@@ -74,6 +76,17 @@ class Optimizer(torch.optim.Optimizer):
     def tx(self) -> Transform:
         """The chain."""
         return self._driver.ledger.tx
+
+    @property
+    def _step_supports_amp_scaling(self) -> bool:
+        """Tells `GradScaler` to leave unscaling and skipping to `step`, and so not to wait."""
+        # Whatever runs before our own step has a right to unscaled gradients.
+        if type(self).step is not Optimizer.step or has_step_pre_hooks(self):
+            return False
+        # Lightning asks too, and on a yes it would refuse `gradient_clip_val`. On a no it unscales
+        # and clips, and the scaler then leaves only the skipping to us.
+        asker = sys._getframe(1).f_globals.get("__name__", "")
+        return "lightning" not in asker.partition(".")[0]
 
     def __getstate__(self) -> dict[str, Any]:
         # As torch does, leave out hooks and what schedulers patch in; but keep a subclass's own.
@@ -213,7 +226,7 @@ class Optimizer(torch.optim.Optimizer):
             self._driver.start(self)
         self._driver.ledger.roster.follow(self.param_groups)
         saved = super().state_dict()
-        header = dict(header_of(self.param_groups) or {})  # Distributed loading writes into this.
+        header = portable(header_of(self.param_groups) or {}, self.param_groups)
         for group in saved.get("param_groups", ()):
             group.update({"gradtx": header} if "gradtx" in group else {})
         return saved

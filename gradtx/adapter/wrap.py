@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.adapter.checkpoint import LoadReport, Match, header_of
+from gradtx.adapter.checkpoint import LoadReport, Match, header_of, portable
 from gradtx.adapter.driver import is_fake_step
 from gradtx.adapter.ledger import Ledger
 from gradtx.adapter.parameters import Group, params_in, reset_gradients
@@ -22,7 +22,8 @@ from gradtx.core.names import unwrapped
 from gradtx.core.torch_private import run_hooks
 from gradtx.core.tree import Leaves
 from gradtx.engine.binding import Bound
-from gradtx.engine.engine import Engine, clean_fused
+from gradtx.engine.choice import Fused, clean_fused
+from gradtx.engine.engine import Engine
 from gradtx.engine.explain import explain
 from gradtx.engine.recorder import building
 from gradtx.engine.run import Transformed
@@ -53,10 +54,10 @@ class wrap(torch.optim.Optimizer):
 
     param_groups, state, defaults = _inner("param_groups"), _inner("state"), _inner("defaults")
     # Released pickles have no `_fused`.
-    _fused: bool | None = None
+    _fused: Fused = None
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, tx: Transform, *, fused: bool | None = None
+        self, optimizer: torch.optim.Optimizer, tx: Transform, *, fused: Fused = None
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"wrap takes a torch optimizer, then a chain; got {optimizer!r} first")
@@ -219,7 +220,7 @@ class wrap(torch.optim.Optimizer):
         ):
             for name, tensor in self._store.get(param, {}).items():
                 state.setdefault(key, {})[f"{self._key}/{name}"] = tensor
-        shared = dict(self._shared)
+        shared = portable(self._shared, self.param_groups)
         groups = [{**group, self._key: shared} for group in saved["param_groups"]]
         return run_hooks(self, "state_dict_post", {**saved, "state": state, "param_groups": groups})
 

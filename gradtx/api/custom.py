@@ -71,6 +71,7 @@ class transform(TreeRule):
     _required: dict[str, bool] = field(compare=False)
 
     _role = "signed"
+    _places_state = True
 
     def __init__(self, init: Callable[[Flat], Any], update: Callable[..., tuple[Any, Any]]) -> None:
         if not (callable(init) and callable(update)):

@@ -11,6 +11,7 @@ from gradtx.core.form import from_local
 from gradtx.core.tree import Leaves, flatten_tensors
 from gradtx.plan.interpreter import load
 from gradtx.plan.lower import lower
+from gradtx.plan.placement import placed
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import State, check
@@ -22,7 +23,8 @@ T = TypeVar("T")
 def evaluated(route: Route, stages: list[Stage] | None, state: State) -> dict[int, Tensor]:
     """The evaluation weights of each leaf that has any. The last stage that offers some wins."""
     found: dict[int, Tensor] = {}
-    plan, params = lower(route, check(route, state, stages)), route.leaves.tensors
+    stages, params = check(route, state, stages), route.leaves.tensors
+    plan, state = lower(route, stages), placed(route.leaves, stages, state)
     for on in [on for on in plan.stages.values() if on.stage.rule._evaluates()]:
         stage, held = on.stage, load(plan, on, state)
         tallies = {

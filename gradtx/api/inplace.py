@@ -13,7 +13,8 @@ from gradtx.core.objective import with_objective
 from gradtx.core.torch_private import is_transformed
 from gradtx.core.tree import NAMESPACE, flatten_tensors, pair
 from gradtx.engine.binding import Bound
-from gradtx.engine.engine import Engine, clean_fused
+from gradtx.engine.choice import Fused, clean_fused
+from gradtx.engine.engine import Engine
 from gradtx.engine.recorder import building
 from gradtx.plan.state import State
 
@@ -42,7 +43,7 @@ class inplace_step:
     {'w': tensor([0.5000, 0.5000])}
     """
 
-    def __init__(self, tx: Transform, *, fused: bool | None = None) -> None:
+    def __init__(self, tx: Transform, *, fused: Fused = None) -> None:
         self._tx, self._fused = clean_transform(tx, "inplace_step: tx"), clean_fused(fused)
         self._engine: Engine | None = None
 

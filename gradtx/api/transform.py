@@ -11,13 +11,15 @@ from torch import Tensor
 from gradtx.core.hyper import Tunable
 from gradtx.core.objective import with_objective
 from gradtx.core.tree import Leaves, flatten_tensors, pair
-from gradtx.engine.engine import clean_fused
+from gradtx.engine.choice import Fused, clean_fused
 from gradtx.engine.explain import explain
-from gradtx.plan import events as between_steps, interpreter, state as states
+from gradtx.engine.forecast import foreseeing_update
+from gradtx.plan import events as between_steps, state as states
 from gradtx.plan.arguments import check_gradients, check_inputs
 from gradtx.plan.cache import routed, routes_for
 from gradtx.plan.describe import Table, Text, describe
 from gradtx.plan.lower import lower
+from gradtx.plan.placement import placed
 from gradtx.plan.route import Routable, Route
 from gradtx.plan.stage import Scope
 from gradtx.plan.state import State
@@ -68,7 +70,8 @@ class Transform(Tunable):
         stages = states.check(route, state)
         check_gradients(route, stages, ordered)
         plan = lower(route, stages, check_inputs(route, inputs))
-        updates, state = interpreter.update(plan, leaves.tensors, ordered, state, inputs)
+        state = placed(leaves, stages, state)
+        updates, state = foreseeing_update(route, plan, ordered, state, inputs)
         by_path = dict(zip(leaves.paths, updates, strict=True))
         return spec.unflatten([by_path.get(path) for path in flat]), state
 
@@ -84,7 +87,7 @@ class Transform(Tunable):
         """A table of which leaves get which treatment, with up to `max_names` names a row."""
         return describe(self._route_over(params), max_names)
 
-    def explain(self, params: Any, *, fused: bool | None = None, code: bool = False) -> Text:
+    def explain(self, params: Any, *, fused: Fused = None, code: bool = False) -> Text:
         """How an in-place step on `params` runs: its passes, their stages and back ends, and why
         a stage does not fuse. With `code`, also the plan's steps and the generated code.
         """

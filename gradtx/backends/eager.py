@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.backends.table import Homes, Routine, ScalarStore, Table
+from gradtx.backends.table import Foreseen, Homes, Routine, ScalarStore, Start, Table
+from gradtx.core.device import Resident, moved, tensor_on
 from gradtx.core.tape import Call, Tape, Value
 from gradtx.core.torch_private import copy_each
 
@@ -42,12 +43,24 @@ def function_for(call: Call) -> Callable[..., Any]:
     return getattr(Tensor, call.name) if plain else call.op
 
 
-def _caller(calls: Sequence[Call]) -> Callable[[Values], None]:
-    """A function that makes the calls one by one, and adds their results to its argument."""
-    functions = [(function_for(call), call) for call in calls]
+class _Replay:
+    """Makes a tape's calls one by one, on one device."""
 
-    def run(values: Values) -> None:
-        for function, call in functions:
+    def __init__(self, tape: Tape, device: torch.device) -> None:
+        self._tape, self._device = tape, device
+        self._constants = {v: Resident(tensor, device) for v, tensor in tape.constants.items()}
+        self._functions = [(function_for(call), call) for call in tape.calls]
+
+    def constants(self) -> Values:
+        return {value: constant.get() for value, constant in self._constants.items()}
+
+    def run(self, scalars: ScalarStore, values: Values) -> None:
+        """`values` has what the tape does not read from `scalars`, and gets its results."""
+        for value, tensor in self._tape.captured.items():
+            values[value] = moved(tensor, self._device)
+        for key, value, _ in self._tape.inputs:
+            values[value] = scalars[key]
+        for function, call in self._functions:
             args = [values[a] if type(a) is Value else filled(a, values) for a in call.args]
             options = {k: filled(v, values) for k, v in call.kwargs.items()} if call.kwargs else {}
             result = function(*args, **options)
@@ -55,24 +68,22 @@ def _caller(calls: Sequence[Call]) -> Callable[[Values], None]:
                 values[call.results[0]] = result
             else:
                 values.update(zip(call.results, result, strict=True))
-
-    return run
-
-
-def replay(tape: Tape, start: Callable[[Any], Values] | None = None) -> Routine:
-    """A routine that runs a tape. `start` gives what is known of its values, from the scalars."""
-    call = _caller(tape.calls)
-
-    def run(table: Table) -> None:
-        scalars = table.scalars
-        values = {**tape.constants, **tape.captured} if start is None else start(scalars).copy()
-        for key, value, _ in tape.inputs:
-            values[value] = scalars[key]
-        call(values)
-        for key, value, _ in tape.outputs:
+        for key, value, _ in self._tape.outputs:
             scalars[key] = values[value]
 
-    return run
+
+def replay(tape: Tape, device: torch.device) -> Routine:
+    """A routine that runs a tape by torch, with any back end's scalars."""
+    calls = _Replay(tape, device)
+    return lambda table: calls.run(table.scalars, calls.constants())
+
+
+def _parts(values: Tensor, targets: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A tensor's elements, in the shapes of some others."""
+    if not any([target.ndim for target in targets]):
+        return values.unbind() if values.ndim else [values]
+    parts = values.reshape(-1).split([target.numel() for target in targets])
+    return [part.view(target.shape) for part, target in zip(parts, targets, strict=True)]
 
 
 def storer(homes: Homes) -> Routine:
@@ -80,88 +91,149 @@ def storer(homes: Homes) -> Routine:
 
     def run(table: Table) -> None:
         for key, places in homes.items():
-            value, targets = table.scalars[key], [table.tensors[place] for place in places]
-            copy_each(targets, [value] if value.ndim == targets[0].ndim else value.unbind())
+            targets = [table.tensors[place] for place in places]
+            copy_each(targets, _parts(table.scalars[key], targets))
 
     return run
 
 
-class TensorStore(dict[Any, Tensor], ScalarStore):
+class TensorStore(ScalarStore):
     """The scalars of one step, as tensors. None of them is ever overwritten."""
 
-    #: A tensor like each scalar that is `put`.
-    examples: Mapping[Hashable, Tensor]
-    #: For each tape, the values that depend on steady scalars alone.
-    settled: dict[Tape, Values]
+    def __init__(self, device: torch.device, forms: Mapping[Hashable, Value | Tensor]) -> None:
+        self._device, self._forms = device, forms
+        self._tensors: dict[Hashable, Tensor] = {}
+        self._foreseen: Foreseen | None = None
+        #: For each tape, the values that depend on steady scalars alone.
+        self.settled: dict[_Replay, Values] = {}
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._forms)
+
+    def __len__(self) -> int:
+        return len(self._forms)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._forms
+
+    def __getitem__(self, key: Hashable) -> Tensor:
+        if key not in self._tensors:  # The host has it, and it goes to the device when needed.
+            numbers = self._foreseen and self._foreseen(key)
+            if numbers is None:
+                raise KeyError(key)
+            self._send(key, numbers)
+        return self._tensors[key]
+
+    def __setitem__(self, key: Hashable, value: Tensor) -> None:
+        self._tensors[key] = value
 
     def put(self, key: Hashable, value: float | Sequence[float] | Tensor) -> None:
-        like = self.examples[key]
-        if isinstance(value, Tensor):
-            self[key] = value.to(like.device)
-        else:  # A copy that does not block spares the host a wait for the device.
-            made = torch.tensor(value, dtype=like.dtype, device="cpu")
-            self[key] = made.to(like.device, non_blocking=like.is_cuda)
+        if self._foreseen is None or self._foreseen(key) is None:
+            self._send(key, value)
 
-    def flags(self, key: Hashable) -> bytes:
-        return bytes(self[key].reshape(-1).tolist())
+    def _send(self, key: Hashable, value: float | Sequence[float] | Tensor) -> None:
+        form = self._forms[key]
+        if not isinstance(value, Tensor):
+            value = torch.tensor(value, dtype=form.dtype, device="cpu").view(form.shape)
+        self._tensors[key] = moved(value, self._device)
 
-    def copy(self) -> TensorStore:
-        other = TensorStore(self)
-        other.examples, other.settled = self.examples, self.settled
+    def numbers(self, key: Hashable) -> Sequence[float] | None:
+        if self._foreseen is not None:
+            return self._foreseen(key)
+        tensor = self._tensors[key]
+        return tensor.reshape(-1).tolist() if tensor.ndim else [tensor.tolist()]  # type: ignore[list-item]
+
+    def copy(self, foreseen: Foreseen | None = None) -> TensorStore:
+        other = TensorStore(self._device, self._forms)
+        other._tensors, other._foreseen = dict(self._tensors), foreseen
+        other.settled = self.settled
         return other
 
 
-class EagerScalars:
-    """A `ScalarBackend` that compiles nothing. Work such as `1 - beta` is not redone each step."""
+class Scalars:
+    """A `ScalarBackend` that compiles nothing. Work such as `1 - beta` is not redone each step.
 
-    def __init__(self) -> None:
-        self._zeros: dict[Hashable, Tensor] = {}
+    Args:
+        foreseen: The scalars that the host works out, which the device then need not.
+    """
+
+    name = "torch"
+
+    def __init__(self, device: torch.device, foreseen: Collection[Hashable] = ()) -> None:
+        self._device, self._foreseen = device, foreseen
+        self._forms: dict[Hashable, Value | Tensor] = {}
+        self._zeros: dict[Hashable, Resident] = {}
         self._steady: set[Hashable] = set()
-        #: The part of each tape that depends on steady scalars alone, and how to make its calls.
-        self._settling: list[tuple[Tape, Callable[[Values], None]]] = []
+        #: The part of each tape that depends on steady scalars alone.
+        self._settling: list[_Replay] = []
 
-    def declare(self, key: Hashable, example: Tensor, steady: bool) -> None:
-        self._zeros[key] = torch.zeros_like(example)
-        self._steady.update([key] if steady else [])
+    def declare(self, key: Hashable, example: Tensor, start: Start) -> None:
+        self._forms[key] = example
+        if start == "zeros":
+            self._zeros[key] = Resident(torch.zeros_like(example), self._device)
+        elif start == "steady" and key not in self._foreseen:
+            self._steady.add(key)
 
     def routine(self, tape: Tape) -> tuple[Routine, None]:
-        known = {*tape.constants, *(value for key, value, _ in tape.inputs if key in self._steady)}
-        for call in tape.calls:
-            known.update(call.results if known.issuperset(call.reads) else ())
+        self._forms.update({port.key: port.value for port in tape.outputs})
+        tape = tape.sliced(
+            [port for port in tape.outputs if port.key not in self._foreseen],
+            given=[port for port in tape.outputs if port.key in self._foreseen],
+        )
+        changing = [port.value for port in tape.inputs if port.key not in self._steady]
+        changed = tape.dependents([*changing, *tape.captured])
         once, each_step = (
             dataclasses.replace(
                 tape,
-                inputs=tuple(port for port in tape.inputs if (port.value in known) is steady),
-                outputs=tuple(port for port in tape.outputs if (port.value in known) is steady),
-                calls=tuple(call for call in tape.calls if (call.results[0] in known) is steady),
+                inputs=tuple(port for port in tape.inputs if (port.value in changed) is changes),
+                outputs=tuple(port for port in tape.outputs if (port.value in changed) is changes),
+                calls=tuple(call for call in tape.calls if (call.results[0] in changed) is changes),
             )
-            for steady in (True, False)
+            for changes in (False, True)
         )
         self._steady.update(port.key for port in once.outputs)
-        self._settling.append((once, _caller(once.calls)))
-        return replay(each_step, lambda scalars: scalars.settled[once]), None
+        first, later = _Replay(once, self._device), _Replay(each_step, self._device)
+        self._settling.append(first)
+
+        def run(table: Table) -> None:
+            assert isinstance(table.scalars, TensorStore)
+            later.run(table.scalars, table.scalars.settled[first].copy())
+
+        return run, None
 
     def loader(self, homes: Homes) -> Routine:
+        homes = {key: places for key, places in homes.items() if key not in self._foreseen}
+
         def run(table: Table) -> None:
             for key, places in homes.items():
                 tensors = [table.tensors[place] for place in places]
                 # A copy in either case, since the state is overwritten while scalars are in use.
-                whole = tensors[0].ndim == self._zeros[key].ndim
+                whole = tensors[0].ndim == len(self._forms[key].shape)
                 table.scalars[key] = tensors[0].clone() if whole else torch.stack(tensors)
 
         return run
 
     def storer(self, homes: Homes) -> Routine:
-        return storer(homes)
+        computed = storer({k: places for k, places in homes.items() if k not in self._foreseen})
+        by_dtype: dict[torch.dtype, list[Hashable]] = {}
+        for key in [key for key in homes if key in self._foreseen]:
+            by_dtype.setdefault(self._forms[key].dtype, []).append(key)
+
+        def run(table: Table) -> None:
+            computed(table)
+            for dtype, keys in by_dtype.items():  # One copy from the host serves them all.
+                numbers = [n for key in keys for n in table.scalars.numbers(key) or ()]
+                targets = [table.tensors[place] for key in keys for place in homes[key]]
+                copy_each(targets, _parts(tensor_on(self._device, numbers, dtype), targets))
+
+        return run
 
     def new_store(self, steady: Mapping[Any, Sequence[float] | Tensor]) -> TensorStore:
-        store = TensorStore(self._zeros)
-        store.examples, store.settled = self._zeros, {}
-        for key, numbers in steady.items():
-            store.put(key, numbers)
-        for tape, call in self._settling:
-            values = store.settled[tape] = {**tape.constants, **tape.captured}
-            values.update({value: store[key] for key, value, _ in tape.inputs})
-            call(values)
-            store.update({key: values[value] for key, value, _ in tape.outputs})
+        store = TensorStore(self._device, self._forms)
+        store.update({key: zeros.get() for key, zeros in self._zeros.items()})
+        for key in [key for key in steady if key not in self._foreseen]:
+            store.put(key, steady[key])
+        for first in self._settling:
+            store.settled[first] = first.constants()
+            first.run(store, store.settled[first])
         return store

@@ -5,11 +5,14 @@ from __future__ import annotations
 from abc import abstractmethod
 from array import array
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
 from gradtx.core.tape import Tape
+
+#: Gives a scalar's elements if the host has worked them out, and else None.
+Foreseen: TypeAlias = "Callable[[Any], Sequence[float] | None]"
 
 
 class ScalarStore(MutableMapping[Any, Tensor]):
@@ -17,14 +20,18 @@ class ScalarStore(MutableMapping[Any, Tensor]):
 
     @abstractmethod
     def put(self, key: Hashable, value: float | Sequence[float] | Tensor) -> None:
-        """Set a scalar from numbers or a tensor."""
+        """Set a scalar, before any work, from a tensor or from its elements."""
 
     @abstractmethod
-    def flags(self, key: Hashable) -> bytes:
-        """A scalar of bools, read on the host."""
+    def numbers(self, key: Hashable) -> Sequence[float] | None:
+        """A scalar's elements, if the host has them without a wait."""
 
     @abstractmethod
-    def copy(self) -> ScalarStore: ...
+    def copy(self, foreseen: Foreseen | None = None) -> ScalarStore:
+        """The scalars for a step. Those that are not on the host come with `foreseen`."""
+
+    def __delitem__(self, key: Hashable) -> None:
+        raise TypeError("a program's scalars are fixed")
 
 
 class Table(NamedTuple):
@@ -48,6 +55,9 @@ class Job(NamedTuple):
 
     tape: Tape
     shape: tuple[int, ...]
+    #: The leaf's axes from the outermost in memory to the innermost. None unless all the job's
+    #: tensors are dense and lie alike, in an order that the tape can take.
+    axes: tuple[int, ...] | None
     #: For each of the tape's ports: a tensor's place in the table, or a scalar's entry.
     places: tuple[int | Entry | None, ...]
 
@@ -58,11 +68,33 @@ Routine: TypeAlias = Callable[[Table], None]
 Homes: TypeAlias = Mapping[Any, Sequence[int]]
 
 
+#: How a scalar that no tape computes gets its value: it stays from step to step, it starts each
+#: step as zeros, or it is set in each step.
+Start: TypeAlias = Literal["steady", "zeros", "set"]
+
+
+class Kernels(Protocol):
+    """Compiles the passes of one program."""
+
+    name: str
+
+    def lacks(self, tape: Tape) -> str | None:
+        """Why a tape cannot be a kernel, if so."""
+
+    def launch(self, jobs: Sequence[Job]) -> Routine:
+        """Some jobs, ready to run on any table that has their tensors as plain, dense memory."""
+
+    def code(self, tapes: Sequence[Tape]) -> list[str]:
+        """Each kernel that is generated for a launch of these tapes."""
+
+
 class ScalarBackend(Protocol):
     """Runs the scalar work of one program."""
 
-    def declare(self, key: Hashable, example: Tensor, steady: bool) -> None:
-        """Make room for a scalar that no tape computes. Unless `steady`, it starts as zeros."""
+    name: str
+
+    def declare(self, key: Hashable, example: Tensor, start: Start) -> None:
+        """Make room for a scalar that no tape computes."""
 
     def routine(self, tape: Tape) -> tuple[Routine, str | None]:
         """A tape as a routine, and why it is not compiled if it should have been."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from gradtx.api.custom import Flat, TreeRule
 from gradtx.api.transform import Transform, clean_transform
+from gradtx.core.device import moved
 from gradtx.core.form import from_local, to_local, working_dtype
 from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.objective import VALUE_FN
@@ -81,7 +82,7 @@ class sam(TreeRule):
                 if move is None:
                     continue
                 if self.adv_optimizer is None:
-                    rho = inputs["x"].rho.to(move.device, working_dtype(move.dtype))
+                    rho = moved(inputs["x"].rho, move.device, working_dtype(move.dtype))
                     move = from_local(to_local(move) * -rho, move)
                 point[path] = point[path] - move
             grads = inputs[VALUE_FN].value_and_grad(point)[1]

@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeAlias
 import torch
 from torch import Tensor
 
+from gradtx.core.device import CPU, moved, scalar_device
 from gradtx.core.record import Record, cleaned
 from gradtx.core.torch_private import is_transformed
 
@@ -155,7 +156,7 @@ class Schedule(Tunable):
     """A function of the step count that is also immutable data."""
 
     def __call__(self, step: float | Tensor) -> Tensor:
-        step = as_scalar(step, step.device if isinstance(step, Tensor) else torch.device("cpu"))
+        step = as_scalar(step, scalar_device(step.device) if isinstance(step, Tensor) else CPU)
         values = {name: value_at(getattr(self, name), step) for name in self._specs}
         return self.at(step, _Values(values))
 
@@ -212,7 +213,7 @@ def as_scalar(value: Any, device: torch.device, what: str = "a schedule's result
             if value.numel() != 1:
                 raise ValueError(f"{what} must be one number; got shape {tuple(value.shape)}")
             value = value.reshape(())
-        return value.to(device=device, dtype=torch.float64)  # type: ignore[no-any-return]
+        return moved(value, device, torch.float64)
     if not isinstance(value, Real):
         raise TypeError(f"{what} must be a number or a 0-d tensor; got {value!r}")
     return torch.full((), float(value), dtype=torch.float64, device=device)

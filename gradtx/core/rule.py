@@ -56,6 +56,10 @@ class BaseRule(Tunable):
     _ahead: ClassVar[int] = 0
     # The stage takes whole trees, through `_init_tree` and `_update_tree`.
     _whole_tree: ClassVar[bool] = False
+    # Users' code chose the device of its state that belongs to no leaf.
+    _places_state: ClassVar[bool] = False
+    # The flags from `derive` on which it branches in Python. It gets them as CPU tensors.
+    _branches: ClassVar[Sequence[str]] = ()
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         """The tensors kept for a leaf, at their first values. A number fills the leaf's shape.

@@ -76,6 +76,10 @@ def run_hooks(optimizer: Any, kind: str, *state_dict: Any) -> Any:
     return state_dict[0] if state_dict else None
 
 
+def has_step_pre_hooks(optimizer: Any) -> bool:
+    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
+
+
 def with_hooks(step: F) -> F:
     """An optimizer's `step`, in torch's wrapper only while a hook or a profiler needs that.
 

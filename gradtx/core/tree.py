@@ -11,6 +11,7 @@ import optree
 import torch
 from torch import Tensor, nn
 
+from gradtx.core.device import CPU, scalar_device
 from gradtx.core.form import cast, leaf_form
 from gradtx.core.torch_private import constant_when_compiled
 
@@ -114,7 +115,8 @@ class Leaves:
         self.forms = [leaf_form(tensor) for tensor in self.tensors]
         #: Leaves that are not being trained: selectors see them, but they need no label or state.
         self.dormant = dormant
-        self.device = self.tensors[0].device if self.tensors else torch.device("cpu")
+        #: Where scalars live: with the first leaf, if its device has float64.
+        self.device = scalar_device(self.tensors[0].device) if self.tensors else CPU
 
     def holding(self, tensors: list[Tensor]) -> Leaves:
         """The same leaves with other tensors of the same form."""
@@ -128,7 +130,7 @@ class Leaves:
     def key(self) -> Hashable:
         """All that routing looks at, unless a function inspects the tensors."""
         names = self.all_names, tuple(self.paths), tuple(self.groups), tuple(self.group_names)
-        return *names, tuple(self.forms), frozenset(self.dormant)
+        return *names, tuple(self.forms), frozenset(self.dormant), self.device
 
     def refuse_repeats(self) -> None:
         """Raise if two leaves are one tensor."""

@@ -24,7 +24,8 @@ class LeafMemory(NamedTuple):
 
     #: The shape of this rank's part.
     shape: tuple[int, ...]
-    row_major: bool
+    #: Its axes, from the outermost in memory to the innermost.
+    axes: tuple[int, ...]
     #: The slots whose elements are all one number in memory.
     repeated: tuple[Slot, ...] = ()
     #: The tensors that a kernel cannot walk, each with the reason.
@@ -32,6 +33,10 @@ class LeafMemory(NamedTuple):
     #: The real dtype of its gradient, if it has one; and whether that was sparse.
     gradient: torch.dtype | None = None
     sparse: bool = False
+
+    @property
+    def row_major(self) -> bool:
+        return self.axes == tuple(range(len(self.axes)))
 
 
 def leaf_memory(
@@ -42,14 +47,14 @@ def leaf_memory(
     for param in params:
         reason = memory.obstacle(param, param)
         obstacles = () if reason is None else ((PARAM, reason),)
-        leaves.append(LeafMemory(tuple(param.shape), param.is_contiguous(), (), obstacles))
+        leaves.append(LeafMemory(tuple(param.shape), memory.axes_of(param), (), obstacles))
     for column in layout.columns if state else ():
         if column.is_scalar or not column.stage.rule.elementwise:
             continue
         slot = Slot(column.stage.name, column.key)
         for i, place in zip(column.leaves, column.places, strict=False):
             leaf, tensor, scales = leaves[i], state[place], slot.name.endswith(SCALE)
-            if memory.has_memory(tensor) and is_blank(tensor) and not scales:
+            if memory.is_plain(tensor) and is_blank(tensor) and not scales:
                 leaves[i] = leaf._replace(repeated=(*leaf.repeated, slot))
             elif reason := memory.obstacle(tensor, tensor if scales else params[i]):
                 leaves[i] = leaf._replace(obstacles=(*leaf.obstacles, (slot, reason)))

@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from gradtx.core.device import is_capturing
 from gradtx.engine.binding import Binding, Bound
 from gradtx.engine.builder import program_for
+from gradtx.engine.choice import Fused, backend_for, is_on_host
+from gradtx.engine.forecast import Forecast, Sight, forecast_for, scope_for
 from gradtx.engine.gradients import GradientForms
 from gradtx.engine.layout import state_layout
-from gradtx.engine.memory import has_memory
+from gradtx.engine.outlook import Outlook
 from gradtx.engine.program import GroupValues, Program
 from gradtx.engine.run import Run, Setup
 from gradtx.engine.writable import make_writable
@@ -27,22 +31,12 @@ from gradtx.plan.state import State, check
 _NO_GROUPS: GroupValues = {}
 
 
-def clean_fused(fused: object) -> bool | None:
-    if fused is None or isinstance(fused, bool):
-        return fused
-    raise ValueError(f"fused must be None (the best for the device), True or False; got {fused!r}")
-
-
-def compiles(fused: bool | None, scalars: Sequence[Tensor], device: torch.device) -> bool:
-    """Whether a program uses LLVM, given the tensors that keep its scalars."""
-    return fused is not False and device.type == "cpu" and all(map(has_memory, scalars))
-
-
 class _Last(NamedTuple):
     """The last step's arguments, and what served them."""
 
     only: str | tuple[str, ...] | None
     groups: GroupValues
+    outlook: Outlook | None
     setup: Setup
 
 
@@ -63,7 +57,7 @@ class Engine:
         self,
         route: Route,
         state: State,
-        fused: bool | None,
+        fused: Fused,
         stages: list[Stage] | None = None,
         overrides: tuple[p.Override, ...] = (),
         previews: tuple[str, ...] = (),
@@ -76,14 +70,22 @@ class Engine:
         scalars = [
             tensors[n] for column in layout.columns if column.is_scalar for n in column.places
         ]
-        self._compiled = compiles(fused, scalars, route.leaves.device)
-        make_writable(route, layout, state, self._program(None).written, in_place)
+        self._fused, self._backend = fused, backend_for(fused, route.leaves.device, scalars)
+        self._on_host = is_on_host(self._backend, route.leaves.device)
+        plan = self._plan(None)
+        program = self._program(plan, None if self._on_host else self._forecast(plan).outlook())
+        make_writable(route, layout, state, program.written, in_place)
         self._binding = Binding(route.leaves, layout, layout.flatten(state), in_place)
         self._last: _Last | None = None
 
-    def _program(self, only: str | tuple[str, ...] | None) -> Program:
-        plan = lower(self.route, self.stages, only, self._overrides, self._previews)
-        return program_for(self.route, plan, self.layout, self._compiled, self._in_place)
+    def _plan(self, only: str | tuple[str, ...] | None) -> p.Plan:
+        return lower(self.route, self.stages, only, self._overrides, self._previews)
+
+    def _forecast(self, plan: p.Plan) -> Forecast:
+        return forecast_for(self.route, plan, scope_for(self._backend), self._fused is not False)
+
+    def _program(self, plan: p.Plan, outlook: Outlook | None) -> Program:
+        return program_for(self.route, plan, self.layout, self._backend, outlook, self._in_place)
 
     def bind(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Bound | None:
         """The tensors for a step, or None if this engine is not for them.
@@ -119,23 +121,31 @@ class Engine:
         known, and nothing has been written. So a step that is refused leaves all as it was.
         """
         only, last = check_inputs(self.route, inputs) if inputs else None, self._last
-        setup = last.setup if last is not None and last.only == only else None
-        program = self._program(only) if setup is None else setup.program
-        if program.plan.included is not None:
-            grads = [g if i in program.plan.included else None for i, g in enumerate(grads)]
+        last = last if last is not None and last.only == only else None
+        plan = self._plan(only) if last is None else last.setup.program.plan
+        grads = plan.stepped(grads)
+        sight: Sight | None = None
+        outlook, capturing = None, False
+        if not self._on_host:
+            homes = partial(self.layout.tensors_of, bound.state)
+            sight = self._forecast(plan).look(homes, grads, inputs, groups)
+            # What a CUDA graph makes is filled in only when it is replayed, so none of it is kept.
+            outlook, capturing = sight.outlook, is_capturing(plan.device)
+        setup = last.setup if last and last.outlook is outlook and not capturing else None
         taken = setup and setup.gradients.take(bound, grads)
         if last is None or setup is None or taken is None:
-            setup = self._set_up(bound, grads, program, groups)
+            setup = self._set_up(bound, grads, self._program(plan, outlook), groups)
             taken = setup.gradients.take(bound, grads)
             assert taken is not None
-            self._last = _Last(only, groups, setup)
+            self._last = None if capturing else _Last(only, groups, outlook, setup)
         elif last.groups is not groups:
-            setup = setup._replace(scalars=program.first_scalars(setup.gradients.present, groups))
-            self._last = _Last(only, groups, setup)
+            scalars = setup.program.first_scalars(setup.gradients.present, groups)
+            setup = setup._replace(scalars=scalars)
+            self._last = _Last(only, groups, outlook, setup)
         for i in self._binding.made_for_inference:
             if grads[i] is not None and not torch.is_inference_mode_enabled():
                 raise ValueError(
-                    f"{program.plan.paths[i]!r} was made in inference mode, so it cannot be "
+                    f"{plan.paths[i]!r} was made in inference mode, so it cannot be "
                     "stepped outside it; call clone() on it"
                 )
-        return Run(setup, bound, grads, taken, inputs)
+        return Run(setup, bound, grads, taken, inputs, sight)

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
 from tabulate import tabulate
 from torch import Tensor
 
 from gradtx.core.form import to_local
-from gradtx.core.tape import Tape
 from gradtx.core.tree import is_trainable, listing
 from gradtx.engine.binding import LeafMemory, leaf_memory
 from gradtx.engine.builder import program_for
-from gradtx.engine.engine import compiles
+from gradtx.engine.choice import Fused, backend_for, is_on_host
+from gradtx.engine.forecast import forecast_for, scope_for
 from gradtx.engine.gradients import with_gradient
 from gradtx.engine.layout import state_layout
 from gradtx.engine.passes import Pass
@@ -30,6 +30,7 @@ _GOALS = {
     "step": "write parameters and state",
     "transform": "work out the new gradients",
 }
+_LANGUAGES = {"llvm": "LLVM", "triton": "Triton"}
 
 
 def _names(stages: Iterable[str]) -> str:
@@ -37,8 +38,10 @@ def _names(stages: Iterable[str]) -> str:
 
 
 class _Report:
-    def __init__(self, program: Program, leaves: Sequence[LeafMemory]) -> None:
-        self._program, self._leaves = program, leaves
+    def __init__(
+        self, program: Program, leaves: Sequence[LeafMemory], foreseen: Collection[Hashable]
+    ) -> None:
+        self._program, self._leaves, self._foreseen = program, leaves, foreseen
         self.rows: list[list[str]] = []
         self.notes: list[str] = []
         self.code: list[str] = []
@@ -47,7 +50,10 @@ class _Report:
 
     def add_stretch(self, stretch: Stretch) -> None:
         reason = stretch.obstacle
-        backend = "torch" if reason or self._program.kernels is None else "llvm"
+        backend = "torch" if reason else self._program.scalars.name
+        foreseen = {port.key in self._foreseen for port in stretch.tape.outputs}
+        if self._program.kernels is None and True in foreseen:
+            backend = "host, torch" if False in foreseen else "host"
         self.rows.append(["scalars", backend, "", _names(stretch.stages)])
         self.notes += [f"Scalar work is not compiled: {reason}."] if reason else []
         self.code.append(f"Scalars:\n{stretch.tape!r}")
@@ -71,8 +77,9 @@ class _Report:
         self.passes += 1
         target = [] if pass_.on is None else [pass_.on.stage.name]
         title = textwrap.fill(f"pass {self.passes}: {_GOALS[pass_.goal].format(*target)}", 40)
-        for backend in ("llvm", "foreach"):
-            own = [a for a in assignments if (a.obstacle is None) == (backend == "llvm")]
+        for kernels in [*filter(None, [self._program.kernels]), None]:
+            own = [a for a in assignments if (a.obstacle is None) == (kernels is not None)]
+            backend = "foreach" if kernels is None else kernels.name
             leaves = {assignment.leaf for assignment in own}
             stages = [
                 s.name
@@ -81,23 +88,19 @@ class _Report:
             ]
             stages += target if pass_.goal == "measure" else []
             self.rows += [[title, backend, str(len(own)), _names(stages)]] if own else []
-            for tape in {assignment.job.tape: None for assignment in own}:
-                self._add_code(tape, backend)
+            tapes = list({assignment.job.tape: None for assignment in own})
+            self.code += [f"Pass {self.passes}, tape:\n{tape!r}" for tape in tapes]
+            for code in kernels.code(tapes) if kernels and tapes else ():
+                self.code.append(f"Pass {self.passes}, {_LANGUAGES[backend]}:\n{code}")
         reasons = list({a.obstacle: None for a in assignments if a.obstacle})
         self.notes += [f"Pass {self.passes} is not all on the kernel: {r}." for r in reasons[:4]]
         self.notes += [f"... and {len(reasons) - 4} more such reasons."] if reasons[4:] else []
-
-    def _add_code(self, tape: Tape, backend: str) -> None:
-        self.code.append(f"Pass {self.passes}, tape:\n{tape!r}")
-        if backend == "llvm" and self._program.kernels is not None:
-            source = self._program.kernels.source(tape)
-            self.code.append(f"Pass {self.passes}, LLVM:\n{source.text}")
 
 
 def explain(
     route: Route,
     plan: Plan,
-    fused: bool | None,
+    fused: Fused,
     code: bool,
     state: State | None = None,
     grads: Sequence[Tensor | None] = (),
@@ -106,8 +109,13 @@ def explain(
     """How a step runs while all gates are open. What is not given lies as its parameter does."""
     leaves, stages = route.leaves, [on.stage for on in plan.stages.values()]
     layout = state_layout(route, stages, state or {})
-    compiled = compiles(fused, [to_local(t) for t in leaves.tensors[:1]], plan.device)
-    program = program_for(route, plan, layout, compiled, in_place)
+    backend, outlook = (
+        backend_for(fused, plan.device, [to_local(t) for t in leaves.tensors[:1]]),
+        None,
+    )
+    if not is_on_host(backend, plan.device):
+        outlook = forecast_for(route, plan, scope_for(backend), fused is not False).outlook()
+    program = program_for(route, plan, layout, backend, outlook, in_place)
     params = [to_local(param.detach()) for param in leaves.tensors]
     held = [to_local(tensor) for tensor in layout.flatten(state)] if state else []
     memory = leaf_memory(params, layout, held)
@@ -116,7 +124,7 @@ def explain(
             grad = grads[i] if grads else None
             memory[i] = with_gradient(memory[i], param, param if grad is None else grad)
 
-    report = _Report(program, memory)
+    report = _Report(program, memory, () if outlook is None else outlook.keys)
     for instruction in [*program.instructions, program.last]:
         if isinstance(instruction, Stretch):
             report.add_stretch(instruction)
@@ -126,8 +134,9 @@ def explain(
             report.add_whole(instruction)
         else:
             report.add_pass(instruction)
-    if not compiled:
-        cause = "fused=False" if fused is False else "the kernel needs plain CPU tensors"
+    if backend == "foreach":
+        cause = "kernels need plain CPU tensors, or CUDA or ROCm tensors and fused=True"
+        cause = "fused=False" if fused is False else cause
         report.notes.append(f"Nothing is compiled: {cause}.")
     called = [f"{name}.{hyper}" for name, on in plan.stages.items() for hyper in on.called]
     report.notes += [f"Python evaluates at each step: {listing(called)}."] if called else []

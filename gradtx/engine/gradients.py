@@ -29,7 +29,7 @@ def with_gradient(leaf: LeafMemory, param: Tensor, grad: Tensor | None) -> LeafM
     reason = None if _needs_converting(grad) else memory.obstacle(grad, param)
     obstacles = leaf.obstacles if reason is None else (*leaf.obstacles, (GRADIENT, reason))
     dtype = grad.dtype.to_real() if grad.is_complex() else grad.dtype
-    return LeafMemory(leaf.shape, leaf.row_major, leaf.repeated, obstacles, dtype, grad.is_sparse)
+    return LeafMemory(leaf.shape, leaf.axes, leaf.repeated, obstacles, dtype, grad.is_sparse)
 
 
 class Taken(NamedTuple):

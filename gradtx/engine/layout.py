@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from gradtx.plan.plan import GRADIENT, PARAM, STORED, Operand, Slot
+from gradtx.plan.plan import GRADIENT, PARAM, STORED, Held, Operand, Slot, StagePlan
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import State, expected
@@ -28,10 +28,7 @@ class Column(NamedTuple):
 
     @property
     def is_scalar(self) -> bool:
-        """Whether it is part of the scalar work, rather than of a stage's own."""
-        if self.paths is not None:
-            return self.key in self.stage.tallies
-        return not self.stage.rule._whole_tree or self.key in self.stage.shared
+        return self.stage.is_scalar(self.key, per_leaf=self.paths is not None)
 
 
 class StateLayout:
@@ -62,6 +59,13 @@ class StateLayout:
 
     def place(self, slot: Slot, leaf: int) -> int:
         return self._places[slot.stage, slot.name, leaf]
+
+    def tensors_of(self, tensors: Sequence[Tensor], on: StagePlan, held: Held) -> Sequence[Tensor]:
+        """Those of a flat state that keep a scalar."""
+        columns = self._of_stage[on.stage.name]
+        if held.per == "leaf" and held.keys:
+            return tensors[columns[held.name].start : columns[held.name].places.stop]
+        return [tensors[columns[key].start] for key in held.keys]
 
     def flatten(self, state: State) -> list[Tensor]:
         """Raises `KeyError` or `TypeError` if the state lacks a tensor."""

@@ -19,9 +19,22 @@ def _is_plain_class(cls: type) -> bool:
     )
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """Whether a tensor's shape and strides say how its elements lie."""
+    return _is_plain_class(type(tensor)) and tensor.layout is torch.strided
+
+
 def has_memory(tensor: Tensor) -> bool:
-    """Whether a tensor's address, shape and strides say where its elements are."""
-    return _is_plain_class(type(tensor)) and tensor.layout is torch.strided and not tensor.is_meta
+    """Whether, with its address, they say where its elements are."""
+    return is_plain(tensor) and not tensor.is_meta
+
+
+def axes_of(tensor: Tensor) -> tuple[int, ...]:
+    """A tensor's axes, from the outermost in memory to the innermost."""
+    axes = range(tensor.ndim)
+    if not is_plain(tensor) or tensor.is_contiguous():
+        return tuple(axes)
+    return tuple(sorted(axes, key=tensor.stride, reverse=True))
 
 
 def extent(tensor: Tensor) -> int:
@@ -53,9 +66,9 @@ def repeats_itself(tensor: Tensor) -> bool:
 
 def obstacle(tensor: Tensor, like: Tensor) -> str | None:
     """Why a kernel cannot walk a tensor in step with `like`, if so."""
-    if not has_memory(tensor):
+    if not is_plain(tensor):
         return "is not plain memory"
-    if tensor.is_neg() or (not tensor.data_ptr() and tensor.numel()):
+    if tensor.is_neg() or (has_memory(tensor) and not tensor.data_ptr() and tensor.numel()):
         return "is a lazy view"
     if tensor.shape != like.shape or tensor.device != like.device:
         return "is not laid out like its parameter"

@@ -11,9 +11,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from gradtx.backends import foreach
-from gradtx.backends.llvm import kernel, launch
-from gradtx.backends.table import Entry, Job, Routine, ScalarStore, Table
+from gradtx.backends.foreach import launch as foreach
+from gradtx.backends.table import Entry, Job, Kernels, Routine, Table
 from gradtx.core.tape import Port, Tape
 from gradtx.engine.binding import LeafMemory
 from gradtx.engine.layout import TableLayout, Temporary
@@ -22,6 +21,8 @@ from gradtx.engine.tracing import Situation, StandIn, Traced, Tracer
 from gradtx.plan import plan as p
 
 Goal = Literal["measure", "feed", "step", "transform"]
+#: The elements of each of a pass's `flags`, or None where only the device has them.
+Flags = Sequence[bytes | None]
 
 
 class Fresh(NamedTuple):
@@ -79,33 +80,32 @@ class Pass:
         on: p.StagePlan | None,
         tracer: Tracer,
         layout: TableLayout,
-        kernels: launch.Kernels | None,
+        kernels: Kernels | None,
     ) -> None:
         self.goal, self.on = goal, on
         self._tracer, self._plan, self._layout, self._kernels = tracer, tracer.plan, layout, kernels
         self._leaves = range(len(self._plan.paths)) if on is None else list(on.places)
         self._traced: dict[Hashable, Traced] = {}
         self._tapes: dict[Hashable, Tape] = {}
+        self._lacks: dict[Tape, str | None] = {}
         #: The stages that come before its goal, on any of its leaves.
         self.stages = sorted(
             {other.stage for i in self._leaves for other in self._before(i)}, key=lambda s: s.index
         )
-        self.gates = [stage.name for stage in self.stages if stage.opens]
+        #: Those of their gates.
+        self.flags = [flag(s.name) for s in self.stages if s.opens for flag in (p.live, p.active)]
 
     def _before(self, i: int) -> list[p.StagePlan]:
         stages, on = self._tracer.stages[i], self.on
         return stages if on is None else [s for s in stages if s.stage.index < on.stage.index]
 
-    def flags(self, scalars: ScalarStore) -> tuple[bytes, ...]:
-        """The flags of its gates, as `work` takes them."""
-        return tuple([scalars.flags(flag(g)) for g in self.gates for flag in (p.live, p.active)])
-
-    def _shut(self, flags: Sequence[bytes]) -> dict[int, set[p.Scalar]]:
-        """For each leaf, the flags that are false."""
+    def _shut(self, flags: Flags) -> dict[int, set[p.Scalar]]:
+        """For each leaf, the flags that are known to be false."""
         shut: dict[int, set[p.Scalar]] = {}
-        names = [flag(gate) for gate in self.gates for flag in (p.live, p.active)]
-        for flag, values in zip(names, flags, strict=False):
-            for i, place in self._plan.stages[flag.stage].places.items() if not all(values) else ():
+        for flag, values in zip(self.flags, flags, strict=False):
+            if values is None or all(values):
+                continue
+            for i, place in self._plan.stages[flag.stage].places.items():
                 if not values[place if len(values) > 1 else 0]:
                     shut.setdefault(i, set()).add(flag)
         return shut
@@ -124,33 +124,44 @@ class Pass:
             return Entry(port.key, self._plan.stages[port.key.stage].places[i])
         return None if port.span == "position" else self._layout.place(port.key, i)
 
-    def _obstacle(self, job: Job, i: int, leaf: LeafMemory) -> str | None:
-        path, device = self._plan.paths[i], self._plan.forms[i].device
-        if self._kernels is None:
-            return ""
-        if device.type != "cpu":
-            return f"{path!r} is on {device}"
+    def _disorder(self, tape: Tape, i: int, leaf: LeafMemory) -> str | None:
+        """Why a job's tensors cannot be walked together in the order of their memory, if so."""
+        path = self._plan.paths[i]
         for operand, reason in leaf.obstacles:
             if operand == p.PARAM:
                 return f"{path!r} {reason}"
-            if any(port.key == operand for port in job.tape.ports):
+            if any(port.key == operand for port in tape.ports):
                 what = (
                     f"the slot {operand} of" if isinstance(operand, p.Slot) else "the gradient of"
                 )
                 return f"{what} {path!r} {reason}"
-        if not leaf.row_major and kernel.needs_row_major(job.tape):
+        if not leaf.row_major and any(port.span in ("block", "position") for port in tape.ports):
             return f"noise and rounding go in row-major order, which {path!r} is not in"
-        return self._kernels.lacks(job.tape)
+        return None
 
-    def assign(
-        self, leaves: Sequence[LeafMemory], flags: Sequence[bytes] | None
-    ) -> tuple[Work, list[Assignment]]:
-        """Each leaf's job. With `flags` of None, the tapes ask whether a gate is open."""
-        work, shut, place = Work(), self._shut(flags or ()), self._layout.place
+    def _assignment(self, tape: Tape, i: int, leaf: LeafMemory) -> Assignment:
+        disorder, device = self._disorder(tape, i, leaf), self._plan.forms[i].device
+        places = tuple([self._place(port, i) for port in tape.ports])
+        job = Job(tape, leaf.shape, None if disorder else leaf.axes, places)
+        if self._kernels is None:
+            return Assignment(i, job, "")
+        if device != self._plan.device:
+            path, home = self._plan.paths[i], self._plan.device
+            return Assignment(i, job, f"{path!r} is on {device}, and the scalars on {home}")
+        if tape not in self._lacks:
+            self._lacks[tape] = self._kernels.lacks(tape)
+        return Assignment(i, job, disorder or self._lacks[tape])
+
+    def assign(self, leaves: Sequence[LeafMemory], flags: Flags) -> tuple[Work, list[Assignment]]:
+        """Each leaf's job. Gates that `flags` says nothing of are open."""
+        work, shut, place = Work(), self._shut(flags), self._layout.place
+        asked = frozenset(
+            [k for k, values in zip(self.flags, flags, strict=False) if values is None]
+        )
         assignments = []
         for i in self._leaves:
-            known = None if flags is None else frozenset(shut.get(i, ()))
-            situation = Situation.of(leaves[i], known)
+            leaf, own = leaves[i], frozenset(shut.get(i, ()))
+            situation = Situation(leaf.gradient, leaf.sparse, leaf.repeated, own, asked)
             tape, echoes, held_back = self._tracer.traced(i, situation, self._traced, self._trace)
             work.held_back |= held_back
             work.echoes.update({place(key, i): place(source, i) for key, source in echoes.items()})
@@ -162,21 +173,20 @@ class Pass:
                         work.replaced[place(key, i)] = place(key.of, i)
                 elif not isinstance(key, p.Scalar):
                     work.written.append(place(key, i))
-            if tape.outputs and 0 not in leaves[i].shape:
-                places = tuple([self._place(port, i) for port in tape.ports])
-                job = Job(tape, leaves[i].shape, places)
-                assignments.append(Assignment(i, job, self._obstacle(job, i, leaves[i])))
+            if tape.outputs and 0 not in leaf.shape:
+                assignments.append(self._assignment(tape, i, leaf))
         return work, assignments
 
-    def work(self, leaves: Sequence[LeafMemory], flags: Sequence[bytes] | None) -> Work:
+    def work(self, leaves: Sequence[LeafMemory], flags: Flags) -> Work:
         """As `assign`, and compiled."""
         work, assignments = self.assign(leaves, flags)
         by_device: dict[torch.device, list[Job]] = {}
         for i, job, obstacle in assignments:
             if obstacle is not None:
                 by_device.setdefault(self._plan.forms[i].device, []).append(job)
-        work.routines += [foreach.Launch(jobs, device) for device, jobs in by_device.items()]
+        home = self._plan.device
+        work.routines += [foreach.Launch(jobs, device, home) for device, jobs in by_device.items()]
         compiled = [job for _, job, obstacle in assignments if obstacle is None]
         if compiled and self._kernels is not None:
-            work.routines.append(launch.Launch(compiled, self._kernels))
+            work.routines.append(self._kernels.launch(compiled))
         return work

@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradtx.backends.llvm.launch import Kernels
-from gradtx.backends.table import Routine, ScalarBackend, ScalarStore
+from gradtx.backends.table import Kernels, Routine, ScalarBackend, ScalarStore
 from gradtx.core.maths import Sum
 from gradtx.core.tape import Tape
 from gradtx.engine.layout import TableLayout
@@ -74,8 +73,7 @@ class Program:
     #: The places of the tensors that `store` overwrites, and the slots that any step may.
     stored: list[int]
     written: Collection[p.Slot]
-    #: Whether the host reads the gates' flags, for which it would wait on an accelerator.
-    reads_flags: bool
+    in_place: bool
     #: For each way that the leaves' memory has been, the work of each pass.
     work: Recent[Recent[Work]]
 

@@ -18,7 +18,7 @@ from gradtx.plan.watch import NotElementwise, ReadsValues, is_pointwise, name_of
 # Their results do not depend on their tensor argument's values.
 _FACTORIES = {"lift_fresh", "new_full", "new_ones", "new_zeros"}
 # Where a result goes is the back end's business.
-_PLACEMENT = ("device", "layout", "pin_memory", "memory_format", "non_blocking")
+_PLACEMENT = ("device", "layout", "pin_memory", "non_blocking")
 _lock = threading.RLock()
 
 
@@ -27,6 +27,13 @@ def building() -> Iterator[None]:
     """For making what outlasts a step. One thread at a time, as torch's modes share some books."""
     with _lock, torch.inference_mode(False), torch.no_grad():
         yield
+
+
+def _on_host(item: Any) -> Any:
+    """Tapes are recorded on the CPU, also where a rule reads a tensor of its own from a device."""
+    if not isinstance(item, Tensor):
+        return item
+    return torch.ones_like(item, device="cpu") if item.is_meta else item.cpu()
 
 
 class ImpureRule(ValueError):
@@ -52,6 +59,8 @@ class Recorder:
         # Holding each tensor keeps its id unique.
         self._seen: dict[int, tuple[Value, Tensor]] = {}
         self._borrowed: set[Value] = set()
+        # Each stage that reads a 16-bit parameter widens it, but once is enough.
+        self._casts: dict[tuple[Value, torch.dtype], Value] = {}
         self._paused = False
 
     def recording(self) -> Spy:
@@ -113,6 +122,8 @@ class Recorder:
         if name not in _FACTORIES:
             named = optree.tree_map(self._value, (tuple(args), dict(kwargs)))  # type: ignore[arg-type]
         with self.pausing():
+            if not all([tensor.is_cpu for tensor in tensors_in((args, kwargs))]):
+                args, kwargs = optree.tree_map(_on_host, (args, kwargs))  # type: ignore[arg-type,assignment]
             result = op(*args, **kwargs)
         tensors = result if isinstance(result, (list, tuple)) else [result]
         if not all(isinstance(tensor, Tensor) for tensor in tensors):
@@ -120,14 +131,17 @@ class Recorder:
         reads = tuple(leaf for leaf in optree.tree_leaves(named) if isinstance(leaf, Value))
         if name in ("alias", "detach"):
             self._seen[id(result)] = reads[0], result
+        elif self._elementwise and name == "_to_copy" and (reads[0], result.dtype) in self._casts:
+            self._seen[id(result)] = self._casts[reads[0], result.dtype], result
         elif all(value in self._constants for value in reads):
             self._constants.update({self._define(tensor): tensor for tensor in tensors})
         else:
-            options = {
-                k: v for k, v in named[1].items() if not self._elementwise or k not in _PLACEMENT
-            }
+            ignored = (*_PLACEMENT, "memory_format") if self._elementwise else _PLACEMENT
+            options = {k: v for k, v in named[1].items() if k not in ignored}
             results = tuple(map(self._define, tensors))
             self._calls.append(Call(name, op, named[0], options, results, reads))
+            if name == "_to_copy":
+                self._casts[reads[0], result.dtype] = results[0]
             if getattr(op, "is_view", False) and reads[0] in self._borrowed:
                 self._borrowed.update(results)
         return result
@@ -145,15 +159,5 @@ class Recorder:
                 # It must be read before the input that it shows is overwritten.
                 tensor = self.add("clone", torch.clone, (tensor,), {})
             ports.append(Port(key, self._value(tensor), span))
-        needed, calls = {port.value for port in ports}, []
-        for call in reversed(self._calls):
-            if not needed.isdisjoint(call.results):
-                needed.update(call.reads)
-                calls.append(call)
-        return Tape(
-            tuple(port for port in self._inputs if port.value in needed),
-            tuple(ports),
-            tuple(reversed(calls)),
-            {value: tensor for value, tensor in self._constants.items() if value in needed},
-            {value: tensor for value, tensor in self._captured.items() if value in needed},
-        )
+        inputs, calls = tuple(self._inputs), tuple(self._calls)
+        return Tape(inputs, (), calls, self._constants, self._captured).sliced(ports)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from gradtx.backends.table import ScalarStore, Table
 from gradtx.core.form import from_local, pattern_of, working
 from gradtx.core.torch_private import copy_each
 from gradtx.engine.binding import Binding, Bound
+from gradtx.engine.forecast import Sight
 from gradtx.engine.gradients import GradientForms, Taken
 from gradtx.engine.layout import PATTERN, RESULT, Temporary
 from gradtx.engine.memory import has_memory
@@ -55,7 +57,9 @@ class Run:
         grads: Sequence[Tensor | None],
         taken: Taken,
         inputs: Mapping[str, Any],
+        sight: Sight | None,
     ) -> None:
+        self._sight = sight
         program, binding, _, _, scalars = self._setup = setup
         self._program, self._bound, self._grads, self._inputs = program, bound, grads, inputs
         tensors, addresses = self._taken = taken
@@ -64,7 +68,9 @@ class Run:
         leaves = len(grads)
         tensors = bound.local[:leaves] + tensors + bound.local[leaves:]
         addresses = binding.param_addresses + addresses + binding.state_addresses
-        self.table = table = Table(tensors, addresses, scalars.copy())
+        self.table = table = Table(
+            tensors, addresses, scalars.copy(None if sight is None else sight.numbers)
+        )
         #: The state's tensors that stages on whole leaves change, each with its next value.
         self._changes: list[tuple[Tensor, Tensor]] = []
 
@@ -84,11 +90,13 @@ class Run:
 
     def _take_inputs(self) -> None:
         program, (params, state, _) = self._program, self._bound
-        for on in program.listening:
+        given = {} if self._sight is None else dict(self._sight.given)
+        for on in program.listening if self._sight is None else ():
             name = on.stage.name
             shared = {name: program.layout.state.nested(state, name, per_leaf=False)}
-            for key, value in interpreter.given(program.plan, on, shared, self._inputs).items():
-                self.table.scalars.put(key, value)
+            given |= interpreter.given(program.plan, on, shared, self._inputs)
+        for key, value in given.items():
+            self.table.scalars.put(key, value)
         if program.calls_users:
             self._check_memory()
         for i in program.patterned:
@@ -105,10 +113,19 @@ class Run:
                 "schedule, stage or closure; write to it in place, as by copy_()"
             )
 
+    def _flag(self, flag: p.Scalar) -> bytes | None:
+        """A flag's elements, if the host has them. Out of place it must, even if it has to wait."""
+        scalars = self.table.scalars
+        numbers: Any = scalars.numbers(flag)
+        if numbers is None and not self._program.in_place:
+            numbers = scalars[flag].reshape(-1).tolist()
+        return None if numbers is None else bytes(numbers)
+
+    def _known(self, scalar: p.Scalar) -> Sequence[float] | None:
+        return self._flag(scalar) if scalar.role == "flag" else self.table.scalars.numbers(scalar)
+
     def _work(self, pass_: Pass) -> Work:
-        flags: tuple[bytes, ...] | None = ()
-        if pass_.gates:
-            flags = pass_.flags(self.table.scalars) if self._program.reads_flags else None
+        flags = tuple(map(self._flag, pass_.flags))
         leaves = self._setup.gradients.leaves
         return self._setup.work.get((pass_, flags), lambda: pass_.work(leaves, flags))
 
@@ -133,7 +150,8 @@ class Run:
         """The interpreter's view of a stage's state and input."""
         program, table, name = self._program, self.table, on.stage.name
         state = {name: program.layout.state.nested(self._bound.state, name)}
-        frame = whole.Frame(program.plan, self._bound.params, state, table.scalars, self._inputs)
+        params = self._bound.params
+        frame = whole.Frame(program.plan, params, state, table.scalars, self._inputs, self._known)
         if on.stage.rule._batched:  # No pass can run on gradients with an axis of examples.
             raw = {i: table.tensors[program.layout.place(p.GRADIENT, i)] for i in on.places}
             wide = {i: None if grad is None else working(grad) for i, grad in raw.items()}
@@ -147,7 +165,7 @@ class Run:
     def _on_whole_leaves(self, instruction: OnWholeLeaves) -> None:
         on, scalars = instruction.step.on, self.table.scalars
         name, gate = on.stage.name, on.stage.level
-        if gate and self._program.reads_flags and not any(scalars.flags(p.live(gate))):
+        if gate and (live := self._flag(p.live(gate))) is not None and not any(live):
             return
         frame = self._frame(on, instruction.feed)
         if isinstance(instruction.step, p.Reduce):
@@ -172,6 +190,8 @@ class Run:
         self._program.store(self.table)
         for old, new in self._changes:
             old.copy_(new)
+        if self._sight is not None:
+            self._sight.remember(partial(self._program.layout.state.tensors_of, self._bound.state))
 
     def write_in_place(self) -> None:
         """Overwrite the parameters and the state."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from itertools import zip_longest
 from typing import NamedTuple, TypeVar
 
 import torch
@@ -13,7 +14,6 @@ from gradtx.core.form import cast
 from gradtx.core.maths import Sum
 from gradtx.core.storage import SCALE
 from gradtx.core.tape import Span, Tape
-from gradtx.engine.binding import LeafMemory
 from gradtx.engine.layout import PATTERN, RESULT, Temporary
 from gradtx.engine.recorder import Recorder, building
 from gradtx.plan import plan as p
@@ -33,12 +33,9 @@ class Situation(NamedTuple):
     gradient: torch.dtype | None
     sparse: bool
     repeated: tuple[p.Slot, ...]
-    #: The flags that are false for it. None if the host does not know, and the tape must ask.
-    shut: frozenset[p.Scalar] | None
-
-    @staticmethod
-    def of(leaf: LeafMemory, shut: frozenset[p.Scalar] | None) -> Situation:
-        return Situation(leaf.gradient, leaf.sparse, leaf.repeated, shut)
+    #: The flags that are false for it; and those that the host does not know, so the tape must ask.
+    shut: frozenset[p.Scalar]
+    asked: frozenset[p.Scalar]
 
 
 class Traced(NamedTuple):
@@ -78,6 +75,8 @@ class StandIn(Leaf):
         self._entered: dict[int, Tensor | None] = {}
         self._update: Tensor | None = None
         self._held_back = False
+        #: The flag without which the next stage discards all that it computes.
+        self._gated_next: p.Scalar | None = None
         #: The next value of each slot that the stages so far change.
         self.slots: dict[p.Slot, Tensor] = {}
 
@@ -119,8 +118,12 @@ class StandIn(Leaf):
         return self._input(scalar, operand_dtype(scalar, example.dtype, self.form.dtype), "scalar")
 
     def flag(self, flag: p.Scalar) -> Tensor | bool:
-        shut = self._situation.shut
-        return self.scalar(flag) if flag.stage and shut is None else flag not in (shut or ())
+        situation = self._situation
+        return self.scalar(flag) if flag in situation.asked else flag not in situation.shut
+
+    def gated(self, flag: p.Scalar, value: Tensor, otherwise: Tensor | None = None) -> Tensor:
+        needless = otherwise is None and flag == self._gated_next and flag in self._situation.asked
+        return value if needless else super().gated(flag, value, otherwise)
 
     def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
         self._recorder.author = f"{stage.name}.{method.__name__}"
@@ -136,7 +139,9 @@ class StandIn(Leaf):
         """The update after these stages."""
         dtype = self._situation.gradient
         self._update = None if dtype is None else cast(self._input(p.GRADIENT, dtype), self.dtype)
-        for on in stages:
+        for on, following in zip_longest(stages, stages[1:]):
+            fused = following is not None and following.stage.name not in self._whole
+            self._gated_next = following.works if fused else None
             self._entered[on.stage.index] = self._update
             entered = self.entering(on, self._update)
             if entered is None:

@@ -11,6 +11,7 @@ from gradtx.core.form import copy_of, is_blank, is_sharded, to_local
 from gradtx.core.tree import is_trainable, stepped_twice
 from gradtx.engine import memory
 from gradtx.engine.layout import Column, StateLayout
+from gradtx.plan.placement import moves
 from gradtx.plan.plan import Slot
 from gradtx.plan.route import Route
 from gradtx.plan.state import State
@@ -80,6 +81,8 @@ def make_writable(
     """
     leaves, tensors = route.leaves, layout.flatten(state)
     shared = _overlapping(route, [to_local(tensor) for tensor in tensors], in_place)
+    stages = list({column.stage: None for column in layout.columns})
+    devices = {move[:3]: move.device for move in moves(leaves, stages, state)}
     copies: list[tuple[dict[str, Tensor], str, Tensor]] = []
     for column in layout.columns:
         held, scalar = state[column.stage.name], column.is_scalar
@@ -90,7 +93,8 @@ def make_writable(
         for n, (key, place) in enumerate(zip(keys, column.places, strict=True)):
             tensor = tensors[place]
             param = leaves.tensors[column.leaves[n]] if column.paths and not scalar else None
-            device = leaves.device if scalar else tensor.device if param is None else param.device
+            path = None if column.paths is None else key
+            device = devices.get((column.stage.name, column.key, path), tensor.device)
             _refuse_broken(column, n, tensor, param)
             if scalar:
                 scattered = not tensor.is_contiguous()

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.core.device import CPU, scalar_device
 from gradtx.core.form import is_sharded
 from gradtx.core.hyper import as_scalar
 from gradtx.core.objective import VALUE_FN
@@ -107,7 +108,7 @@ def input_value(stage: Stage, name: str, inputs: Mapping[str, Any]) -> float | T
     if value is None:
         raise missing_input(stage, name)
     if not isinstance(value, (int, float)):
-        device = value.device if isinstance(value, Tensor) else torch.device("cpu")
+        device = scalar_device(value.device) if isinstance(value, Tensor) else CPU
         return as_scalar(value, device, f"the input {name}")
     if name in stage.rule._input_specs:
         stage.rule._input_specs[name].check(value, f"the input {name}")

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.core.device import moved, scalar_device
 from gradtx.core.form import blank
-from gradtx.core.hyper import Adaptive
+from gradtx.core.hyper import Adaptive, as_scalar
 from gradtx.core.tree import listing
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage, key_of
@@ -72,8 +73,10 @@ def observe(route: Route, state: State, events: dict[str, Any], shrink: bool = F
             held[key] = entry
         for group, adaptive, keys in adaptives(stage, _held_labels(stage, held, "step")):
             if any(event in events for event in adaptive.events):
-                step = held[key_of("step", group)].to(torch.float64)
-                memory = adaptive.hear(step, {k: held[key] for k, key in keys.items()}, events)
+                step = held[key_of("step", group)]
+                step = as_scalar(step, scalar_device(step.device))
+                memory = {k: moved(held[key], step.device) for k, key in keys.items()}
+                memory = adaptive.hear(step, memory, events)
                 held.update({key: memory[k].to(held[key].dtype) for k, key in keys.items()})
     return new
 

@@ -11,9 +11,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.core.device import moved, tensor_on
 from gradtx.core.form import dense_gradient, from_local, pattern_of, working
 from gradtx.core.hyper import as_scalar
 from gradtx.core.maths import Sum
+from gradtx.core.torch_private import is_transformed
 from gradtx.plan import plan as p
 from gradtx.plan.arguments import input_value, missing_input
 from gradtx.plan.scalars import ScalarValues, StageScalars, held_value, per_label
@@ -21,40 +23,52 @@ from gradtx.plan.state import State, copy_containers
 from gradtx.plan.whole import Frame, PerLeaf, apply, probe, reduce
 
 
-def _homes(on: p.StagePlan, state: State) -> list[tuple[p.Held, dict[str, Tensor]]]:
-    """Each of a stage's held scalars, with the dict that has its tensors."""
+def tensors_of(state: State, on: p.StagePlan, held: p.Held) -> list[Tensor]:
+    """The tensors in which a state keeps a scalar."""
     own = state.get(on.stage.name, {})
-    return [(held, own.get(held.name, {}) if held.per == "leaf" else own) for held in on.held]
+    home = own.get(held.name, {}) if held.per == "leaf" else own
+    return [home[key] for key in held.keys]
 
 
 def load(plan: p.Plan, on: p.StagePlan, state: State) -> ScalarValues:
     """A stage's tallies and shared values."""
     stage, scalars = on.stage, {}
-    for held, home in _homes(on, state):
-        value = held_value(stage, held, [home[key] for key in held.keys], plan.device)
+    for held in on.held:
+        value = held_value(stage, held, tensors_of(state, on, held), plan.device)
         scalars[p.Scalar(stage.name, held.name, "held")] = value
     return scalars
+
+
+def inputs_for(on: p.StagePlan, inputs: Mapping[str, Any]) -> dict[p.Scalar, float | Tensor]:
+    """A stage's inputs at this step."""
+    stage = on.stage
+    for name, required in stage.rule._takes().items() if stage.rule._whole_tree else ():
+        if required and name not in inputs:
+            raise missing_input(stage, name)
+    return {
+        p.Scalar(stage.name, name, "given"): input_value(stage, name, inputs)
+        for name in stage.rule.inputs
+    }
 
 
 def given(
     plan: p.Plan, on: p.StagePlan, state: State, inputs: Mapping[str, Any]
 ) -> dict[p.Scalar, float | Tensor]:
     """The scalars of a stage that come from Python: inputs, tensors and users' schedules."""
-    stage = on.stage
-    for name, required in stage.rule._takes().items() if stage.rule._whole_tree else ():
-        if required and name not in inputs:
-            raise missing_input(stage, name)
-    values = {name: input_value(stage, name, inputs) for name in stage.rule.inputs}
+    stage, values = on.stage, inputs_for(on, inputs)
     for name in on.called:
-        values[name] = per_label(stage, name, state.get(stage.name, {}), plan.device)
-    return {p.Scalar(stage.name, name, "given"): value for name, value in values.items()}
+        value = per_label(stage, name, state.get(stage.name, {}), plan.device)
+        values[p.Scalar(stage.name, name, "given")] = value
+    return values
 
 
 def _store(on: p.StagePlan, scalars: ScalarValues, state: State) -> None:
-    for held, home in _homes(on, state):
+    for held in on.held:
         value = scalars.get(p.Scalar(on.stage.name, held.name, "next"))
         if value is None:
             continue
+        own = state.get(on.stage.name, {})
+        home = own.get(held.name, {}) if held.per == "leaf" else own
         if held.per == "stage" and held.name in on.stage.rule.reports:
             value = value.clone()  # A reported hyperparameter may be the caller's own tensor.
         for key, part in zip(
@@ -69,6 +83,28 @@ def _like(value: Tensor, old: Tensor) -> Tensor:
     return torch.where(old == 0, value, value) if torch.compiler.is_compiling() else value
 
 
+def _known(
+    scalars: ScalarValues,
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+    foreseen: p.Known | None,
+) -> p.Known:
+    def known(scalar: p.Scalar) -> Sequence[float] | None:
+        if is_transformed() or scalar not in scalars:
+            return None
+        # What a shut gate emits must stay in the graph of all that it could have depended on.
+        tensors = [*scalars.values(), *params, *[g for g in grads if g is not None]]
+        if scalar.role == "flag" and torch.is_grad_enabled():
+            if any([tensor.requires_grad for tensor in tensors]):
+                return None
+        if foreseen is not None:
+            return foreseen(scalar)
+        value = scalars[scalar]
+        return value.reshape(-1).tolist() if value.is_cpu and type(value) is Tensor else None
+
+    return known
+
+
 class _Update:
     """One pure update in progress."""
 
@@ -79,6 +115,7 @@ class _Update:
         grads: Sequence[Tensor | None],
         state: State,
         inputs: Mapping[str, Any],
+        foreseen: p.Known | None,
     ) -> None:
         self._plan, pairs = plan, list(zip(grads, params, strict=True))
         #: Each leaf's update so far, and the next state so far.
@@ -86,10 +123,11 @@ class _Update:
         self.state = copy_containers(state)
         self._scalars: ScalarValues = {}
         self._stats: dict[str, Sum] = {}
-        self._frame = Frame(plan, params, state, self._scalars, inputs)
+        known = _known(self._scalars, params, grads, foreseen)
+        self._frame = Frame(plan, params, state, self._scalars, inputs, known)
         if any([g is None for g in grads]):
             flags = [g is not None for g in grads]
-            self._scalars[p.present("")] = torch.tensor(flags, device=plan.device)
+            self._scalars[p.present("")] = tensor_on(plan.device, flags, torch.bool)
         read = [operand for on in plan.stages.values() for operand in on.operands.values()]
         if any([operand is p.STORED for operand in read]):
             self._frame.streams[p.STORED] = [
@@ -120,7 +158,7 @@ class _Update:
         self._scalars.update(load(plan, on, frame.state))
         for scalar, value in given(plan, on, frame.state, frame.inputs).items():
             tensor = value if isinstance(value, Tensor) else as_scalar(value, plan.device)
-            self._scalars[scalar] = tensor.to(plan.device)
+            self._scalars[scalar] = moved(tensor, plan.device)
 
     def _reduce(self, on: p.StagePlan) -> None:
         plan, found = self._plan, reduce(self._frame, on)
@@ -146,11 +184,13 @@ def update(
     grads: Sequence[Tensor | None],
     state: State,
     inputs: Mapping[str, Any],
+    foreseen: p.Known | None = None,
 ) -> tuple[PerLeaf, State]:
-    """Each leaf's update, and the next state. The arguments must have been checked."""
-    if plan.included is not None:
-        grads = [g if i in plan.included else None for i, g in enumerate(grads)]
-    progress = _Update(plan, params, grads, state, inputs)
+    """Each leaf's update, and the next state. The arguments must have been checked.
+
+    `foreseen` has what the host knows of scalars that are on another device.
+    """
+    progress = _Update(plan, params, plan.stepped(grads), state, inputs, foreseen)
     for step in plan.steps:
         progress.run(step)
     updates = [

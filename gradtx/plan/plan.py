@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Literal, NamedTuple, TypeAlias
 
 import torch
+from torch import Tensor
 
 from gradtx.core.form import LeafForm
 from gradtx.plan.stage import Stage
@@ -51,6 +52,10 @@ def present(gate: str) -> Scalar:
 def active(gate: str) -> Scalar:
     """For each leaf, both."""
     return Scalar(gate, "active", "flag") if gate else present(gate)
+
+
+#: Gives a scalar's elements if the host has them without a wait, and else None.
+Known: TypeAlias = "Callable[[Scalar], Sequence[float] | None]"
 
 
 class Slot(NamedTuple):
@@ -133,8 +138,13 @@ class StagePlan(NamedTuple):
     def is_per_leaf(self, scalar: Scalar, shape: Sequence[int]) -> bool:
         """Whether a scalar has an entry for each member, and is not one tensor for them all."""
         first = None if self.stage.labelled else self.stage.shared.get(scalar.name)
-        is_shared_tensor = isinstance(first, torch.Tensor) and first.ndim > 0
+        is_shared_tensor = isinstance(first, Tensor) and first.ndim > 0
         return len(shape) > 0 and shape[0] == len(self.places) and not is_shared_tensor
+
+    @property
+    def listens(self) -> bool:
+        """Whether any of its scalars come from Python."""
+        return bool(self.called or self.stage.rule._takes())
 
     @property
     def called(self) -> list[str]:
@@ -186,6 +196,12 @@ class Plan(NamedTuple):
     included: frozenset[int] | None
     #: The stage that gives each leaf its learning rate.
     rates: Mapping[int, Stage]
+
+    def stepped(self, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """The gradients, without those of the leaves that `only=` leaves out."""
+        if self.included is None:
+            return grads
+        return [g if i in self.included else None for i, g in enumerate(grads)]
 
     def __repr__(self) -> str:
         return "\n".join(map(_line, self.steps))

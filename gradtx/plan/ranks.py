@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradtx.core.device import tensor_on
 from gradtx.core.form import is_sharded
 from gradtx.core.maths import Sum
 from gradtx.core.torch_private import is_transformed
@@ -37,7 +38,7 @@ def over_shards(params: Sequence[Any], values: Tensor, by_max: bool) -> Tensor:
                 group = tensor.device_mesh.get_group(dim)
                 split.setdefault(group, [False] * len(params))[i] = True
     for group, flags in split.items():
-        sharded = torch.tensor(flags, device=values.device)
+        sharded = tensor_on(values.device, flags, torch.bool)
         values = torch.where(sharded, _all_reduce(values, group, by_max), values)
     return values
 

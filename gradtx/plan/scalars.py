@@ -13,6 +13,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from gradtx.core.device import moved, tensor_on
 from gradtx.core.form import cast
 from gradtx.core.hyper import is_fixed
 from gradtx.core.maths import Sum
@@ -53,7 +54,7 @@ def named(
 
 def held_value(stage: Stage, held: Held, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
     """A tally or shared value, from the tensors that the state has for it."""
-    tensors = [tensor if tensor.device == device else tensor.to(device) for tensor in tensors]
+    tensors = [moved(tensor, device) for tensor in tensors]
     if held.per == "stage":
         return tensors[0]
     first = (stage.tallies if held.per == "leaf" else stage.shared)[held.name]
@@ -70,7 +71,7 @@ def per_label(stage: Stage, name: str, state: dict[str, Any], device: torch.devi
         return resolve(stage, name, None, state, device)
     if is_fixed(stage.hypers[name]) and not torch.compiler.is_compiling():
         numbers = [stage.hyper(name, label) for label in stage.labels]
-        return torch.tensor(numbers, dtype=torch.float64, device=device)
+        return tensor_on(device, numbers, torch.float64)
     values = [resolve(stage, name, label, state, device) for label in stage.labels]
     return torch.stack(values) if values else torch.zeros(0, dtype=torch.float64, device=device)
 
@@ -99,7 +100,7 @@ class StageScalars:
         self._scalars[Scalar(self._stage.name, name, role)] = value
 
     def _vector(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
-        return torch.tensor(values, dtype=dtype, device=self._plan.device)
+        return tensor_on(self._plan.device, values, dtype)
 
     def _spread(self, values: Tensor) -> Tensor:
         """One value for each label as one for each member."""

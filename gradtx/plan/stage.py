@@ -95,6 +95,12 @@ class Stage:
         value = given[label] if isinstance(given, dict) else given
         return self.rule._specs[name.partition(".")[0]].none if value is None else value
 
+    def is_scalar(self, key: str, per_leaf: bool) -> bool:
+        """Whether an entry of its state is part of the scalar work, rather than of its own."""
+        if per_leaf:
+            return key in self.tallies
+        return not self.rule._whole_tree or key in self.shared
+
     def outcome(self) -> tuple[object, ...]:
         """What selectors decided for this stage."""
         return self.offered, self.chosen, self.labels, self.label_of, self.picked

@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
+from gradtx.core.device import moved
 from gradtx.core.form import LeafForm, is_sharded, sharded_like, to_local, working, working_dtype
 from gradtx.core.hyper import Adaptive, as_scalar, is_fixed, is_zero, value_at
 from gradtx.core.noise import positions
@@ -33,11 +34,10 @@ def _start(first: Any, leaves: Leaves) -> Tensor:
     # Made from a leaf, so that under vmap each member has its own from the start. One that members
     # shared would change strides after a step, and a compiled step would compile again.
     like = to_local(leaves.tensors[0]) if leaves.tensors else torch.empty(0, device=leaves.device)
+    dtype, device = scalar_dtype(first), leaves.device
     if isinstance(first, Tensor):
-        return like.new_zeros(first.shape, dtype=scalar_dtype(first)) + first.to(
-            like.device, scalar_dtype(first)
-        )
-    return like.new_full((), first, dtype=scalar_dtype(first))
+        return like.new_zeros(first.shape, dtype=dtype, device=device) + moved(first, device, dtype)
+    return like.new_full((), first, dtype=dtype, device=device)
 
 
 def adaptives(stage: Stage, groups: list[Any]) -> Iterator[tuple[Any, Adaptive, dict[str, str]]]:
@@ -65,7 +65,7 @@ def resolve(
     step = as_scalar(held[key_of("step", group)], device)
     step = step + stage.rule._ahead if stage.rule._ahead else step
     if isinstance(value, Adaptive):
-        memory = {k: held[key_of(f"{name}_{k}", group)].to(device) for k in value.start()}
+        memory = {k: moved(held[key_of(f"{name}_{k}", group)], device) for k in value.start()}
         return value.at(step, memory)
     return value_at(value, step)
 

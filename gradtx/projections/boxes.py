@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from gradtx.core.device import moved
 from gradtx.core.form import is_sharded, sharded_like, working, working_dtype
 from gradtx.core.torch_private import is_transformed
 from gradtx.projections.point import Point
@@ -39,7 +40,7 @@ def _bound(point: Point, path: str, bound: Any, what: str) -> Any:
         )
     if is_sharded(bound) or (is_sharded(leaf) and bound.ndim):
         raise ValueError(f"{where} cannot vary within a sharded leaf; give one number for it")
-    return bound.to(leaf.device, working_dtype(leaf.dtype))
+    return moved(bound, leaf.device, working_dtype(leaf.dtype))
 
 
 def _is_empty(lower: Any, upper: Any) -> bool:

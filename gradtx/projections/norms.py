@@ -7,6 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from gradtx.core.device import moved, scalar_device
 from gradtx.core.form import from_local, working
 from gradtx.core.maths import safe_div, safe_sqrt
 from gradtx.projections.point import Point
@@ -37,7 +38,8 @@ def _onto_l1_sphere(x: Tensor, radius: Tensor) -> Tensor:
 def _l2_norm(point: Point) -> Tensor:
     squares = torch.zeros((), dtype=torch.float64, device=point.device)
     for leaf in point.leaves.values():
-        squares = squares + working(leaf).to(torch.float64).square().sum().to(point.device)
+        wide = moved(working(leaf), scalar_device(leaf.device), torch.float64)
+        squares = squares + moved(wide.square().sum(), point.device)
     return safe_sqrt(squares)
 
 
@@ -45,7 +47,7 @@ def _scaled(point: Point, factor: Tensor) -> dict[str, Tensor]:
     parts = {}
     for path, leaf in point.leaves.items():
         x = working(leaf)
-        parts[path] = from_local(x * factor.to(x.device, x.dtype), leaf)
+        parts[path] = from_local(x * moved(factor, x.device, x.dtype), leaf)
     return parts
 
 
@@ -101,7 +103,7 @@ def projection_l2_sphere(tree: T, scale: float | Tensor = 1) -> T:
     norm, radius = _l2_norm(point), point.number(scale, "scale", "[0, inf)")
     even = torch.where(norm == 0, radius * max(point.size, 1) ** -0.5, 0.0)
     parts = _scaled(point, safe_div(radius, norm))
-    new: T = point.tree({path: x + even.to(x.device, x.dtype) for path, x in parts.items()})
+    new: T = point.tree({path: x + moved(even, x.device, x.dtype) for path, x in parts.items()})
     return new
 
 

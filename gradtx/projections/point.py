@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from gradtx.core.device import CPU, moved, scalar_device
 from gradtx.core.form import cast, is_sharded
 from gradtx.core.hyper import Spec, as_scalar
 from gradtx.core.tree import flatten, flatten_tensors, is_trainable, listing
@@ -29,7 +30,7 @@ class Point:
             if is_sharded(leaf) and not sharded:
                 self._refuse(path, "sharded", "pass its full_tensor()")
         tensors = list(self.leaves.values())
-        self.device = tensors[0].device if tensors else torch.device("cpu")
+        self.device = scalar_device(tensors[0].device) if tensors else CPU
         self.size = sum([t.numel() for t in tensors])
 
     def _refuse(self, path: str, kind: str, way_out: str) -> None:
@@ -62,7 +63,7 @@ class Point:
     def vector(self, parts: Mapping[str, Tensor] | None = None) -> Tensor:
         """All the elements in one float64 vector, in which long sums stay accurate."""
         tensors = (self.leaves if parts is None else parts).values()
-        flat = [t.reshape(-1).to(self.device, torch.float64) for t in tensors]
+        flat = [moved(t.reshape(-1), self.device, torch.float64) for t in tensors]
         return torch.cat(flat) if flat else torch.zeros(0, dtype=torch.float64, device=self.device)
 
     def from_vector(self, vector: Tensor) -> Any:
@@ -73,7 +74,10 @@ class Point:
         pairs = zip(self.leaves.items(), parts, strict=True)
         # Copies, so that no leaf keeps the whole vector alive.
         return self.tree(
-            {k: part.reshape(t.shape).to(t.device, t.dtype, copy=True) for (k, t), part in pairs}
+            {
+                k: moved(part.reshape(t.shape).to(t.dtype, copy=True), t.device)
+                for (k, t), part in pairs
+            }
         )
 
     def tree(self, parts: Mapping[str, Tensor]) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 from gradtx.adapter.optimizer import Optimizer
 from gradtx.api.transform import Transform
 from gradtx.combine.routing import chain
+from gradtx.engine.choice import Fused
 from gradtx.presets.torch_optim import adam, adamw, sgd
 from gradtx.recipes.flags import number, numbers, truth, word
 from gradtx.schedules.plateau import reduce_on_plateau
@@ -103,7 +104,7 @@ class ScheduledOptimizer(Optimizer):
         lr_warmup_steps: int = 4000,
         adam_betas: tuple[float, float] = (0.9, 0.999),
         *,
-        fused: bool | None = None,
+        fused: Fused = None,
     ) -> None:
         plateau = lr_decay_factor, lr_decay_mode, lr_decay_patience, lr_decay_min
         base = name, lr, momentum, nesterov, weight_decay, gclip, lr_decay

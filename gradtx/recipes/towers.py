@@ -15,6 +15,7 @@ from gradtx.combine.averaging import lookahead
 from gradtx.combine.routing import partition
 from gradtx.core.record import Record
 from gradtx.core.select import label, weight_decay_mask
+from gradtx.engine.choice import Fused
 from gradtx.presets.preset import PRESETS
 from gradtx.recipes.flags import lookup, number, numbers, truth, word
 
@@ -100,7 +101,7 @@ def tower_chain(args: Any, model: nn.Module, filter_bias_and_bn: bool = True) ->
 
 
 def create_optimizer(
-    args: Any, model: nn.Module, filter_bias_and_bn: bool = True, *, fused: bool | None = None
+    args: Any, model: nn.Module, filter_bias_and_bn: bool = True, *, fused: Fused = None
 ) -> Optimizer:
     """An optimizer with a rate for each tower, from a namespace, dataclass, mapping or config node.
 

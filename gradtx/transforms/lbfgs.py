@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.api.custom import Flat, TreeRule
+from gradtx.core.device import moved, scalar_device
 from gradtx.core.form import is_sharded, to_local, working_dtype
 from gradtx.core.hyper import flag, whole
 from gradtx.core.maths import safe_div
@@ -15,13 +16,13 @@ from gradtx.core.maths import safe_div
 
 def dot(a: Flat, b: Flat) -> Tensor:
     """The real inner product of two trees, as a 0-d float64 tensor."""
-    device = next(iter(a.values())).device
-    parts = [(to_local(a[path]) * to_local(b[path])).sum().to(device, torch.float64) for path in a]
-    return torch.stack(parts).sum()
+    device = scalar_device(next(iter(a.values())).device)
+    parts = [(to_local(a[path]) * to_local(b[path])).sum() for path in a]
+    return torch.stack([moved(part, device, torch.float64) for part in parts]).sum()
 
 
 def _times(factor: Tensor, leaf: Tensor) -> Tensor:
-    return leaf * factor.to(leaf.device, working_dtype(leaf.dtype))
+    return leaf * moved(factor, leaf.device, working_dtype(leaf.dtype))
 
 
 def _plus(base: Flat, factor: Tensor, other: Flat) -> Flat:
@@ -74,7 +75,7 @@ class scale_by_lbfgs(WholeVectorRule):
         self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
     ) -> tuple[Flat, dict[str, Any]]:
         count = state["count"]
-        follows = {k: state["seen"][k] == count.to(g.device) for k, g in grads.items()}
+        follows = {k: state["seen"][k] == moved(count, g.device) for k, g in grads.items()}
 
         def pushed(history: Flat, now: Flat, last: Flat) -> Flat:
             rows = {k: torch.cat([history[k][1:], (now[k] - last[k])[None]]) for k in grads}
@@ -94,13 +95,13 @@ class scale_by_lbfgs(WholeVectorRule):
             alphas.append(safe_div(dot(s_i, direction), curvature))
             direction = _plus(direction, -alphas[-1], y_i)
         if self.scale_init_precond:
-            has_pair = torch.stack([one.to(count.device) for one in follows.values()]).any()
             fitted = safe_div(curvatures[-1], dot(pairs[-1][1], pairs[-1][1]), 1.0)
+            has_pair = torch.stack([moved(one, fitted.device) for one in follows.values()]).any()
             gain = torch.where(has_pair, fitted, dot(grads, grads).clamp(min=1.0).rsqrt())
             direction = {k: _times(gain, leaf) for k, leaf in direction.items()}
         for (s_i, y_i), curvature, alpha in zip(pairs, curvatures, alphas[::-1], strict=True):
             direction = _plus(direction, alpha - safe_div(dot(y_i, direction), curvature), s_i)
 
-        seen = {k: count.to(g.device) + 1 for k, g in grads.items()}
+        seen = {k: moved(count, g.device) + 1 for k, g in grads.items()}
         last = {"last_param": params, "last_grad": grads}
         return direction, {"count": count + 1, "seen": seen, **last, "s": s, "y": y}

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradtx.api.custom import Flat
+from gradtx.core.device import scalar_device
 from gradtx.core.hyper import Hyper, as_scalar, choice, hyper, whole
 from gradtx.core.objective import VALUE_FN, Objective
 from gradtx.core.torch_private import is_transformed
@@ -66,7 +67,7 @@ class _LineSearch(WholeVectorRule):
             return {}
         like = next(iter(params.values()))
         return {
-            "step_size": like.new_ones((), dtype=torch.float64),
+            "step_size": like.new_ones((), dtype=torch.float64, device=scalar_device(like.device)),
             "trials": like.new_zeros((), dtype=torch.int64),
         }
 

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtx.api.rule import Rule
+from gradtx.core.device import moved, scalar_device
 from gradtx.core.hyper import ANY, Hyper, hyper, whole
 from gradtx.core.rule import Step
 from gradtx.core.torch_private import is_transformed
@@ -48,16 +49,18 @@ def decomposed(rule: Rule, matrix: Tensor, decompose: Callable[[Tensor], Tensor]
         matrix = _NoDerivative.apply(matrix, type(rule).__name__)
     # LAPACK raises on NaN, even on a step that skip_nonfinite is about to discard.
     finite = matrix.isfinite().all()
-    result = decompose(torch.where(finite, matrix, 0.0).to(torch.float64))
+    wide = moved(torch.where(finite, matrix, 0.0), scalar_device(matrix.device), torch.float64)
+    result = moved(decompose(wide), matrix.device, matrix.dtype)
     # Row-major like the first state, or a compiled step would compile again.
-    return torch.where(finite, result.to(matrix.dtype), torch.nan).contiguous()
+    return torch.where(finite, result, torch.nan).contiguous()
 
 
 def when(due: Tensor, renew: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
-    """One of two results. Only that one is computed, since a decomposition waits anyway."""
-    if not due.is_meta and not is_transformed():
+    """One of two results, by a flag among the rule's `_branches`. Only that one is computed."""
+    if due.is_cpu and not is_transformed():
         return renew() if due else otherwise()
-    return torch.where(due, renew(), otherwise())
+    renewed = renew()
+    return torch.where(moved(due, renewed.device), renewed, otherwise())
 
 
 class scale_by_galore(Rule):
@@ -83,6 +86,7 @@ class scale_by_galore(Rule):
 
     elementwise = False
     counts = True
+    _branches = ("due",)
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         if param.ndim != 2 or not param.numel():

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from gradtx.api.custom import Flat, TreeRule
 from gradtx.api.rule import Rule
+from gradtx.core.device import moved
 from gradtx.core.form import is_sharded
 from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.maths import safe_sqrt
@@ -71,9 +72,14 @@ class clip_per_example(TreeRule):
         self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
     ) -> tuple[Any, Any]:
         squares = [g.square().reshape(len(g), params[k].numel()).sum(1) for k, g in grads.items()]
-        norms = safe_sqrt(torch.stack([square.double() for square in squares]).sum(0))
-        shares = shrink_to(inputs["x"].l2_norm_clip, norms) / len(norms)
-        return {k: torch.tensordot(shares.to(g.dtype), g, 1) for k, g in grads.items()}, state
+        limit = inputs["x"].l2_norm_clip
+        squares = [moved(square, limit.device, torch.float64) for square in squares]
+        norms = safe_sqrt(torch.stack(squares).sum(0))
+        shares = shrink_to(limit, norms) / len(norms)
+        means = {
+            k: torch.tensordot(moved(shares, g.device, g.dtype), g, 1) for k, g in grads.items()
+        }
+        return means, state
 
 
 class differentially_private_aggregate(clip_per_example):
@@ -98,9 +104,9 @@ class differentially_private_aggregate(clip_per_example):
     ) -> tuple[Any, Any]:
         means, x = super()._update_tree(grads, state, params, inputs)[0], inputs["x"]
         for path, mean in means.items():
-            a, b = [key_for(state["seed"], state["draws"], salt_of(path, None), n) for n in (0, 1)]
+            seed, draws = [moved(state[name], mean.device) for name in ("seed", "draws")]
+            a, b = [key_for(seed, draws, salt_of(path, None), n) for n in (0, 1)]
             deviation = x.l2_norm_clip * x.noise_multiplier / len(grads[path])
-            means[path] = mean + normal((a, b), positions(mean), mean.dtype) * deviation.to(
-                mean.dtype
-            )
+            drawn = normal((a, b), positions(mean), mean.dtype)
+            means[path] = mean + drawn * moved(deviation, mean.device, mean.dtype)
         return means, {**state, "draws": state["draws"] + 1}

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtx.api.rule import Rule
+from gradtx.core.device import moved
 from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.maths import safe_sqrt
 from gradtx.core.rule import Step
@@ -49,6 +50,7 @@ class scale_by_shampoo(Rule):
 
     elementwise = False
     counts = True
+    _branches = ("due",)
 
     def _is_full(self, size: int) -> bool:
         return 1 < size <= self.max_precond_dim
@@ -88,7 +90,9 @@ class scale_by_shampoo(Rule):
         def root(matrix: Tensor) -> Tensor:
             values, vectors = torch.linalg.eigh(matrix)
             # Rounding can take an eigenvalue below 0, and would lose an eps added to the matrix.
-            return vectors * (values.clamp(min=0.0) + x.eps) ** power @ vectors.T  # type: ignore[no-any-return]
+            return (
+                vectors * (values.clamp(min=0.0) + moved(x.eps, values.device)) ** power @ vectors.T
+            )
 
         return when(x.due, lambda: decomposed(self, gram, root), lambda: old)
 
@@ -119,6 +123,7 @@ class scale_by_soap(Rule):
 
     elementwise = False
     counts = True
+    _branches = ("due", "first")
 
     def _axes(self, leaf: Tensor) -> list[int]:
         if leaf.ndim < 2 or not leaf.numel():

@@ -13,6 +13,7 @@ from torch import Tensor
 from gradtx.api.custom import Flat, TreeRule
 from gradtx.api.rule import Rule
 from gradtx.core import noise
+from gradtx.core.device import moved
 from gradtx.core.form import from_local, shard_of, to_local
 from gradtx.core.hyper import Hyper, hyper, whole
 from gradtx.core.objective import VALUE_FN
@@ -45,6 +46,7 @@ class hessian_diagonal(TreeRule):
     seed: int
 
     clocked = True
+    _branches = ("due",)
 
     def shared(self) -> Mapping[str, int]:
         return {"seed": self.seed}
@@ -52,14 +54,18 @@ class hessian_diagonal(TreeRule):
     def _takes(self) -> Mapping[str, bool]:
         return {VALUE_FN: True} if self.estimator is None else {}
 
+    def derive(self, x: Any) -> dict[str, Tensor]:
+        return {"due": x.step % self.update_interval == 0}
+
     def _hutchinson(self, params: Flat, inputs: dict[str, Any]) -> Flat:
         x, signs = inputs["x"], {}
         for path, param in params.items():
             values = to_local(param)
-            key = noise.key_for(x.seed, x.step, noise.salt_of(path, shard_of(param))).to(
-                values.device
+            key = noise.key_for(x.seed, x.step, noise.salt_of(path, shard_of(param)))
+            heads = (
+                noise.uniform(moved(key, values.device), noise.positions(values), values.dtype)
+                < 0.5
             )
-            heads = noise.uniform(key, noise.positions(values), values.dtype) < 0.5
             signs[path] = heads.to(values.dtype) * 2 - 1
         probe = {path: from_local(z, params[path]) for path, z in signs.items()}
         product = inputs[VALUE_FN].hessian_times(params, probe)
@@ -70,8 +76,8 @@ class hessian_diagonal(TreeRule):
     def _update_tree(
         self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
     ) -> tuple[Flat, dict[str, Any]]:
-        due = inputs["x"].step % self.update_interval == 0
-        traced = is_transformed()
+        due = inputs["x"].due
+        traced = is_transformed() or not due.is_cpu
         if not traced and not due:
             return {path: torch.zeros_like(g) for path, g in grads.items()}, state
         if self.estimator is None:
@@ -84,7 +90,7 @@ class hessian_diagonal(TreeRule):
                     "every path of the gradients that it gets"
                 )
         if traced:
-            found = {k: torch.where(due.to(g.device), found[k], 0.0) for k, g in grads.items()}
+            found = {k: torch.where(moved(due, g.device), found[k], 0.0) for k, g in grads.items()}
         return found, state
 
 

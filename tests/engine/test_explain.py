@@ -70,8 +70,8 @@ def test_a_leaf_that_the_kernel_cannot_walk_is_named():
     assert "the gradient of 'b' has other strides" in text
 
 
-@pytest.mark.parametrize("fused", ["true", "False", 1, 0, "triton"])
-def test_fused_takes_only_its_three_values(fused):
+@pytest.mark.parametrize("fused", ["true", "False", 1, 0, "llvm"])
+def test_fused_takes_only_its_own_values(fused):
     params = [torch.ones(1)]
     for make in (
         lambda: gtx.Optimizer(params, gtx.sgd(), fused=fused),

@@ -6,8 +6,9 @@ from tests.rows import Row, then_sgd
 
 def coupled_loss(params):
     """Convex, with a Hessian that varies and joins all the leaves."""
-    own = sum(((1 + p * p).sqrt() + p * p).sum() for p in params.values())
-    return own + sum(p.mean() for p in params.values()) ** 2 / 20
+    device = next(iter(params.values())).device
+    own = sum(((1 + p * p).sqrt() + p * p).sum().to(device) for p in params.values())
+    return own + sum(p.mean().to(device) for p in params.values()) ** 2 / 20
 
 
 def gradient_squared(grads, params):
@@ -30,11 +31,9 @@ ROWS = {
         lambda h: gtx.sophia(0.1, (0.9, h), gamma=1 + h, update_interval=2),
         LOSS,
         compiled=True,
-        waits=True,
     ),
     "scale_by_sophia": Row(
         lambda h: then_sgd(gtx.scale_by_sophia((h, 0.5), 0.5, 1.0, None, 2, gradient_squared)),
-        waits=True,
     ),
     "sam": Row(lambda h: gtx.sam(gtx.sgd(0.1, 0.9), rho=h), LOSS, compiled=True),
 }

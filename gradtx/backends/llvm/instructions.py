@@ -16,8 +16,9 @@ import torch
 
 from gradtx.backends.llvm import jit
 from gradtx.backends.llvm.ir import Function, module
-from gradtx.backends.llvm.operations import Operand, Operation
-from gradtx.backends.llvm.vectors import Vector, Vectors
+from gradtx.backends.llvm.vectors import Vectors
+from gradtx.backends.operations import Operand, Operation
+from gradtx.backends.vectors import Vector
 
 #: The words of a row: the three above, and an offset and a stride for up to four operands.
 ROW = 11

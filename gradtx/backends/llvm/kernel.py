@@ -14,10 +14,10 @@ from typing import NamedTuple
 
 import torch
 
-from gradtx.backends.llvm import jit
 from gradtx.backends.llvm.ir import Function, module
-from gradtx.backends.llvm.operations import Operand, operation_for
-from gradtx.backends.llvm.vectors import TYPES, Vector, Vectors
+from gradtx.backends.llvm.vectors import TYPES, Vectors
+from gradtx.backends.operations import Operand, operation_for
+from gradtx.backends.vectors import Vector
 from gradtx.core.storage import BLOCK
 from gradtx.core.tape import Port, Tape, Value
 
@@ -30,25 +30,6 @@ class Source(NamedTuple):
     text: str
     #: The floats of the tape. They are not in the text, so `g / g.shape[-1]` is one kernel.
     numbers: array[float]
-
-
-def lacks(tape: Tape) -> str | None:
-    """Why a tape cannot be a kernel, if so."""
-    if tape.captured:
-        return "a rule reads a tensor of its own"
-    for call in tape.calls:
-        if call.name != "across" and operation_for(call) is None:
-            return f"the kernel has no {call.name}"
-    values = [*(port.value for port in tape.ports), *(call.results[0] for call in tape.calls)]
-    for dtype in {value.dtype for value in values}:
-        if dtype not in TYPES or (dtype is torch.float16 and not jit.converts_float16()):
-            return f"the kernel has no {dtype}"
-    return None
-
-
-def needs_row_major(tape: Tape) -> bool:
-    """Whether a kernel would be wrong on a leaf whose memory is in another order."""
-    return any(port.span in ("block", "position") for port in tape.ports)
 
 
 class _Body:

@@ -14,10 +14,12 @@ from typing import NamedTuple, cast
 
 import torch
 
+from gradtx.backends.cells import Layout
 from gradtx.backends.llvm import jit, kernel, threads
 from gradtx.backends.llvm.ir import Function, module
-from gradtx.backends.llvm.vectors import Vector, Vectors
-from gradtx.backends.llvm.workspace import Layout, Workspace, address_of
+from gradtx.backends.llvm.vectors import Vectors
+from gradtx.backends.llvm.workspace import Workspace, address_of
+from gradtx.backends.operations import lacks
 from gradtx.backends.table import Entry, Job, Table
 from gradtx.core.tape import Tape
 
@@ -98,7 +100,7 @@ def _folder() -> int:
         source, target, by_max = _fields(f, _Fold, fold)
         target = f.offset(workspace, target)
         a, b = v.load(target, torch.float64), v.load(f.offset(sums, source, 8), torch.float64)
-        flag: Vector = v.cast(v.splat(by_max, torch.int64, False), torch.bool)
+        flag = v.cast(v.splat(by_max, torch.int64, False), torch.bool)
         v.store(v.select(flag, v.maximum(a, b), v.add(a, b)), target)
     return jit.compiled(module(f))
 
@@ -106,10 +108,20 @@ def _folder() -> int:
 class Kernels:
     """The kernels of one program's tapes."""
 
+    name = "llvm"
+
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
         self._sources: dict[Tape, kernel.Source] = {}
-        self.lacks = functools.cache(kernel.lacks)
+
+    def lacks(self, tape: Tape) -> str | None:
+        return lacks(tape, () if jit.converts_float16() else [torch.float16])
+
+    def launch(self, jobs: Sequence[Job]) -> Launch:
+        return Launch(jobs, self)
+
+    def code(self, tapes: Sequence[Tape]) -> list[str]:
+        return [self.source(tape).text for tape in tapes]
 
     def source(self, tape: Tape) -> kernel.Source:
         if tape not in self._sources:
@@ -119,8 +131,6 @@ class Kernels:
 
 
 class Launch:
-    """Some jobs, ready to run on any table that has their tensors as plain, dense memory."""
-
     def __init__(self, jobs: Sequence[Job], kernels: Kernels) -> None:
         self._kernels = kernels  # It owns the numbers that the rows point to.
         self._rows, self._chunks, self._folds = array("q"), array("q"), array("q")

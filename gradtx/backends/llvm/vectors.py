@@ -1,16 +1,17 @@
-"""Arithmetic on LLVM vectors, with torch's dtypes and torch's treatment of NaN."""
+"""Arithmetic on LLVM vectors."""
 
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from collections.abc import Iterable
 
 import torch
 
+from gradtx.backends import vectors
 from gradtx.backends.llvm.ir import Function
+from gradtx.backends.vectors import Combine, Vector
 
-#: Each dtype's type in a register. A 16-bit float is held as the float32 of the same value.
+#: Each dtype's type in a register.
 TYPES = {
     **dict.fromkeys((torch.float16, torch.bfloat16, torch.float32), "float"),
     **{torch.float64: "double", torch.bool: "i1", torch.uint8: "i8", torch.int8: "i8"},
@@ -18,16 +19,8 @@ TYPES = {
 }
 _IN_MEMORY = {**TYPES, torch.float16: "half", torch.bfloat16: "i16", torch.bool: "i8"}
 _FLOAT_TESTS = {"eq": "oeq", "ne": "une", "lt": "olt", "le": "ole", "gt": "ogt", "ge": "oge"}
+_INTRINSICS = {"ceil", "copysign", "fabs", "floor", "fma", "nearbyint", "sqrt", "trunc"}
 I32, F32 = torch.int32, torch.float32
-
-
-class Vector(NamedTuple):
-    """A register or a constant."""
-
-    name: str
-    dtype: torch.dtype
-    #: It is the same in every turn of the loop, so it is worked out before it.
-    steady: bool
 
 
 def _is_signed(dtype: torch.dtype) -> bool:
@@ -42,7 +35,7 @@ def _literal(number: float, dtype: torch.dtype) -> str:
     return "0x" + struct.pack(">d", number).hex()
 
 
-class Vectors:
+class Vectors(vectors.Vectors):
     """Adds instructions on vectors of one length to a function."""
 
     def __init__(self, function: Function, lanes: int) -> None:
@@ -96,7 +89,7 @@ class Vectors:
             return Vector(wide, dtype, steady)
         if dtype is torch.bfloat16:
             bits = self._convert("zext", Vector(raw, torch.int16, steady), I32)
-            return self.reinterpret(self.binary("shl", bits, self.constant(16, I32)), dtype)
+            return self.reinterpret(self.bitwise("shl", bits, self.constant(16, I32)), dtype)
         return Vector(raw, dtype, steady)
 
     def _to_memory(self, a: Vector) -> str:
@@ -105,7 +98,7 @@ class Vectors:
         if a.dtype is torch.float16:
             return self.function.let(f"fptrunc {self.typed(a)} to {self.of('half')}", a.steady)
         if a.dtype is torch.bfloat16:
-            bits = self.binary("lshr", self.reinterpret(a, I32), self.constant(16, I32))
+            bits = self.bitwise("lshr", self.reinterpret(a, I32), self.constant(16, I32))
             return self._convert("trunc", bits, torch.int16).name
         return a.name
 
@@ -122,7 +115,6 @@ class Vectors:
         self.function.store(self.of(_IN_MEMORY[a.dtype]), self._to_memory(a), address)
 
     def cast(self, a: Vector, dtype: torch.dtype) -> Vector:
-        """As `Tensor.to`."""
         if a.dtype is dtype:
             return a
         if dtype is torch.bool:
@@ -145,35 +137,16 @@ class Vectors:
 
     def _narrowed(self, a: Vector, dtype: torch.dtype) -> Vector:
         """A float32 rounded to the nearest 16-bit float, ties to even."""
-        if dtype is torch.float16:
-            return self._from_memory(self._to_memory(a._replace(dtype=dtype)), dtype, a.steady)
-        bits = self.reinterpret(a, I32)
-        odd = self.binary(
-            "and", self.binary("lshr", bits, self.constant(16, I32)), self.constant(1, I32)
-        )
-        bits = self.binary("add", self.binary("add", bits, odd), self.constant(0x7FFF, I32))
-        rounded = self.reinterpret(self.binary("and", bits, self.constant(-0x10000, I32)), dtype)
-        return self.select(self.is_nan(a), self.constant(float("nan"), dtype), rounded)
+        if dtype is torch.bfloat16:
+            return self.rounded_to_bfloat16(a)
+        return self._from_memory(self._to_memory(a._replace(dtype=dtype)), dtype, a.steady)
 
-    def binary(self, instruction: str, a: Vector, b: Vector) -> Vector:
-        return self._let(f"{instruction} {self.typed(a)}, {b.name}", a.dtype, a, b)
+    def bitwise(self, name: str, a: Vector, b: Vector) -> Vector:
+        return self._let(f"{name} {self.typed(a)}, {b.name}", a.dtype, a, b)
 
-    def _arithmetic(self, name: str, a: Vector, b: Vector) -> Vector:
-        if a.dtype is torch.bool:
-            return self.binary({"add": "or", "mul": "and"}[name], a, b)
-        return self.binary(f"f{name}" if a.dtype.is_floating_point else name, a, b)
-
-    def add(self, a: Vector, b: Vector) -> Vector:
-        return self._arithmetic("add", a, b)
-
-    def sub(self, a: Vector, b: Vector) -> Vector:
-        return self._arithmetic("sub", a, b)
-
-    def mul(self, a: Vector, b: Vector) -> Vector:
-        return self._arithmetic("mul", a, b)
-
-    def div(self, a: Vector, b: Vector) -> Vector:
-        return self.binary("fdiv", a, b)
+    def arithmetic(self, name: str, a: Vector, b: Vector) -> Vector:
+        name = f"f{name}" if a.dtype.is_floating_point else name
+        return self._let(f"{name} {self.typed(a)}, {b.name}", a.dtype, a, b)
 
     def neg(self, a: Vector) -> Vector:
         if a.dtype.is_floating_point:
@@ -189,23 +162,16 @@ class Vectors:
             )
         return self._let(f"{test} {self.typed(a)}, {b.name}", torch.bool, a, b)
 
-    def is_nan(self, a: Vector) -> Vector:
-        return self.compare("ne", a, a)
-
     def select(self, condition: Vector, a: Vector, b: Vector) -> Vector:
         operands = ", ".join(map(self.typed, (condition, a, b)))
         return self._let(f"select {operands}", a.dtype, condition, a, b)
 
-    def _extreme(self, test: str, a: Vector, b: Vector) -> Vector:
-        return self.select(self.is_nan(a), a, self.select(self.compare(test, a, b), a, b))
+    def maths(self, name: str, *operands: Vector) -> Vector:
+        if name in _INTRINSICS:
+            return self._intrinsic("fmuladd" if name == "fma" else name, *operands)
+        return self._library(name, *operands)
 
-    def maximum(self, a: Vector, b: Vector) -> Vector:
-        return self._extreme("gt", a, b)
-
-    def minimum(self, a: Vector, b: Vector) -> Vector:
-        return self._extreme("lt", a, b)
-
-    def intrinsic(self, name: str, *operands: Vector) -> Vector:
+    def _intrinsic(self, name: str, *operands: Vector) -> Vector:
         """One of LLVM's functions of floats."""
         dtype = operands[0].dtype
         type_, bits = self.type(dtype), 64 if dtype is torch.float64 else 32
@@ -215,7 +181,7 @@ class Vectors:
         arguments = ", ".join(map(self.typed, operands))
         return self._let(f"call {type_} {function}({arguments})", dtype, *operands)
 
-    def library(self, name: str, *operands: Vector) -> Vector:
+    def _library(self, name: str, *operands: Vector) -> Vector:
         """A function of the C library, lane by lane."""
         dtype, element = operands[0].dtype, TYPES[operands[0].dtype]
         function = f"@{name}" if dtype is torch.float64 else f"@{name}f"
@@ -232,7 +198,7 @@ class Vectors:
             )
         return result
 
-    def across(self, a: Vector, width: int, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+    def across(self, a: Vector, width: int, combine: Combine) -> Vector:
         """Each lane combined with the others of its block of `width`, in a fixed order."""
         while width > 1:
             width //= 2

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 
-from gradtx.backends.llvm.vectors import TYPES, Vector, Vectors
-from gradtx.core.tape import Call, Value
+from gradtx.backends.vectors import DTYPES, Vector, Vectors
+from gradtx.core.tape import Call, Tape, Value
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _FILLS = {"zeros_like": 0, "ones_like": 1}
@@ -28,11 +28,11 @@ def _reciprocal(v: Vectors, a: Vector) -> Vector:
 
 
 def _rsqrt(v: Vectors, a: Vector) -> Vector:
-    return _reciprocal(v, v.intrinsic("sqrt", a))
+    return _reciprocal(v, v.maths("sqrt", a))
 
 
 def _abs(v: Vectors, a: Vector) -> Vector:
-    return v.intrinsic("fabs", a) if a.dtype.is_floating_point else v.maximum(a, v.neg(a))
+    return v.maths("fabs", a) if a.dtype.is_floating_point else v.maximum(a, v.neg(a))
 
 
 def _sign(v: Vectors, a: Vector) -> Vector:
@@ -50,11 +50,11 @@ def _lerp(v: Vectors, start: Vector, end: Vector, weight: Vector) -> Vector:
     # From the nearer end, as torch does, so that a weight of 1 gives `end` exactly.
     near = v.compare("lt", _abs(v, weight), v.constant(0.5, weight.dtype))
     share = v.select(near, weight, v.sub(weight, _one(v, weight)))
-    return v.intrinsic("fmuladd", share, v.sub(end, start), v.select(near, start, end))
+    return v.maths("fma", share, v.sub(end, start), v.select(near, start, end))
 
 
 def _remainder(v: Vectors, a: Vector, b: Vector) -> Vector:
-    left, zero = v.library("fmod", a, b), v.constant(0, a.dtype)
+    left, zero = v.maths("fmod", a, b), v.constant(0, a.dtype)
     signs = v.compare("ne", v.compare("lt", left, zero), v.compare("lt", b, zero))
     return v.select(v.mul(signs, v.compare("ne", left, zero)), v.add(left, b), left)
 
@@ -68,11 +68,11 @@ def _nan_to_num(v: Vectors, a: Vector, nan: Vector, high: Vector, low: Vector) -
 
 
 def _bitwise(instruction: str) -> Callable[..., Vector]:
-    return lambda v, a, b: v.binary(instruction, a, b)
+    return lambda v, a, b: v.bitwise(instruction, a, b)
 
 
-def _of_floats(method: Callable[..., Vector], name: str) -> Callable[..., Vector]:
-    return lambda v, *operands: method(v, name, *operands)
+def _maths(name: str) -> Callable[..., Vector]:
+    return lambda v, *operands: v.maths(name, *operands)
 
 
 def _comparison(test: str) -> Callable[..., Vector]:
@@ -86,19 +86,19 @@ _FOR_ALL: dict[str, Callable[..., Vector]] = {
     "rsub": lambda v, a, b, alpha=None: v.sub(b, _scaled(v, a, alpha)),
     "addcmul": lambda v, a, b, c, value=None: v.add(a, v.mul(_scaled(v, b, value), c)),
     "mul": Vectors.mul,
-    "neg": Vectors.neg,
+    "neg": lambda v, a: v.neg(a),
     "maximum": Vectors.maximum,
     "minimum": Vectors.minimum,
     "clamp_min": Vectors.maximum,
     "clamp_max": Vectors.minimum,
     "clamp": _clamp,
     "relu": lambda v, a: v.maximum(a, v.constant(0, a.dtype)),
-    "where": Vectors.select,
+    "where": lambda v, condition, a, b: v.select(condition, a, b),
     "masked_fill": lambda v, a, mask, value: v.select(mask, value, a),
     "isnan": Vectors.is_nan,
     "copy": lambda v, a: a,
     "logical_not": lambda v, a: v.compare("eq", a, v.constant(0, a.dtype)),
-    "bitwise_not": lambda v, a: v.binary(
+    "bitwise_not": lambda v, a: v.bitwise(
         "xor", a, v.constant(1 if a.dtype is torch.bool else -1, a.dtype)
     ),
     **{
@@ -118,12 +118,12 @@ _FOR_FLOATS: dict[str, Callable[..., Vector]] = {
     "lerp": _lerp,
     "remainder": _remainder,
     "nan_to_num": _nan_to_num,
-    "sigmoid": lambda v, a: _reciprocal(v, v.add(_one(v, a), v.library("exp", v.neg(a)))),
-    "round": _of_floats(Vectors.intrinsic, "nearbyint"),
-    **{n: _of_floats(Vectors.intrinsic, n) for n in ("ceil", "copysign", "floor", "sqrt", "trunc")},
+    "sigmoid": lambda v, a: _reciprocal(v, v.add(_one(v, a), v.maths("exp", v.neg(a)))),
+    "round": _maths("nearbyint"),
     **{
-        name: _of_floats(Vectors.library, name)
+        name: _maths(name)
         for name in (
+            *("ceil", "copysign", "floor", "sqrt", "trunc"),
             *("atan", "atan2", "cos", "cosh", "erf", "exp", "exp2", "expm1", "fmod", "hypot"),
             *("log", "log10", "log1p", "log2", "pow", "sin", "sinh", "tan", "tanh"),
         )
@@ -154,7 +154,7 @@ class Operand(NamedTuple):
 
 
 class Operation(NamedTuple):
-    """A call that LLVM can make."""
+    """A call that compiled code can make."""
 
     name: str
     function: Callable[..., Vector]
@@ -176,12 +176,12 @@ def _common_dtype(args: list[Any]) -> torch.dtype:
 
 
 def _shift(instruction: str, by: int, v: Vectors, a: Vector) -> Vector:
-    return v.binary(instruction, a, v.constant(by, a.dtype))
+    return v.bitwise(instruction, a, v.constant(by, a.dtype))
 
 
 def operation_for(call: Call) -> Operation | None:
-    """How to make a call, or None if this back end cannot."""
-    if len(call.results) != 1 or any(v.dtype not in TYPES for v in (*call.reads, *call.results)):
+    """How to make a call, or None if compiled code cannot."""
+    if len(call.results) != 1 or any(v.dtype not in DTYPES for v in (*call.reads, *call.results)):
         return None
     name, args, result = call.name, list(call.args), call.results[0].dtype
     options = {key: value for key, value in call.kwargs.items() if value is not None}
@@ -221,3 +221,17 @@ def operation_for(call: Call) -> Operation | None:
         for n, item in enumerate(args)
     )
     return Operation(name, function, operands, result)
+
+
+def lacks(tape: Tape, missing: Collection[str | torch.dtype]) -> str | None:
+    """Why an elementwise tape cannot be a kernel, if so. The back end has none of `missing`."""
+    if tape.captured:
+        return "a rule reads a tensor of its own"
+    for call in tape.calls:
+        if call.name in missing or (call.name != "across" and operation_for(call) is None):
+            return f"the kernel has no {call.name}"
+    values = [*(port.value for port in tape.ports), *(call.results[0] for call in tape.calls)]
+    for dtype in {value.dtype for value in values}:
+        if dtype not in DTYPES or dtype in missing:
+            return f"the kernel has no {dtype}"
+    return None

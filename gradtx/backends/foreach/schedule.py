@@ -1,0 +1,160 @@
+"""What to call for a tape: multi-tensor operations where torch has them, in place where safe."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtx.backends.eager import function_for
+from gradtx.core.tape import Call, Tape, Value
+
+_UNARY = {"abs", "cos", "exp", "floor", "log", "neg", "reciprocal", "sign", "sin", "sqrt", "tanh"}
+#: How many operands each takes. A number, or one for each tensor, may be the last of these.
+TAKE_NUMBERS = {
+    **dict.fromkeys(("add", "sub", "mul", "div", "pow", "maximum", "minimum"), 2),
+    "lerp": 3,
+}
+_OPERANDS = {**dict.fromkeys(_UNARY, 1), **TAKE_NUMBERS, "addcmul": 3, "addcdiv": 3}
+_COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
+
+
+class Operation(NamedTuple):
+    call: Call
+    #: The call for single tensors.
+    function: Callable[..., Tensor]
+    #: It reads only scalars; or else torch has it for lists of tensors, or has not.
+    on_scalars: bool
+    multi_tensor: bool
+    #: It may overwrite its first operand.
+    in_place: bool
+    #: The values that nothing reads after it.
+    spent: tuple[Value, ...]
+
+
+def _is_multi_tensor(call: Call, elements: Collection[Value]) -> bool:
+    dtype = call.results[0].dtype
+    return (
+        _OPERANDS.get(call.name) == len(call.args)
+        and not call.kwargs
+        and dtype.is_floating_point
+        and all(value.dtype == dtype for value in call.reads)
+        and isinstance(call.args[0], Value)
+        and call.args[0] in elements
+    )
+
+
+def _elements_first(call: Call, elements: Collection[Value]) -> Call:
+    if call.name in _COMMUTATIVE and len(call.args) == len(call.reads) == 2 and not call.kwargs:
+        if call.args[0] not in elements:
+            return call._replace(args=call.args[::-1], reads=call.reads[::-1])
+    return call
+
+
+def _merged(tape: Tape, elements: Collection[Value]) -> list[Call]:
+    """The calls, with `a + b * c` and `a + b / c` as one each."""
+    uses = Counter([port.value for port in tape.outputs] + [v for c in tape.calls for v in c.reads])
+    calls: dict[Value, Call] = {}
+    for call in [_elements_first(call, elements) for call in tape.calls]:
+        if call.name == "add" and _is_multi_tensor(call, elements) and len(call.reads) == 2:
+            for base, term in (call.reads, call.reads[::-1]):
+                inner = calls.get(term)
+                if not (inner and uses[term] == 1 and base in elements and len(inner.reads) == 2):
+                    continue
+                fits = inner.name == "mul" or (inner.name == "div" and inner.args[1] in elements)
+                if fits and _is_multi_tensor(inner, elements):
+                    name, args = f"addc{inner.name}", (base, *calls.pop(term).reads)
+                    call = Call(name, getattr(torch, name), args, {}, call.results, args)
+                    break
+        calls[call.results[0]] = call
+    return list(calls.values())
+
+
+def converts_floats(call: Call) -> bool:
+    dtypes = [value.dtype for value in (*call.reads, *call.results)]
+    return call.name == "_to_copy" and all(dtype.is_floating_point for dtype in dtypes)
+
+
+def _without_last_casts(tape: Tape) -> Tape:
+    """The copy to an output's memory converts too."""
+    computed = {call.results[0] for call in tape.calls}
+    sources = {
+        c.results[0]: c.reads[0]
+        for c in tape.calls
+        if converts_floats(c) and c.reads[0] in computed
+    }
+    outputs = [
+        port._replace(value=sources.get(port.value, port.value)) if port.span == "element" else port
+        for port in tape.outputs
+    ]
+    return dataclasses.replace(tape.sliced(outputs), inputs=tape.inputs)
+
+
+def _fill_where(values: Tensor, mask: Tensor, filling: Any) -> Tensor:
+    """`masked_fill`, which would read a tensor's value on the host."""
+    return torch.where(mask, filling, values)
+
+
+class Schedule:
+    """The operations of one tape."""
+
+    def __init__(self, tape: Tape) -> None:
+        self.tape = tape = _without_last_casts(tape)
+        sources = [port.value for port in tape.inputs if port.span not in ("scalar", "repeated")]
+        elements = tape.dependents(sources)
+        calls = _merged(tape, elements)
+        last = {value: n for n, call in enumerate(calls) for value in call.reads}
+        last |= {port.value: len(calls) for port in tape.outputs}
+        homes = {port.value: port.key for port in tape.inputs if port.span == "element"}
+        results = {port.key: port.value for port in tape.outputs}
+        viewing = [call for call in calls if getattr(call.op, "is_view", False)]
+        views = {value for call in viewing for value in (*call.reads, *call.results)}
+        own = {call.results[0] for call in calls if call.name != "across"} - views
+
+        self.operations: list[Operation] = []
+        #: The keys of the outputs that the operations leave in their places.
+        self.placed: set[Hashable] = set()
+        for n, call in enumerate(calls):
+            spent = tuple({value: None for value in call.reads if last[value] == n})
+            multi_tensor, first, result = (
+                _is_multi_tensor(call, elements),
+                call.args[0],
+                call.results[0],
+            )
+            in_place = multi_tensor and first in spent and first not in views
+            if in_place and first in homes and results.get(homes[first]) is result:
+                self.placed.add(homes[first])
+            else:
+                in_place = in_place and first in own
+            function = _fill_where if call.name == "masked_fill" else function_for(call)
+            self.operations.append(
+                Operation(call, function, result not in elements, multi_tensor, in_place, spent)
+            )
+        #: The terms of sums that cannot be negative.
+        self.sizes = {call.results[0] for call in calls if _is_size(call)}
+
+    def bytes_per_element(self) -> int:
+        """About how much its temporaries take at their peak."""
+        live: dict[Value, int] = {}
+        peak = 1
+        for call, _, on_scalars, multi_tensor, in_place, spent in self.operations:
+            if not (
+                on_scalars or multi_tensor or converts_floats(call)
+            ):  # It joins its operands first.
+                live.update({value: value.dtype.itemsize for value in call.reads})
+            if in_place:
+                live[call.results[0]] = live.pop(call.args[0], 0)
+            elif not on_scalars:
+                live[call.results[0]] = call.results[0].dtype.itemsize
+            peak = max(peak, sum(live.values()))
+            for value in spent:
+                live.pop(value, None)
+        return peak
+
+
+def _is_size(call: Call) -> bool:
+    return call.name in ("abs", "sqrt") or (call.name == "mul" and call.args[0] is call.args[1])

@@ -1,0 +1,136 @@
+"""Runs a tape's operations on one batch, in a number of calls that its leaves do not change.
+
+torch's multi-tensor operations are one launch only on lists of dense tensors of equal shapes, with
+Python numbers or one 0-d tensor as scalars. All else is done on the batch as one flat tensor.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradtx.backends.foreach.batches import Batch
+from gradtx.backends.foreach.schedule import TAKE_NUMBERS, Operation, converts_floats
+from gradtx.core.device import CPU, tensor_on
+from gradtx.core.form import cast
+from gradtx.core.tape import Value
+from gradtx.core.torch_private import copy_each, foreach
+
+
+class Numbers(NamedTuple):
+    """A scalar that the host has: one number, or a list with one for each piece."""
+
+    values: float | list[float]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(values: Sequence[float], dtype: torch.dtype) -> Numbers:
+        return Numbers(values[0] if values.count(values[0]) == len(values) else list(values), dtype)
+
+    def on(self, device: torch.device) -> Tensor:
+        if isinstance(self.values, list):
+            return tensor_on(device, self.values, self.dtype)
+        return torch.full((), self.values, dtype=self.dtype, device=device)
+
+
+class Elements:
+    """A value for each element of a batch: as parts, as a flat tensor, or both."""
+
+    def __init__(self, parts: list[Tensor] | None = None, flat: Tensor | None = None) -> None:
+        self.parts, self.flat = parts, flat
+
+
+#: A tensor is a scalar on the device: 0-d, or with an entry for each piece.
+Held: TypeAlias = "Numbers | Tensor | Elements"
+
+
+class Evaluation:
+    """The values of a tape on one batch."""
+
+    def __init__(self, batch: Batch) -> None:
+        self._batch = batch
+        self.values: dict[Value, Held] = {}
+
+    def _tensor(self, scalar: Numbers | Tensor) -> Tensor:
+        return scalar.on(self._batch.device) if isinstance(scalar, Numbers) else scalar
+
+    def flat(self, held: Held) -> Tensor:
+        if not isinstance(held, Elements):
+            return self._batch.spread(self._tensor(held))
+        return self._batch.joined(held.parts or ()) if held.flat is None else held.flat
+
+    def parts(self, held: Held) -> list[Tensor]:
+        if not isinstance(held, Elements):
+            return self._batch.split(self.flat(held))
+        if held.parts is None:
+            held.parts = self._batch.split(self.flat(held))
+        return held.parts
+
+    def run(self, operation: Operation) -> None:
+        call, values = operation.call, self.values
+        args = [values[a] if type(a) is Value else a for a in call.args]
+        result: Held
+        if operation.multi_tensor:
+            result = self._multi_tensor(call.name, args, operation.in_place)
+        elif call.name == "across":
+            result = Elements(flat=self._batch.across(self.flat(args[0]), *call.args[1:]))
+        elif operation.on_scalars:
+            result = self._on_scalars(operation, args)
+        elif converts_floats(call) and isinstance(args[0], Elements) and args[0].flat is None:
+            result = Elements(flat=self._batch.empty(call.results[0].dtype))
+            copy_each(self.parts(result), self.parts(args[0]))
+        else:
+            result = Elements(flat=self._called(operation, list(map(self._flat_operand, args))))
+        values[call.results[0]] = result
+        for value in operation.spent:
+            del values[value]
+
+    @staticmethod
+    def _called(operation: Operation, args: Sequence[Any]) -> Tensor:
+        # Which operands are 0-d decides torch's result dtype, and is not as it was on the tape.
+        result = operation.function(*args, **operation.call.kwargs)
+        return cast(result, operation.call.results[0].dtype)
+
+    def _on_scalars(self, operation: Operation, args: list[Any]) -> Numbers | Tensor:
+        on_host = not any(isinstance(arg, Tensor) for arg in args)
+        device = CPU if on_host else self._batch.device
+        result = self._called(operation, [a.on(device) if type(a) is Numbers else a for a in args])
+        return Numbers.of(result.reshape(-1).tolist(), result.dtype) if on_host else result
+
+    def _flat_operand(self, arg: Any) -> Any:
+        if isinstance(arg, Elements):
+            arg.flat = self.flat(arg)
+            return arg.flat
+        if not isinstance(arg, (Numbers, Tensor)):
+            return arg
+        scalar = self._tensor(arg)
+        return self._batch.spread(scalar) if scalar.ndim else scalar
+
+    def _multi_tensor(self, name: str, args: list[Any], in_place: bool) -> Elements:
+        first, *rest = args
+        options: dict[str, float] = {}
+        if name == "addcmul" and not isinstance(rest[1], Elements):
+            name, factor = "add", rest.pop()
+            if isinstance(factor, Numbers) and not isinstance(factor.values, list):
+                options["alpha"] = factor.values
+            else:
+                rest = [self._multi_tensor("mul", [rest[0], factor], False)]
+        operands: list[Any] = [self.parts(first), *map(self.parts, rest[:-1])]
+        for last in rest[-1:]:
+            if isinstance(last, (int, float)):
+                operands.append(last)
+            elif isinstance(last, Numbers) and name in TAKE_NUMBERS:
+                operands.append(last.values)
+            elif isinstance(last, Tensor) and not last.ndim and name in ("add", "mul", "div"):
+                operands.append(last)
+                if name == "add":  # Without it, torch would read the tensor's value.
+                    options["alpha"] = 1
+            else:
+                operands.append(self.parts(last))
+        if not in_place:
+            return Elements(list(foreach(name)(*operands, **options)))
+        foreach(f"{name}_")(*operands, **options)
+        return Elements(operands[0])

@@ -1,0 +1,70 @@
+"""Turns the text of a kernel into something to launch. Nothing else imports Triton."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import linecache
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+def _triton() -> ModuleType:
+    try:
+        import triton
+    except ImportError as error:
+        raise ImportError(
+            "gradtx's GPU kernels need Triton, which comes with torch's CUDA and ROCm builds for "
+            "Linux; install it, or leave fused=None to use torch's multi-tensor operations"
+        ) from error
+    return triton  # type: ignore[no-any-return]
+
+
+def is_interpreting() -> bool:
+    """Whether TRITON_INTERPRET is set. Kernels then run in Python, and on CPU memory only."""
+    return bool(_triton().knobs.runtime.interpret)
+
+
+@functools.cache
+def function(text: str) -> Any:
+    """The Triton function that a text defines under the name `kernel`."""
+    triton = _triton()
+    # Triton reads a function's source, and finds it as a traceback would.
+    name = f"<gradtx kernel {hashlib.sha256(text.encode()).hexdigest()[:16]}>"
+    linecache.cache[name] = len(text), None, text.splitlines(keepends=True), name
+    scope = {"tl": triton.language, "__name__": __name__}
+    exec(compile(text, name, "exec"), scope)
+    return triton.jit(scope["kernel"])
+
+
+def options(threads: int, warp_size: int) -> dict[str, int]:
+    """For Triton's compiler. Products are rounded before they are added, as on the CPU."""
+    return {"num_warps": threads // warp_size, "enable_fp_fusion": False}
+
+
+class Kernel:
+    """A kernel whose arguments are all tensors of int64. It is compiled on construction."""
+
+    def __init__(self, text: str, threads: int, device: torch.device) -> None:
+        self._function, self._device = function(text), device
+        self._options = {}
+        if device.type == "cuda":
+            self._options = options(threads, torch.cuda.get_device_properties(device).warp_size)
+            with self._context():
+                dtypes = [torch.int64] * len(self._function.arg_names)
+                self._function.warmup(*dtypes, grid=(1,), **self._options)
+
+    def _context(self) -> AbstractContextManager[object]:
+        if self._device.type == "cuda":
+            return torch.cuda.device(self._device)
+        import numpy  # The interpreter's arithmetic, which would warn of each inf and NaN.
+
+        return numpy.errstate(all="ignore")
+
+    def __call__(self, programs: int, *arguments: Tensor) -> None:
+        with self._context():
+            self._function[(programs,)](*arguments, **self._options)

@@ -1,0 +1,57 @@
+"""Scalar work on the GPU, where the counts are. The host only launches it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
+
+import torch
+from torch import Tensor
+
+from gradtx.backends import assembly
+from gradtx.backends.table import Homes, Routine, Table
+from gradtx.backends.triton import instructions, jit
+from gradtx.backends.triton.vectors import MISSING
+from gradtx.backends.triton.workspace import Inbox, Segment, Workspace, pairs_for
+
+
+class Scalars(assembly.CompiledScalars):
+    """A `ScalarBackend` for CUDA and ROCm."""
+
+    name = "triton"
+    missing = MISSING
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self._start: Segment | None = None
+        self._kernels: dict[tuple[str, ...], jit.Kernel] = {}
+
+    def compiled(self, work: Sequence[assembly.Instruction]) -> Routine:
+        segment = instructions.computing(work, self.device)
+        return lambda table: cast(Workspace, table.scalars).defer(segment, table.addresses)
+
+    def storer(self, homes: Homes) -> Routine:
+        deferred = super().storer(homes)
+
+        def run(table: Table) -> None:
+            deferred(table)
+            cast(Workspace, table.scalars).finished()
+
+        return run
+
+    def _launch(self, segments: Sequence[Segment], *arguments: Tensor) -> None:
+        texts = tuple([segment.text for segment in segments])
+        if texts not in self._kernels:
+            text = instructions.source(texts)
+            self._kernels[texts] = jit.Kernel(text, instructions.THREADS, self.device)
+        self._kernels[texts](1, *arguments, *[segment.table.get() for segment in segments])
+
+    def new_store(self, steady: Mapping[Any, Sequence[float] | Tensor]) -> Workspace:
+        if self._start is None:
+            pairs = [n for cell, content in self.layout.first for n in pairs_for(cell, content)]
+            self._start = instructions.starting(pairs, self.device)
+        inbox = Inbox(self.device)
+        workspace = Workspace(self.layout, self.device, self._start, self._launch, inbox)
+        for key, values in steady.items():
+            workspace.put(key, values)
+        return workspace

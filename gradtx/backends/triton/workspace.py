@@ -1,0 +1,126 @@
+"""The scalars of a step in the GPU's memory, and the scalar work that has yet to be launched."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtx.backends.cells import Cell, Layout
+from gradtx.backends.table import Foreseen, ScalarStore
+from gradtx.core.device import Resident, moved
+
+#: The inbox is all that the host sends for a step. It starts with where its `pairs_for` numbers
+#: are and how many, and has the table's addresses from this word on.
+ADDRESSES = 2
+
+
+def as_tensor(words: array[int]) -> Tensor:
+    return torch.frombuffer(words or array("q", [0]), dtype=torch.int64)
+
+
+def pairs_for(cell: Cell, content: bytes) -> list[int]:
+    """The place of each of a cell's words, and what it is to hold."""
+    words = array("q", content.ljust(8 * len(cell.words), b"\0"))
+    return [n for pair in zip(cell.words, words, strict=True) for n in pair]
+
+
+class Segment(NamedTuple):
+    """Some scalar work: the statements of a kernel, and the table that they read."""
+
+    text: str
+    table: Resident
+
+
+#: Launches segments as one kernel, given the inbox, the workspace and a pass's partial sums.
+Launcher = Callable[[Sequence[Segment], Tensor, Tensor, Tensor], None]
+
+
+class Inbox:
+    """Sends words to the device, unless they are the last that it sent."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._last: tuple[array[int], Tensor] | None = None
+
+    def holding(self, words: array[int]) -> Tensor:
+        if self._last is None or self._last[0] != words:
+            self._last = words, moved(as_tensor(words), self._device)
+        return self._last[1]
+
+
+class Workspace(ScalarStore):
+    """Work is put off until its results are read, so that all between two passes is one launch."""
+
+    def __init__(
+        self, layout: Layout, device: torch.device, start: Segment, launch: Launcher, inbox: Inbox
+    ) -> None:
+        self._layout, self._device, self._launch, self._inbox = layout, device, launch, inbox
+        self._start, self._waiting = start, [start]
+        self._foreseen: Foreseen | None = None
+        self._pairs = array("q")
+        self._given: dict[Hashable, Tensor] = {}
+        self._addresses = array("q")
+        self._memory: Tensor | None = None
+        self._partials: Tensor | None = None
+
+    def __iter__(self) -> Iterator[Hashable]:
+        return iter(self._layout.cells)
+
+    def __len__(self) -> int:
+        return len(self._layout.cells)
+
+    def __contains__(self, key: object) -> bool:
+        return key in self._layout.cells
+
+    def _view(self, memory: Tensor, key: Hashable) -> Tensor:
+        cell = self._layout.cells[key]
+        return memory[cell.words.start :].view(cell.dtype)[: cell.size].view(cell.shape)
+
+    def __getitem__(self, key: Hashable) -> Tensor:
+        return self._view(self.finished(), key)
+
+    def __setitem__(self, key: Hashable, value: Tensor) -> None:
+        self[key].copy_(moved(value, self._device))
+
+    def put(self, key: Hashable, value: float | Sequence[float] | Tensor) -> None:
+        if isinstance(value, Tensor):
+            self._given[key] = value
+        else:
+            cell = self._layout.cells[key]
+            self._pairs.extend(pairs_for(cell, cell.packed(value)))
+
+    def numbers(self, key: Hashable) -> Sequence[float] | None:
+        return None if self._foreseen is None else self._foreseen(key)
+
+    def copy(self, foreseen: Foreseen | None = None) -> Workspace:
+        other = Workspace(self._layout, self._device, self._start, self._launch, self._inbox)
+        other._pairs, other._given, other._foreseen = self._pairs[:], dict(self._given), foreseen
+        return other
+
+    def defer(
+        self, segment: Segment, addresses: array[int], partials: Tensor | None = None
+    ) -> None:
+        """Add work, which may read tensors at the table's addresses, or a pass's partial sums."""
+        self._waiting += [segment] if segment.text else []
+        self._addresses = addresses
+        self._partials = self._partials if partials is None else partials
+
+    def inbox(self) -> Tensor:
+        head = array("q", [ADDRESSES + len(self._addresses), len(self._pairs) // 2])
+        return self._inbox.holding(head + self._addresses + self._pairs)
+
+    def finished(self) -> Tensor:
+        """The memory, once the work so far has been launched."""
+        if self._memory is None:
+            self._memory = torch.empty(self._layout.words, dtype=torch.int64, device=self._device)
+            for key, value in self._given.items():
+                self._view(self._memory, key).copy_(moved(value, self._device))
+        if self._waiting:
+            partials = self._memory if self._partials is None else self._partials
+            self._launch(self._waiting, self.inbox(), self._memory, partials)
+            self._waiting, self._partials = [], None
+        return self._memory

@@ -1,0 +1,100 @@
+"""The arithmetic that a compiling back end offers, with torch's dtypes and treatment of NaN."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+#: What kernels compute in. A 16-bit float is held as the float32 of the same value.
+DTYPES = {
+    *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
+    *(torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
+}
+
+
+class Vector(NamedTuple):
+    """A variable or a constant of the generated code."""
+
+    name: str
+    dtype: torch.dtype
+    #: It is the same in every turn of the loop, so it is worked out before it.
+    steady: bool = False
+
+
+Combine = Callable[[Vector, Vector], Vector]
+
+
+class Vectors(ABC):
+    """Adds operations on vectors of one length to some code. Operands have one dtype."""
+
+    @abstractmethod
+    def constant(self, number: float, dtype: torch.dtype) -> Vector: ...
+
+    @abstractmethod
+    def cast(self, a: Vector, dtype: torch.dtype) -> Vector:
+        """As `Tensor.to`."""
+
+    @abstractmethod
+    def reinterpret(self, a: Vector, dtype: torch.dtype) -> Vector:
+        """The same bits."""
+
+    @abstractmethod
+    def bitwise(self, name: str, a: Vector, b: Vector) -> Vector:
+        """One of and, or, xor, shl and ashr."""
+
+    @abstractmethod
+    def arithmetic(self, name: str, a: Vector, b: Vector) -> Vector:
+        """One of add, sub, mul and div, on numbers."""
+
+    @abstractmethod
+    def neg(self, a: Vector) -> Vector: ...
+
+    @abstractmethod
+    def compare(self, test: str, a: Vector, b: Vector) -> Vector:
+        """One of eq, ne, lt, le, gt and ge."""
+
+    @abstractmethod
+    def select(self, condition: Vector, a: Vector, b: Vector) -> Vector: ...
+
+    @abstractmethod
+    def maths(self, name: str, *operands: Vector) -> Vector:
+        """A function of floats, by its name in C."""
+
+    def add(self, a: Vector, b: Vector) -> Vector:
+        return self.bitwise("or", a, b) if a.dtype is torch.bool else self.arithmetic("add", a, b)
+
+    def sub(self, a: Vector, b: Vector) -> Vector:
+        return self.arithmetic("sub", a, b)
+
+    def mul(self, a: Vector, b: Vector) -> Vector:
+        return self.bitwise("and", a, b) if a.dtype is torch.bool else self.arithmetic("mul", a, b)
+
+    def div(self, a: Vector, b: Vector) -> Vector:
+        return self.arithmetic("div", a, b)
+
+    def is_nan(self, a: Vector) -> Vector:
+        return self.compare("ne", a, a)
+
+    def _extreme(self, test: str, a: Vector, b: Vector) -> Vector:
+        return self.select(self.is_nan(a), a, self.select(self.compare(test, a, b), a, b))
+
+    def maximum(self, a: Vector, b: Vector) -> Vector:
+        return self._extreme("gt", a, b)
+
+    def minimum(self, a: Vector, b: Vector) -> Vector:
+        return self._extreme("lt", a, b)
+
+    def rounded_to_bfloat16(self, a: Vector) -> Vector:
+        """A float32 rounded to the nearest, ties to even."""
+
+        def with_number(name: str, bits: Vector, number: int) -> Vector:
+            return self.bitwise(name, bits, self.constant(number, torch.int32))
+
+        bits = self.reinterpret(a, torch.int32)
+        odd = with_number("and", with_number("ashr", bits, 16), 1)
+        bits = self.add(self.add(bits, odd), self.constant(0x7FFF, torch.int32))
+        rounded = self.reinterpret(with_number("and", bits, -0x10000), torch.bfloat16)
+        return self.select(self.is_nan(a), self.constant(torch.nan, torch.bfloat16), rounded)

@@ -1,0 +1,1 @@
+"""Tries the back ends on this machine's own device: `python -m gradtx.check`."""

@@ -1,0 +1,63 @@
+"""Runs on an accelerator, beside the interpreter on the CPU."""
+
+import importlib
+import warnings
+from contextlib import contextmanager
+from functools import partial
+
+import optree
+import torch
+
+from tests.ways import Adapter, InPlace, Pure, close, random_tree
+
+F32 = torch.float32
+WAYS = {
+    "pure": Pure,
+    "inplace": partial(InPlace, fused=None),
+    "adapter": partial(Adapter, fused=None),
+}
+
+
+def on(device, tree):
+    return optree.tree_map(lambda t: t.detach().to(device) if torch.is_tensor(t) else t, tree)
+
+
+def start(device="cpu"):
+    return on(device, random_tree(dtype=F32))
+
+
+def agree(actual, expected, tol=2e-5):
+    close(on("cpu", actual), on("cpu", expected), tol)
+
+
+def tolerance(row):
+    """A last bit can tip a stochastic rounding, and decompositions and line searches magnify it."""
+    return 2e-2 if row.narrow else 1e-3 if row.refuses else 2e-5
+
+
+def second(device):
+    """Another device, of the same kind if there is one."""
+    several = torch.get_device_module(device).device_count() > 1
+    return torch.device(device.type, 1) if several else torch.device("cpu")
+
+
+def strict():
+    return importlib.import_module("tests.devices.strict")
+
+
+@contextmanager
+def waits(device):
+    """Yields a list that has an entry for each time that the host waited for the device."""
+    if device.type == "strict":
+        with strict().waits() as log:
+            yield log
+        return
+    log = []
+    torch.cuda.set_sync_debug_mode("warn")
+    try:
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            yield log
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    log += [(str(w.message), w.filename) for w in caught if "synchronizing" in str(w.message)]
