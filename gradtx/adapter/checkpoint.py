@@ -66,17 +66,19 @@ def header_of(groups: Sequence[Group], key: str = "gradtx") -> dict[str, Any] | 
     return next((group[key] for group in groups if key in group), None)
 
 
-def portable(header: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
-    """The shared state for a checkpoint, in a new dict, since distributed loading writes into it.
+def lacks_float64(groups: Sequence[Group]) -> bool:
+    """Whether the parameters are on a device without float64."""
+    return not all(has_float64(param.device) for param in params_in(groups)[:1])
 
-    Trainers move a checkpoint's tensors to the model's device. If that lacks float64, those tensors
-    are given as Python's numbers.
+
+def as_numbers(entries: Mapping[str, Any]) -> dict[str, Any]:
+    """Some state with its float64 scalars as Python's numbers, for a device that lacks float64.
+
+    Trainers move all of a checkpoint's tensors to the model's device.
     """
-    if all(has_float64(param.device) for param in params_in(groups)[:1]):
-        return dict(header)
     return {
         key: value.tolist() if isinstance(value, Tensor) and value.dtype is torch.float64 else value
-        for key, value in header.items()
+        for key, value in entries.items()
     }
 
 
@@ -245,8 +247,8 @@ class Match:
             self.report.missing.append(what)
             return {}
         value = saved.pop(key)
-        if param is None and form[1] is torch.float64 and isinstance(value, (float, list)):
-            value = torch.tensor(value, dtype=torch.float64, device="cpu")  # See `portable`.
+        if form[1] is torch.float64 and isinstance(value, (float, list)):
+            value = torch.tensor(value, dtype=torch.float64, device="cpu")  # See `as_numbers`.
         if not isinstance(value, Tensor):
             self.report.mismatched.append(f"{what} is a {type(value).__name__}, not a tensor")
             return {}

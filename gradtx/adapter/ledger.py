@@ -64,7 +64,9 @@ class _Unscaled(NamedTuple):
     tx: Routable
 
     def _route(self, route: Route, scope: Scope) -> None:
-        self.tx._route(route, scope.behind(route.add(_step(scaled=True), scope, opens=True)))
+        gate = route.add(_step(scaled=True), scope, opens=True)
+        route.entrance = gate.index + 1
+        self.tx._route(route, scope.behind(gate))
 
 
 def flat_key(stage: str, name: str) -> str:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradtx.adapter import settings, torch_format
-from gradtx.adapter.checkpoint import LoadReport, Match, header_of, portable
+from gradtx.adapter.checkpoint import LoadReport, Match, as_numbers, header_of, lacks_float64
 from gradtx.adapter.driver import Driver
 from gradtx.adapter.parameters import params_in, reset_gradients
 from gradtx.api.transform import Transform, clean_transform
@@ -226,7 +226,10 @@ class Optimizer(torch.optim.Optimizer):
             self._driver.start(self)
         self._driver.ledger.roster.follow(self.param_groups)
         saved = super().state_dict()
-        header = portable(header_of(self.param_groups) or {}, self.param_groups)
+        header = dict(header_of(self.param_groups) or {})  # Distributed loading writes into this.
+        if lacks_float64(self.param_groups):
+            header = as_numbers(header)
+            saved["state"] = {key: as_numbers(held) for key, held in saved["state"].items()}
         for group in saved.get("param_groups", ()):
             group.update({"gradtx": header} if "gradtx" in group else {})
         return saved

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.adapter.checkpoint import LoadReport, Match, header_of, portable
+from gradtx.adapter.checkpoint import LoadReport, Match, as_numbers, header_of, lacks_float64
 from gradtx.adapter.driver import is_fake_step
 from gradtx.adapter.ledger import Ledger
 from gradtx.adapter.parameters import Group, params_in, reset_gradients
@@ -214,13 +214,14 @@ class wrap(torch.optim.Optimizer):
         if self._ledger.early:
             self._start()
         saved = self.inner.state_dict()
+        copied: Any = as_numbers if lacks_float64(self.param_groups) else dict
         state = {key: dict(entries) for key, entries in saved["state"].items()}
         for key, param in zip(
             params_in(saved["param_groups"]), params_in(self.param_groups), strict=True
         ):
-            for name, tensor in self._store.get(param, {}).items():
+            for name, tensor in copied(self._store.get(param, {})).items():
                 state.setdefault(key, {})[f"{self._key}/{name}"] = tensor
-        shared = portable(self._shared, self.param_groups)
+        shared = copied(self._shared)
         groups = [{**group, self._key: shared} for group in saved["param_groups"]]
         return run_hooks(self, "state_dict_post", {**saved, "state": state, "param_groups": groups})
 

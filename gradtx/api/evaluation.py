@@ -9,13 +9,13 @@ from torch import Tensor
 from gradtx.api.transform import Transform
 from gradtx.core.form import from_local
 from gradtx.core.tree import Leaves, flatten_tensors
+from gradtx.plan.frame import Frame, WholeLeaf
 from gradtx.plan.interpreter import load
 from gradtx.plan.lower import lower
 from gradtx.plan.placement import placed
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import State, check
-from gradtx.plan.whole import Frame, WholeLeaf
 
 T = TypeVar("T")
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradtx.backends.table import Entry
 
-#: The dtypes of cells, each with its code for `struct`.
+#: The dtypes that compiled scalar work takes, each with its code for `struct`.
 CODES = {
     **{torch.bool: "?", torch.int32: "i", torch.int64: "q"},
     **{torch.float32: "f", torch.float64: "d"},

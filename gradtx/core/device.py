@@ -57,6 +57,8 @@ def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None
 
 def tensor_on(device: torch.device, numbers: float | Sequence[Any], dtype: torch.dtype) -> Tensor:
     """`torch.tensor`, without a wait."""
+    if torch.compiler.is_compiling():  # There it is a constant of the graph.
+        return torch.tensor(numbers, dtype=dtype, device=device)
     return moved(torch.tensor(numbers, dtype=dtype, device="cpu"), device)
 
 

@@ -117,8 +117,8 @@ class Engine:
     ) -> Run:
         """Begin a step, under `torch.no_grad()`.
 
-        When this returns, every check has passed, every kernel is compiled and every scalar is
-        known, and nothing has been written. So a step that is refused leaves all as it was.
+        When this returns, every check has passed and every pass is compiled, and nothing has been
+        written. So a step that is refused leaves all as it was.
         """
         only, last = check_inputs(self.route, inputs) if inputs else None, self._last
         last = last if last is not None and last.only == only else None

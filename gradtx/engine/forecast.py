@@ -25,11 +25,11 @@ from gradtx.engine.outlook import Outlook
 from gradtx.engine.recorder import building
 from gradtx.engine.scalar_tapes import ScalarRecording, example, inputs_of
 from gradtx.plan import interpreter, plan as p
+from gradtx.plan.frame import PerLeaf
 from gradtx.plan.route import Route
 from gradtx.plan.scalars import per_label
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import State
-from gradtx.plan.whole import PerLeaf
 
 #: Gives the tensors in which a state keeps a stage's scalar.
 Homes: TypeAlias = Callable[[p.StagePlan, p.Held], Sequence[Tensor]]
@@ -120,11 +120,14 @@ class Forecast:
                 self._outlooks.setdefault(key, Outlook(*arguments, backend))
         return self._outlooks[key]
 
-    def _is_captured(self, homes: Homes) -> bool:
+    def _can_follow(self, homes: Homes) -> bool:
+        """Whether the host can keep up with the state. A graph's replays go on without it."""
         held = [homes(*where) for where in self._held.values()]
-        for tensors in held if is_capturing(self._plan.device) else ():
+        if not is_capturing(self._plan.device):
+            return all(map(memos.can_follow, held))
+        for tensors in held:
             memos.mark_captured(tensors)
-        return is_capturing(self._plan.device) or any(map(memos.is_captured, held))
+        return False
 
     def _called(
         self, on: p.StagePlan, name: str, homes: Homes, unknown: Collection[p.Scalar]
@@ -151,7 +154,7 @@ class Forecast:
         groups: Mapping[p.Scalar, Sequence[float] | Tensor],
     ) -> Sight:
         """Evaluate what comes from Python, and work out what follows from it and the state."""
-        unknown = set(self._inputs) if self._is_captured(homes) else set()
+        unknown = set() if self._can_follow(homes) else set(self._inputs)
         numbers: dict[p.Scalar, float | Sequence[float]] = {}
 
         def note(values: Mapping[p.Scalar, float | Sequence[float] | Tensor]) -> None:

@@ -32,7 +32,7 @@ _captured = WeakIdKeyDictionary()
 
 def remember(tensors: Sequence[Tensor], numbers: Sequence[float]) -> None:
     """Note that these are the tensors' elements."""
-    if not any(map(Tensor.is_inference, tensors)):  # Those have no versions.
+    if can_follow(tensors):
         versions = list(map(version_of, tensors))
         _memos[tensors[0]] = _Memo(list(map(weakref.ref, tensors)), versions, numbers)
 
@@ -41,10 +41,9 @@ def recall(tensors: Sequence[Tensor]) -> Sequence[float]:
     """The tensors' elements. Without a memo that holds, this waits for the device."""
     memo = _memos.get(tensors[0])
     # A tensor has only one plain weak reference, so comparing those compares the tensors.
-    if memo and len(memo.tensors) == len(tensors):
-        if all(map(is_, map(weakref.ref, tensors), memo.tensors)):
-            if list(map(version_of, tensors)) == memo.versions:
-                return memo.numbers
+    if memo and all(map(is_, map(weakref.ref, tensors), memo.tensors)):
+        if list(map(version_of, tensors)) == memo.versions:
+            return memo.numbers
     joined = torch.stack(list(tensors)).reshape(-1)
     # Meta tensors have no values, and zeros are as good as any.
     numbers = (joined if has_memory(joined) else torch.zeros_like(joined, device="cpu")).tolist()
@@ -56,5 +55,6 @@ def mark_captured(tensors: Sequence[Tensor]) -> None:
     _captured[tensors[0]] = True
 
 
-def is_captured(tensors: Sequence[Tensor]) -> bool:
-    return tensors[0] in _captured
+def can_follow(tensors: Sequence[Tensor]) -> bool:
+    """Whether every change to the tensors shows in their versions."""
+    return not (tensors[0] in _captured or any(map(Tensor.is_inference, tensors)))

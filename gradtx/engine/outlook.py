@@ -52,7 +52,8 @@ def _conditions(plan: p.Plan, tape: Tape, unknown: set[Value]) -> dict[p.Scalar,
 
 
 class Outlook:
-    """
+    """Make it under `building()`.
+
     Args:
         tape: The work of the stages that measure nothing, from the scalars `inputs`.
         unknown: The inputs that the host does not have.

@@ -23,6 +23,7 @@ from gradtx.engine.program import Exchange, OnWholeLeaves, Program, Stretch
 from gradtx.engine.tracing import fed_to
 from gradtx.plan import interpreter, plan as p, whole
 from gradtx.plan.cache import Recent
+from gradtx.plan.frame import Frame
 from gradtx.plan.scalars import StageScalars
 
 
@@ -146,12 +147,12 @@ class Run:
         tensor, tensors[place] = tensors[place], None
         return tensor
 
-    def _frame(self, on: p.StagePlan, feed: Pass) -> whole.Frame:
+    def _frame(self, on: p.StagePlan, feed: Pass) -> Frame:
         """The interpreter's view of a stage's state and input."""
         program, table, name = self._program, self.table, on.stage.name
         state = {name: program.layout.state.nested(self._bound.state, name)}
         params = self._bound.params
-        frame = whole.Frame(program.plan, params, state, table.scalars, self._inputs, self._known)
+        frame = Frame(program.plan, params, state, table.scalars, self._inputs, self._known)
         if on.stage.rule._batched:  # No pass can run on gradients with an axis of examples.
             raw = {i: table.tensors[program.layout.place(p.GRADIENT, i)] for i in on.places}
             wide = {i: None if grad is None else working(grad) for i, grad in raw.items()}

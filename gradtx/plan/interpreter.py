@@ -18,9 +18,10 @@ from gradtx.core.maths import Sum
 from gradtx.core.torch_private import is_transformed
 from gradtx.plan import plan as p
 from gradtx.plan.arguments import input_value, missing_input
+from gradtx.plan.frame import Frame, PerLeaf
 from gradtx.plan.scalars import ScalarValues, StageScalars, held_value, per_label
 from gradtx.plan.state import State, copy_containers
-from gradtx.plan.whole import Frame, PerLeaf, apply, probe, reduce
+from gradtx.plan.whole import apply, probe, reduce
 
 
 def tensors_of(state: State, on: p.StagePlan, held: p.Held) -> list[Tensor]:
@@ -92,15 +93,14 @@ def _known(
     def known(scalar: p.Scalar) -> Sequence[float] | None:
         if is_transformed() or scalar not in scalars:
             return None
-        # What a shut gate emits must stay in the graph of all that it could have depended on.
-        tensors = [*scalars.values(), *params, *[g for g in grads if g is not None]]
-        if scalar.role == "flag" and torch.is_grad_enabled():
-            if any([tensor.requires_grad for tensor in tensors]):
-                return None
-        if foreseen is not None:
-            return foreseen(scalar)
-        value = scalars[scalar]
-        return value.reshape(-1).tolist() if value.is_cpu and type(value) is Tensor else None
+        value, numbers = scalars[scalar], None if foreseen is None else foreseen(scalar)
+        if value.is_cpu and type(value) is Tensor:
+            numbers = value.reshape(-1).tolist()
+        if scalar.role == "flag" and numbers and not all(numbers) and torch.is_grad_enabled():
+            # What a shut gate emits must stay in the graph of all that it could have depended on.
+            tensors = [*scalars.values(), *params, *[g for g in grads if g is not None]]
+            return None if any([tensor.requires_grad for tensor in tensors]) else numbers
+        return numbers
 
     return known
 

@@ -67,6 +67,7 @@ def _lower(
         tuple(leaves.paths),
         tuple(leaves.forms),
         leaves.device,
+        tuple({form.device.type: None for form in leaves.forms}),
         frozenset(route.frozen),
         None if included is None else frozenset(included),
         route.rates,

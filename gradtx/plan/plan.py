@@ -189,8 +189,9 @@ class Plan(NamedTuple):
     stages: Mapping[str, StagePlan]
     paths: tuple[str, ...]
     forms: tuple[LeafForm, ...]
-    #: Where scalars live.
+    #: Where scalars live; and the kinds of device that the leaves are on.
     device: torch.device
+    device_types: tuple[str, ...]
     frozen: frozenset[int]
     #: The leaves that `only=` steps, or None for all.
     included: frozenset[int] | None

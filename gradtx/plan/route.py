@@ -30,6 +30,8 @@ class Route:
     def __init__(self, tx: Routable, leaves: Leaves) -> None:
         self.leaves = leaves
         self.stages: list[Stage] = []
+        #: The index of the first stage that gets the true gradients.
+        self.entrance = 0
         self.frozen: set[int] = set()
         #: The leaves of each labelled branch of a partition.
         self.branches: dict[str, list[int]] = {}

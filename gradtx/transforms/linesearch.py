@@ -60,7 +60,7 @@ class _LineSearch(WholeVectorRule):
         return {VALUE_FN: True, "loss": False}
 
     def _route(self, route: Route, scope: Scope) -> None:
-        route.add(self, scope).taps["grad"] = 0
+        route.add(self, scope).taps["grad"] = route.entrance
 
     def start(self, params: Flat) -> dict[str, Any]:
         if not params:

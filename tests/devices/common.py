@@ -16,6 +16,8 @@ WAYS = {
     "inplace": partial(InPlace, fused=None),
     "adapter": partial(Adapter, fused=None),
 }
+#: `inplace_step` has the adapter's engine, so the tests of every row leave it out.
+BOTH = {name: WAYS[name] for name in ("pure", "adapter")}
 
 
 def on(device, tree):

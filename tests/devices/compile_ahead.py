@@ -66,14 +66,13 @@ def compiled(function, threads, target):
 
 
 def loops(assembly):
-    """The instructions from each label to the last jump back to it."""
-    found = []
-    for label in re.finditer(r"^(\S+):", assembly, re.MULTILINE):
-        jump = rf"(?:bra(?:\.uni)?|s_cbranch\w*|s_branch)\s+{re.escape(label[1])}\b"
-        jumps = list(re.finditer(jump, assembly[label.end() :]))
-        if jumps:
-            found.append(Counter(INSTRUCTION.findall(assembly[label.end() :][: jumps[-1].end()])))
-    return found
+    """The instructions of each loop. LLVM's comments say which one a block belongs to."""
+    found = {}
+    for block in re.split(r"^(?=\S+BB\d+_\d+:|\W+%bb\.)", assembly, flags=re.MULTILINE):
+        header = re.match(r"\S+?(BB\d+_\d+):[^=]*=>\s*This (?:Inner )?Loop Header", block)
+        if header := header or re.match(r"[^=]*in Loop: Header=(BB\d+_\d+)", block):
+            found.setdefault(header[1], Counter()).update(INSTRUCTION.findall(block))
+    return list(found.values())
 
 
 if __name__ == "__main__":

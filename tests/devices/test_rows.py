@@ -6,12 +6,12 @@ from accelerate.optimizer import move_to_device
 
 import gradtx as gtx
 from tests.catalogue import every_row
-from tests.devices.common import F32, WAYS, agree, on, second, start, tolerance
+from tests.devices.common import BOTH, F32, WAYS, agree, on, second, start, tolerance
 from tests.ways import Adapter, Pure, over, saved_and_loaded
 
 
 @every_row
-@over({name: WAYS[name] for name in ("pure", "adapter")})
+@over(BOTH)
 def test_it_gives_the_results_of_the_cpu(row, way, accelerator):
     reference, run = Pure(row.tx, start()), way(row.tx, start(accelerator))
     for step, grads in enumerate(row.gradients(4, dtype=F32)):
@@ -34,7 +34,7 @@ def move(run, devices):
 
 
 @every_row
-@over(WAYS)
+@over(BOTH)
 def test_the_state_follows_a_model_that_moves_and_spreads(row, way, accelerator):
     reference, run, other = Pure(row.tx, start()), way(row.tx, start()), second(accelerator)
     places = [["cpu"], [accelerator], [other, "cpu", accelerator], ["cpu", accelerator]]
@@ -45,11 +45,22 @@ def test_the_state_follows_a_model_that_moves_and_spreads(row, way, accelerator)
         agree(run.step(given, **row.inputs), reference.step(grads, **row.inputs), tolerance(row))
 
 
+def test_inplace_steps_state_follows_too(accelerator):
+    tx, grads = gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adafactor(0.1)), start()
+    reference, run = Pure(tx, start()), WAYS["inplace"](tx, start())
+    for device in ("cpu", accelerator, "cpu"):
+        move(run, [device] * 5)
+        agree(run.step(on(device, grads)), reference.step(grads))
+        assert run.state["scale_by_adafactor"]["rows"]["text.w"].device == torch.device(device)
+
+
 @every_row
 def test_a_checkpoint_moves_there_and_back(row, accelerator):
     reference, run = Pure(row.tx, start()), Adapter(row.tx, start(), None)
     for device, grads in zip(["cpu", accelerator, "cpu"], row.gradients(3, dtype=F32)):
-        saved = saved_and_loaded(move_to_device(run.opt.state_dict(), "cpu"))
+        # As Accelerate does, the checkpoint first goes to its own model's device.
+        saved = move_to_device(run.opt.state_dict(), run.params["text.s"].device)
+        saved = saved_and_loaded(move_to_device(saved, "cpu"))
         run = Adapter(row.tx, on(device, run.params), None)
         run.opt.load_state_dict(saved)
         after = run.step(on(device, grads), **row.inputs)

@@ -13,7 +13,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import gradtx as gtx
 from gradtx.core.device import has_float64
 from tests.catalogue import ROWS
-from tests.devices.common import F32, WAYS, agree, on, start, strict, waits
+from tests.devices.common import BOTH, F32, WAYS, agree, on, start, strict, waits
 from tests.ways import Adapter, Pure, five_stages, gradients, over
 
 PAGE = (Path(__file__).parents[2] / "docs/devices.md").read_text()
@@ -46,7 +46,7 @@ def waits_by_step(run, device, steps, row=None, inputs=lambda step: {}):
 
 
 @pytest.mark.parametrize("name", ROWS)
-@over(WAYS)
+@over(BOTH)
 def test_only_what_the_docs_list_waits(name, way, device):
     run = way(ROWS[name].tx, start(device))
     waited = any(waits_by_step(run, device, 3, ROWS[name]))
@@ -173,6 +173,13 @@ def test_shards_with_a_clip(device):
         dist.destroy_process_group()
 
 
+def captured(work, device):
+    graph = torch.cuda.CUDAGraph() if device.type == "cuda" else strict().Graph()
+    with torch.cuda.graph(graph) if device.type == "cuda" else graph:
+        work()
+    return graph
+
+
 CAPTURED = {
     "five stages": five_stages(),
     "scheduled": gtx.adamw(gtx.linear_schedule(0.1, 0.0, 9)),
@@ -193,9 +200,17 @@ def test_a_step_can_be_captured_in_a_graph(name, way, fused, device):
         for path, grad in grads.items():
             static[path].copy_(grad)
         if step == 2:
-            graph = torch.cuda.CUDAGraph() if device.type == "cuda" else strict().Graph()
-            with torch.cuda.graph(graph) if device.type == "cuda" else graph:
-                run.step(static)
+            graph = captured(lambda: run.step(static), device)
         # Plain steps may come between replays, and before the first.
         graph.replay() if step in (3, 4, 6) else run.step(static)
         agree(run.params, reference.step(grads))
+
+
+def test_a_groups_tensor_reaches_a_captured_step(device):
+    run, grads = Adapter(gtx.sgd(1.0), start(device), None), start(device)
+    rate = run.opt.param_groups[0]["lr"] = torch.zeros((), device=device)
+    run.step(grads)
+    graph = captured(lambda: run.step(grads), device)
+    rate.fill_(0.5)
+    graph.replay()
+    agree(run.params, {path: leaf / 2 for path, leaf in start().items()})

@@ -28,7 +28,8 @@ class Numbers(NamedTuple):
 
     @staticmethod
     def of(values: Sequence[float], dtype: torch.dtype) -> Numbers:
-        return Numbers(values[0] if values.count(values[0]) == len(values) else list(values), dtype)
+        alike = len(values) == 1 or values.count(values[0]) == len(values)
+        return Numbers(values[0] if alike else list(values), dtype)
 
     def on(self, device: torch.device) -> Tensor:
         if isinstance(self.values, list):
@@ -112,7 +113,7 @@ class Evaluation:
     def _multi_tensor(self, name: str, args: list[Any], in_place: bool) -> Elements:
         first, *rest = args
         options: dict[str, float] = {}
-        if name == "addcmul" and not isinstance(rest[1], Elements):
+        if name == "addcmul" and [isinstance(arg, Elements) for arg in rest] == [True, False]:
             name, factor = "add", rest.pop()
             if isinstance(factor, Numbers) and not isinstance(factor.values, list):
                 options["alpha"] = factor.values

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.backends.cells import Cell
+from gradtx.backends.cells import CODES, Cell
 from gradtx.backends.table import Foreseen, ScalarStore
 
 
@@ -45,15 +45,17 @@ class Workspace(ScalarStore):
         self[key].copy_(value)
 
     def put(self, key: Hashable, value: float | Sequence[float] | Tensor) -> None:
-        if isinstance(value, Tensor):
-            self[key] = value
+        cell = self._cells[key]
+        if isinstance(value, Tensor) or cell.dtype not in CODES:
+            self[key] = torch.as_tensor(value, dtype=cell.dtype, device="cpu").reshape(cell.shape)
         else:
-            cell = self._cells[key]
             numbers = [value] if isinstance(value, (int, float)) else value
             struct.pack_into(cell.format, self._memory, cell.offset, *numbers)
 
     def numbers(self, key: Hashable) -> Sequence[float]:
         cell = self._cells[key]
+        if cell.dtype not in CODES:
+            return self[key].reshape(-1).tolist()
         return struct.unpack_from(cell.format, self._memory, cell.offset)
 
     def copy(self, foreseen: Foreseen | None = None) -> Workspace:

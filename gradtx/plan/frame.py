@@ -1,0 +1,134 @@
+"""The tensors of one step, as a stage that runs on whole leaves reads them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch import Tensor
+
+from gradtx.core.device import moved
+from gradtx.core.form import to_local
+from gradtx.core.storage import SCALE, per_element
+from gradtx.core.torch_private import is_transformed
+from gradtx.plan import plan as p
+from gradtx.plan.leaf import Leaf, operand_dtype
+from gradtx.plan.stage import Stage, whole_leaves_only
+from gradtx.plan.state import State
+from gradtx.plan.view import View
+from gradtx.plan.watch import NotElementwise, on_shard
+
+T = TypeVar("T")
+#: For each leaf, a tensor in the form that rules see, or None.
+PerLeaf: TypeAlias = "list[Tensor | None]"
+
+
+class Frame:
+    """The tensors of one step. With `known`, what is behind a shut gate is not computed."""
+
+    def __init__(
+        self,
+        plan: p.Plan,
+        params: Sequence[Tensor],
+        state: State,
+        scalars: Mapping[p.Scalar, Tensor],
+        inputs: Mapping[str, Any],
+        known: p.Known = lambda scalar: None,
+    ) -> None:
+        self.plan, self.params, self.state = plan, params, state
+        self.scalars, self.inputs = scalars, inputs
+        #: The updates at the points of the chain that are still needed, and `STORED`.
+        self.streams: dict[p.Operand, Mapping[int, Tensor | None] | PerLeaf] = {}
+        #: What each `x.name` has turned out to be. It is the same for all of a stage's leaves.
+        self.names: dict[tuple[str, str, tuple[p.Role, ...]], p.Scalar | None] = {}
+        self._entries: dict[Any, Sequence[Tensor] | Tensor] = {}
+        self._known = known
+        self._numbers: dict[p.Scalar, Sequence[float] | None] = {}
+
+    def numbers(self, scalar: p.Scalar) -> Sequence[float] | None:
+        """A scalar's elements, if the host has them."""
+        if scalar not in self._numbers:
+            self._numbers[scalar] = self._known(scalar)
+        return self._numbers[scalar]
+
+    def is_shut(self, on: p.StagePlan) -> bool:
+        """Whether the host knows that a stage does not step."""
+        live = self.numbers(p.live(on.stage.level)) if on.stage.level else None
+        return live is not None and not any(live)
+
+    def branches_on(self, scalar: p.Scalar) -> bool:
+        return scalar.name in self.plan.stages[scalar.stage].stage.rule._branches
+
+    def on_host(self, flag: p.Scalar) -> Tensor:
+        """A flag to branch on. Unless the host knows it, this waits: once, for all leaves."""
+        value = self.scalars[flag]
+        if value.is_cpu or is_transformed():
+            return value
+        if (numbers := self.numbers(flag)) is not None:
+            return torch.tensor(numbers, dtype=value.dtype, device="cpu").view(value.shape)
+        return value if value.is_meta else value.cpu()
+
+    def entry(self, scalar: p.Scalar, index: int) -> Tensor:
+        """One leaf's entry of a scalar. A vector is converted and split once for all leaves."""
+        form = self.plan.forms[index]
+        key = scalar, form.dtype, form.device
+        if key not in self._entries:
+            value = self.scalars[scalar]
+            if self.branches_on(scalar):
+                value = self.on_host(scalar)
+            else:
+                value = moved(value, form.device, operand_dtype(scalar, value.dtype, form.dtype))
+            split = self.plan.stages[scalar.stage].is_per_leaf(scalar, value.shape)
+            self._entries[key] = value.unbind() if split else value
+        found = self._entries[key]
+        if isinstance(found, Tensor):
+            return found
+        return found[self.plan.stages[scalar.stage].places[index]]
+
+
+class WholeLeaf(Leaf):
+    """A leaf whose values are a frame's tensors."""
+
+    def __init__(self, frame: Frame, index: int) -> None:
+        super().__init__(frame.plan, index, frame.scalars)
+        self._frame = frame
+
+    def read(self, operand: p.Operand) -> Tensor | None:
+        frame = self._frame
+        if isinstance(operand, p.OfLeaf) and operand.name == "param":
+            return to_local(frame.params[self.index])
+        if not isinstance(operand, p.Slot):
+            return frame.streams[operand][self.index]
+        held = frame.state[operand.stage]
+        slot = to_local(held[operand.name][self.path])
+        if not operand.name.endswith(SCALE):
+            return slot
+        return per_element(slot, held[operand.name.removesuffix(SCALE)][self.path].shape)
+
+    def named(self, stage: Stage, name: str, roles: tuple[p.Role, ...]) -> p.Scalar | None:
+        key, known = (stage.name, name, roles), self._frame.names
+        if key not in known:
+            known[key] = super().named(stage, name, roles)
+        return known[key]
+
+    def scalar(self, scalar: p.Scalar) -> Tensor:
+        return self._frame.entry(scalar, self.index)
+
+    def flag(self, flag: p.Scalar) -> Tensor | bool:
+        # At the root, a leaf without a gradient has no update, so no stage gets this far with it.
+        if not (flag.stage and flag in self.scalars):
+            return True
+        known = self._frame.numbers(flag)
+        if known is None:
+            return self.scalar(flag)
+        place = self.plan.stages[flag.stage].places[self.index] if len(known) > 1 else 0
+        return bool(known[place])
+
+    def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
+        if not self.form.shard or torch.compiler.is_compiling():
+            return method(g, x)
+        try:
+            return on_shard(stage, method, g, x, self.form.real_shape)
+        except NotElementwise:
+            raise whole_leaves_only(stage, self.path, "sharded") from None

@@ -1,0 +1,98 @@
+"""`GradScaler` hands its scale and its overflow flag to the step."""
+
+import lightning
+import pytest
+import torch
+
+import gradtx as gtx
+from tests.catalogue import ROWS
+from tests.devices.common import F32, agree, start, tolerance
+from tests.ways import Adapter, cloned, identical
+
+pytestmark = pytest.mark.cpu_only  # test_waits.py has it on an accelerator.
+
+
+UNBATCHED = {name: row for name, row in ROWS.items() if not row.batched}  # A scaler knows `.grad`.
+
+
+@pytest.mark.parametrize("row", UNBATCHED.values(), ids=UNBATCHED)
+def test_a_scaled_step_is_the_plain_one_and_an_overflow_changes_nothing(row):
+    plain, run = Adapter(row.tx, start(), None), Adapter(row.tx, start(), None)
+    scaler = torch.amp.GradScaler("cpu", 2.0**8)
+    for step, grads in enumerate(row.gradients(4, dtype=F32, gaps=False)):
+        for path, param in run.params.items():
+            param.grad = scaler.scale(grads[path] / (step != 2))
+        before = cloned((run.params, run.state))
+        scaler.step(run.opt, **row.inputs), scaler.update()
+        if step == 2:
+            identical((run.params, run.state), before)
+        else:
+            agree(run.params, plain.step(grads, **row.inputs), tolerance(row))
+            identical({path: param.grad for path, param in run.params.items()}, grads)
+
+
+def stepped(opt, param, grad, scale=8.0):
+    scaler = torch.amp.GradScaler("cpu", scale)
+    param.grad = scaler.scale(grad).to(param.dtype)
+    scaler.step(opt), scaler.update()
+    return param.tolist()
+
+
+def test_scaled_and_plain_steps_may_alternate():
+    param = torch.zeros(1, requires_grad=True)
+    opt = gtx.Optimizer([param], gtx.sgd(1.0, momentum=0.5))
+    assert stepped(opt, param, torch.ones(1)) == [-1.0]
+    opt.step()
+    assert stepped(opt, param, torch.ones(1)) == [-4.25] and opt.state[param]["step"] == 3
+
+
+def test_sparse_and_float16_gradients():
+    param = torch.zeros(2, requires_grad=True)
+    grad = torch.tensor([0.0, 2.0]).to_sparse()
+    assert stepped(gtx.Optimizer([param], gtx.sgd(1.0)), param, grad) == [0.0, -2.0]
+    identical(param.grad.to_dense(), grad.to_dense())
+    # Unscaled, this gradient would be 0 in float16.
+    half, tiny = torch.zeros(1, dtype=torch.float16, requires_grad=True), torch.full((1,), 2.0**-30)
+    assert stepped(gtx.Optimizer([half], gtx.sgd(2.0**30)), half, tiny, 2.0**16) == [-1.0]
+
+
+def test_hooks_and_subclasses_see_unscaled_gradients():
+    seen, param = [], torch.zeros(1, requires_grad=True)
+
+    class Peeking(gtx.Optimizer):
+        def step(self):
+            seen.append(param.grad.item())
+            super().step()
+
+    hooked = gtx.Optimizer([param], gtx.sgd(1.0))
+    hooked.register_step_pre_hook(lambda *_: seen.append(param.grad.item()))
+    for n, opt in enumerate([hooked, Peeking([param], gtx.sgd(1.0))], 1):
+        assert stepped(opt, param, torch.ones(1)) == [-n]
+    assert seen == [1.0, 1.0]
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_lightning_still_clips_in_mixed_precision(scaled):
+    class Lit(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.w = torch.nn.Parameter(torch.zeros(2))
+
+        def training_step(self, x):
+            return (self.w * x).sum()
+
+        def configure_optimizers(self):
+            return gtx.Optimizer(self, gtx.sgd(1.0))
+
+    scaler = torch.amp.GradScaler("cpu") if scaled else None
+    precision = lightning.pytorch.plugins.MixedPrecision(
+        "16-mixed" if scaled else "bf16-mixed", "cpu", scaler
+    )
+    quiet = dict.fromkeys(
+        ("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False
+    )
+    trainer = lightning.Trainer(
+        accelerator="cpu", max_epochs=1, gradient_clip_val=1.0, plugins=precision, **quiet
+    )
+    trainer.fit(model := Lit(), torch.utils.data.DataLoader([torch.tensor([3.0, 4.0])]))
+    assert model.w.tolist() == pytest.approx([-0.6, -0.8], abs=1e-5)
