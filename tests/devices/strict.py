@@ -20,6 +20,9 @@ _logs, _graphs = [], []
 
 aten, CPU = torch.ops.aten, torch.device("cpu")
 _AS_ON_CPU = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
+_unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 #: They touch no element, so the CPU's code serves as it is.
 _BOOKKEEPING = {
     *("_reshape_alias", "as_strided", "is_set_to", "set_", "unfold", "view"),
@@ -94,8 +97,7 @@ def _on_device(tensor, device):
     capsule = torch.utils.dlpack.to_dlpack(
         torch.empty(0, dtype=tensor.dtype, device=CPU).set_(storage, 0, (count,), (1,))
     )
-    unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    header = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dltensor")
+    header = _unwrap(capsule, b"dltensor")
     # After the data's pointer come the kind of device, where 12 is an extension's, and its index.
     (ctypes.c_int32 * 2).from_address(header + 8)[:] = 12, device.index or 0
     result, offset = torch._C._from_dlpack(capsule), tensor.storage_offset() * bool(tensor.numel())
@@ -165,7 +167,8 @@ def _compute(op, name, args, kwargs):
         if not isinstance(result, torch.Tensor):
             return result
         if id(result) not in originals:
-            return _on_device(result, device)
+            # Forward-mode autograd makes zeros that have no memory.
+            return _on_device(result.clone() if result._is_zerotensor() else result, device)
         out = originals[id(result)]
         return out if out.shape == result.shape else _become(out, result)
 
@@ -193,6 +196,12 @@ class _Module(backend_registration._DummyBackendModule):
     def is_current_stream_capturing(self):
         return bool(_graphs)
 
+    def get_rng_state(self, device):
+        return torch.get_rng_state()  # It draws from the CPU's generator.
+
+    def set_rng_state(self, state, device):
+        torch.set_rng_state(state)
+
     def get_amp_supported_dtype(self):
         return [torch.float16, torch.bfloat16]
 
@@ -208,9 +217,25 @@ _everything.fallback(_call, "PrivateUse1")
 # Inside a dispatch mode, `torch.tensor` does not reach a fallback.
 for _op in (aten.empty.memory_format, aten.empty_strided.default, aten._copy_from.default):
     _factories.impl(_op, lambda *args, op=_op, **kwargs: _call(op, *args, **kwargs), "PrivateUse1")
+# A copy resolves a lazy view; torch would first resolve it by a copy, without end.
+for _key in ("Conjugate", "Negative"):
+    _factories.impl(aten._copy_from.default, torch.library.fallthrough_kernel, _key)
 
-# It has no allocator, with which torch would copy a storage.
+# It has no allocator, with which torch would copy or load a storage.
 _deep_copy = torch.Tensor.__deepcopy__
 torch.Tensor.__deepcopy__ = lambda tensor, memo: (
     tensor.detach().clone() if tensor.device.type == NAME else _deep_copy(tensor, memo)
 )
+
+
+def _restore(storage, location):
+    if location.startswith(NAME):
+        values = torch.empty(0, dtype=torch.uint8, device=CPU).set_(storage)
+        return values.to(location).untyped_storage()
+
+
+torch.serialization.register_package(1, lambda storage: None, _restore)
+
+# Printing works in float64, except on the devices that torch knows to lack it.
+_for_printing = torch._tensor_str.tensor_totype
+torch._tensor_str.tensor_totype = lambda t: _for_printing(t.cpu() if t.device.type == NAME else t)
