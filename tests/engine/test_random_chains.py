@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import gradtx as gtx
-from gradtx.backends import foreach
+from gradtx.backends.foreach import launch as foreach
 from gradtx.backends.llvm import launch
 from tests.rows.basic import average_init, average_update
 from tests.ways import Adapter, InPlace, Pure, cloned, identical
