@@ -5,6 +5,8 @@ Each test runs on the CPU, and again with an accelerator as torch's default devi
 
 import importlib
 import os
+import traceback
+from pathlib import Path
 
 import pytest
 import torch
@@ -55,6 +57,29 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [i for i in items if all(isinstance(chosen[i].get(n, ""), str) for n in names)]
 
 
+def own_need_of_float64(error):
+    """Whether a device refused float64 to a test's own code, with none of gradtx on the stack."""
+    if isinstance(error, AssertionError) and error.__context__:  # `pytest.raises` caught it.
+        error = error.__context__
+    package = Path(gradtx.__file__).parent
+    files = [Path(frame.f_code.co_filename) for frame, _ in traceback.walk_tb(error.__traceback__)]
+    refused = isinstance(error, TypeError) and "doesn't support float64" in str(error)
+    return refused and not any(file.is_relative_to(package) for file in files)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    try:
+        return (yield)
+    except Exception as error:
+        if own_need_of_float64(error):
+            pytest.skip("the test needs float64, which the device lacks")
+        raise
+
+
+pytest_runtest_setup = pytest_runtest_call  # A fixture may need float64 too.
+
+
 def device_named(name):
     if name not in SIMULATED:
         return torch.empty(0, device=name).device
@@ -73,6 +98,8 @@ def default_device(request):
     if name == "cpu":
         yield torch.device("cpu")
         return
+    if name in SIMULATED and (mark := request.node.get_closest_marker("not_simulated")):
+        pytest.skip(f"the simulated device lacks {mark.args[0]}")
     with device_named(name) as device:
         yield device
 

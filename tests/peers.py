@@ -6,7 +6,7 @@ import numpy as np
 import optax
 import torch
 
-from tests.ways import close, gradients, random_tree
+from tests.ways import close, gradients, placed, random_tree
 
 jax.config.update("jax_enable_x64", True)
 
@@ -14,11 +14,11 @@ RANKS = {"scalar": (), "vector": (5,), "matrix": (4, 6), "cube": (3, 4, 2), "con
 
 
 def to_jax(tree):
-    return {path: jnp.asarray(leaf.detach().numpy()) for path, leaf in tree.items()}
+    return {path: jnp.asarray(leaf.detach().cpu().numpy()) for path, leaf in tree.items()}
 
 
 def to_torch(tree):
-    return {path: torch.from_numpy(np.array(leaf)) for path, leaf in tree.items()}
+    return {path: placed(torch.from_numpy(np.array(leaf))) for path, leaf in tree.items()}
 
 
 def matches_optax(way, ours, theirs, shapes=RANKS, loss=False):

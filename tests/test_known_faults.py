@@ -257,7 +257,8 @@ def test_a_changing_rate_compiles_once():
     ("make", "message"),
     [
         (lambda: gtx.adam(-1), "lr must be in [0, inf); got -1"),
-        (lambda: gtx.adam(torch.tensor(-1.0)), "lr must be in [0, inf); got -1"),
+        # A value on another device is not read, as the host would have to wait for it.
+        (lambda: gtx.adam(torch.tensor(-1.0, device="cpu")), "lr must be in [0, inf); got -1"),
         (lambda: gtx.adam(betas=(1.5, 0.9)), "betas[0] must be in [0, 1); got 1.5"),
         (lambda: gtx.adam(betas=0.9), "betas must be 2 values"),
         (lambda: gtx.adam("1e-3"), "lr must be a number, a 0-d tensor or a schedule; got '1e-3'"),
@@ -305,6 +306,7 @@ def test_complex_adam_treats_the_parts_separately(way):
     close(run.step(tensors(torch.complex128, p=[3 + 4j]))["p"], [-0.1 - 0.1j], 1e-8)
 
 
+@pytest.mark.not_simulated("sparse tensors")
 @every_way
 def test_sparse_gradients(way):
     start = {"table": torch.randn(5, 2, dtype=F64)}

@@ -33,7 +33,8 @@ def close(actual, expected, tol=1e-10):
             close(actual[key], expected[key], tol)
         return
     actual = actual.detach()
-    expected = torch.as_tensor(expected, dtype=actual.dtype).detach()
+    device = expected.device if torch.is_tensor(expected) else actual.device
+    expected = torch.as_tensor(expected, dtype=actual.dtype, device=device).detach()
     torch.testing.assert_close(actual, expected, rtol=tol, atol=tol)
 
 
@@ -130,10 +131,15 @@ SHAPES = {"visual.w": (5, 7), "visual.bias": (5,), "fusion_model.w": (2, 3, 2, 2
 SHAPES |= {"text.w": (3, 4, 2)}
 
 
+def placed(value):
+    """A tensor or module moved to the default device. Draw on the CPU, for the same numbers."""
+    return value.to(torch.get_default_device())
+
+
 def random_tree(shapes=SHAPES, dtype=F64, seed=0, scale=1.0):
     generator = torch.Generator().manual_seed(seed)
-    draw = [torch.randn(shape, dtype=F64, generator=generator) for shape in shapes.values()]
-    return {path: (scale * t).to(dtype) for path, t in zip(shapes, draw)}
+    draw = [torch.randn(s, dtype=F64, generator=generator, device="cpu") for s in shapes.values()]
+    return {path: placed((scale * t).to(dtype)) for path, t in zip(shapes, draw)}
 
 
 def gradients(steps, shapes=SHAPES, dtype=F64, gaps=True):
@@ -141,7 +147,7 @@ def gradients(steps, shapes=SHAPES, dtype=F64, gaps=True):
     generator = torch.Generator().manual_seed(1)
     for step in range(steps):
         grads = random_tree(shapes, dtype, seed=100 + step)
-        drop = torch.rand(len(grads), generator=generator) < (0.2 if gaps else 0)
+        drop = torch.rand(len(grads), generator=generator, device="cpu") < (0.2 if gaps else 0)
         yield {path: None if gone else g for (path, g), gone in zip(grads.items(), drop)}
 
 

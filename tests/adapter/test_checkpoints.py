@@ -5,6 +5,7 @@ import io
 import re
 from pathlib import Path
 
+import optree
 import pytest
 import torch
 from torch import nn
@@ -19,6 +20,7 @@ from tests.ways import (
     five_stages,
     give,
     identical,
+    placed,
     random_tree,
     saved_and_loaded,
     torch_params,
@@ -115,6 +117,7 @@ def fixture_chain():
 def test_saved_files_of_version_1_go_on_as_the_hand_written_loop(way):
     """The files were saved after three of these gradients, in the middle of a window."""
     saved = torch.load(FIXTURES / "version_1.pt", weights_only=True)
+    saved = optree.tree_map(lambda leaf: placed(leaf) if torch.is_tensor(leaf) else leaf, saved)
     run, by_hand = (
         way(fixture_chain(), saved["params"]),
         FiveStagesByHand(torch_params(saved["start"])),

@@ -65,16 +65,17 @@ def test_schedulers_through_a_resume(name, adaptive, fused):
     close(run(lambda model: gtx.Optimizer(model, tx, fused=fused), True), run(theirs, False))
 
 
+@pytest.mark.not_simulated("autocast")
 @both_modes
-def test_grad_scaler_and_autocast(fused):
+def test_grad_scaler_and_autocast(fused, default_device):
     ours, theirs = network(torch.float32), network(torch.float32)
     tx = gtx.chain(gtx.clip_by_global_norm(0.1), masked_adamw())
     opts = gtx.Optimizer(ours, tx, fused=fused), torch_adamw(theirs)
-    scalers = [torch.amp.GradScaler("cpu", 2.0**22) for _ in opts]
+    scalers = [torch.amp.GradScaler(default_device.type, 2.0**22) for _ in opts]
     for step in range(14):
         for model, opt, scaler in zip((ours, theirs), opts, scalers):
             opt.zero_grad()
-            with torch.autocast("cpu", torch.float16):
+            with torch.autocast(default_device.type, torch.float16):
                 loss = loss_of(model, batch(step, torch.float32))
             scaler.scale(loss).backward()
             if model is theirs:

@@ -5,17 +5,21 @@ import torch
 from torch import nn
 
 import gradtx as gtx
+from tests.ways import placed
 
 both_modes = pytest.mark.parametrize("fused", [False, True], ids=["unfused", "fused"])
 
 
 def network(dtype=torch.float64):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)).to(dtype)
+    with torch.device("cpu"):
+        model = nn.Sequential(nn.Linear(5, 7), nn.Tanh(), nn.Linear(7, 3)).to(dtype)
+    return placed(model)
 
 
 def batch(step, dtype=torch.float64):
-    return torch.randn(8, 5, dtype=dtype, generator=torch.Generator().manual_seed(step))
+    generator = torch.Generator().manual_seed(step)
+    return placed(torch.randn(8, 5, dtype=dtype, generator=generator, device="cpu"))
 
 
 def loss_of(model, x):

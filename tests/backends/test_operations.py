@@ -78,7 +78,8 @@ def test_on_elements(name, dtype, fused):
     run = InPlace(Once(), {"p": b}, fused)
     run.step({"p": a})
     same(run.state["Once"]["result"]["p"], OPERATIONS[name](a, b))
-    assert "foreach" not in run.tx.explain(run.params)
+    if a.is_cpu:
+        assert "foreach" not in run.tx.explain(run.params)
 
 
 @pytest.mark.parametrize("name", [n for n in OPERATIONS if n != "narrow"])
@@ -124,6 +125,7 @@ def test_scalars_that_are_small_tensors(body):
     torch.testing.assert_close(run.state["Once"]["m"], body(start))
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("triple", "cpu", "vector_root"),
     [

@@ -44,6 +44,9 @@ def test_leaves_of_every_length_between_guards(dtype, storage, fused):
     assert all((fence == torch.tensor(GUARD).to(fence.dtype)).all() for fence in fences)
 
 
+resizes = pytest.mark.not_simulated("storages that can be resized")
+
+
 def shrunk(tensor, nbytes):
     tensor.untyped_storage().resize_(nbytes)
 
@@ -56,9 +59,9 @@ SPOILERS = {
     "longer": lambda t: setattr(t, "data", torch.ones(50, 40)),
     "shorter, at the same address": lambda t: setattr(t, "data", t.data[:3]),
     "reshaped": lambda t: setattr(t, "data", t.data.view(-1)),
-    "freed": lambda t: shrunk(t, 0),
-    "shrunk": lambda t: shrunk(t, 64),
-    "regrown smaller": regrown_smaller,
+    "freed": pytest.param(lambda t: shrunk(t, 0), marks=resizes),
+    "shrunk": pytest.param(lambda t: shrunk(t, 64), marks=resizes),
+    "regrown smaller": pytest.param(regrown_smaller, marks=resizes),
 }
 
 
@@ -101,6 +104,7 @@ def test_new_data_of_any_form_is_stepped(change, fused):
         identical(p.detach(), expected)
 
 
+@resizes
 @both_modes
 def test_a_freed_parameter_without_a_gradient_is_left_alone(fused):
     a, b = nn.Parameter(torch.zeros(9)), nn.Parameter(torch.zeros(9))
@@ -110,6 +114,7 @@ def test_a_freed_parameter_without_a_gradient_is_left_alone(fused):
     close(a, [-2.5] * 9)
 
 
+@resizes
 @both_modes
 def test_a_schedule_that_frees_a_tensor_is_caught(fused):
     p, armed = torch.zeros(1000), []

@@ -25,6 +25,7 @@ from tests.ways import (
     every_way,
     five_stages,
     identical,
+    placed,
     random_tree,
     tensors,
 )
@@ -120,6 +121,7 @@ def test_a_name_goes_with_its_parameter():
     assert (a, b) == (-2, 0) and opt.param_groups[0]["param_names"] == ["b", "a"]
 
 
+@pytest.mark.cpu_only
 @both_modes
 def test_shared_state_stays_shared(fused):
     run = Adapter(five_stages(), random_tree(), fused)
@@ -245,7 +247,7 @@ class Twin:
     def step(self, rng):
         generator = torch.Generator().manual_seed(rng.randrange(1000))
         for p in self.params:
-            grad = torch.randn(p.shape, dtype=F64, generator=generator)
+            grad = placed(torch.randn(p.shape, dtype=F64, generator=generator, device="cpu"))
             p.grad = grad if p.requires_grad and rng.random() < 0.9 else None
         self.opt.step()
 

@@ -15,6 +15,7 @@ def passes(text):
     return re.findall(r"^pass (\d+): .*? (llvm|foreach) ", text, re.MULTILINE)
 
 
+@pytest.mark.cpu_only
 def test_the_default_on_cpu_is_the_kernel_and_a_clip_is_a_second_pass():
     params = torch_params(random_tree())
     opt = gtx.Optimizer(params.items(), five_stages())
@@ -32,6 +33,7 @@ def test_the_default_on_cpu_is_the_kernel_and_a_clip_is_a_second_pass():
     assert passes(wrapped.explain()) == [("1", "llvm"), ("2", "llvm")]
 
 
+@pytest.mark.cpu_only
 @every_row
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_all_that_is_elementwise_runs_compiled(row, dtype):
@@ -46,6 +48,7 @@ def test_built_in_schedules_are_compiled_and_functions_are_called():
     assert "'scale_by_lr.lr'" in gtx.sgd(lambda step: 1.0).explain(torch.ones(2))
 
 
+@pytest.mark.cpu_only
 def test_an_operation_that_the_kernel_lacks_runs_by_foreach():
     class Special(gtx.Rule):
         counts = True
@@ -62,6 +65,7 @@ def test_an_operation_that_the_kernel_lacks_runs_by_foreach():
     assert passes(text) == [("1", "foreach")] and "no digamma" in text and "no lgamma" in text
 
 
+@pytest.mark.cpu_only
 def test_a_leaf_that_the_kernel_cannot_walk_is_named():
     a, b = nn.Parameter(torch.ones(3, 3)), nn.Parameter(torch.ones(3, 3))
     b.grad = torch.ones(3, 3).T

@@ -138,6 +138,7 @@ def test_packed_state_is_copied_and_saved_leaf_by_leaf():
         assert all(m.untyped_storage().nbytes() == 80 for m in state["scale_by_adam"]["m"].values())
 
 
+@pytest.mark.cpu_only
 def test_kernels_serve_other_models_hyperparameters_and_gaps():
     def kernels():
         return [text for text in jit._addresses if "@kernel" in text]

@@ -12,6 +12,7 @@ import gradtx as gtx
 from gradtx.backends.llvm import threads
 from tests.ways import InPlace, five_stages, identical, random_tree
 
+pytestmark = pytest.mark.cpu_only
 SHAPES = {"visual.w": (700, 301), "fusion_model.w": (65_537,), "text.bias": (3,)}
 STEP = """
 import torch, gradtx as gtx

@@ -57,6 +57,7 @@ def test_every_path_computes_what_the_rule_says(way, name):
     assert ("does not fuse" in tx.explain(params)) == (name in ON_WHOLE_LEAVES)
 
 
+@pytest.mark.cpu_only
 def test_one_kernel_serves_every_shape():
     tx = gtx.chain(rule_of(AS_NUMBERS["last"]), gtx.sgd(1.0))
     InPlace(tx, random_tree({"p": (9,)}), True).step(random_tree({"p": (9,)}))

@@ -144,6 +144,7 @@ def test_a_whole_step_is_one_graph(row):
     compiles_once(row, "aot_eager" if row.compiled else "eager")
 
 
+@pytest.mark.not_simulated("an Inductor back end")
 @pytest.mark.exhaustive
 @every_row
 @unless_refused("compile")

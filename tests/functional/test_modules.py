@@ -114,6 +114,7 @@ def test_detached_training_keeps_no_graph():
     assert first() is None and not any(t.requires_grad for t in optree.tree_leaves((params, state)))
 
 
+@pytest.mark.not_simulated("an Inductor back end")
 @pytest.mark.slow
 def test_an_ensembles_step_compiles_once_with_inductor():
     torch.compiler.reset()

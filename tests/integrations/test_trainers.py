@@ -12,7 +12,7 @@ import gradtx as gtx
 from tests.adapter.training import batch, both_modes, loss_of, masked_adamw, network, torch_adamw
 from tests.ways import close, identical
 
-pytestmark = pytest.mark.filterwarnings("ignore")
+pytestmark = [pytest.mark.cpu_only, pytest.mark.filterwarnings("ignore")]
 SCHEDULE = gtx.linear_schedule(0.05, 0.0, 10)
 
 

@@ -93,6 +93,7 @@ def test_matches_torch(way, preset, theirs, options):
         close(run.evaluated(), {path: opt.state[p]["ax"] for path, p in params.items()})
 
 
+@pytest.mark.not_simulated("sparse tensors")
 @every_way
 @pytest.mark.parametrize(
     ("preset", "theirs", "options"),

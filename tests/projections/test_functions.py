@@ -10,7 +10,7 @@ import torch
 
 import gradtx as gtx
 from tests.peers import RANKS, to_jax, to_torch
-from tests.ways import F64, close, random_tree, tensors
+from tests.ways import F64, close, placed, random_tree, tensors
 
 A = random_tree(RANKS, seed=1)
 LOWER, UPPER = {k: -a.abs() for k, a in A.items()}, {k: a * a for k, a in A.items()}
@@ -29,6 +29,11 @@ def ours(name):
     return getattr(gtx, f"projection_{name}")
 
 
+def here(args):
+    """The trees above are made on import, on the CPU."""
+    return [optree.tree_map(placed, a) if isinstance(a, dict) else a for a in args]
+
+
 def test_has_optaxs_names_arguments_and_defaults():
     for name in [name for name in dir(optax.projections) if name.startswith("projection_")]:
         mine, theirs = (
@@ -42,7 +47,7 @@ def test_has_optaxs_names_arguments_and_defaults():
 def test_matches_optax(name, args):
     x, theirs = random_tree(RANKS), getattr(optax.projections, f"projection_{name}")
     expected = theirs(to_jax(x), *(to_jax(a) if isinstance(a, dict) else a for a in args))
-    close(ours(name)(x, *args), to_torch(expected), 1e-12)
+    close(ours(name)(x, *here(args)), to_torch(expected), 1e-12)
 
 
 def test_hypercube_matches_optax():
@@ -56,7 +61,7 @@ def test_hypercube_matches_optax():
 
 @every_case
 def test_derivatives_and_vmap(name, args):
-    args = [a if isinstance(a, dict) else torch.tensor(a, dtype=F64) for a in args]
+    args = [a if isinstance(a, dict) else torch.tensor(a, dtype=F64) for a in here(args)]
     leaves, spec = optree.tree_flatten([random_tree(RANKS), *args])
 
     def flat(*leaves):
@@ -75,6 +80,7 @@ def test_derivatives_and_vmap(name, args):
 def test_each_leaf_keeps_its_dtype(name, args):
     dtypes = [torch.float32, torch.float16, torch.bfloat16, F64, torch.float16]
     x = {k: t.to(dtype) for (k, t), dtype in zip(random_tree(RANKS, scale=99.0).items(), dtypes)}
+    args = here(args)
     exact = ours(name)({k: t.double() for k, t in x.items()}, *args)
     torch.testing.assert_close(ours(name)(x, *args), {k: exact[k].to(x[k].dtype) for k in x})
 

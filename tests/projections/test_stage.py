@@ -67,7 +67,9 @@ def test_a_schedule_counts_only_the_steps_a_gate_lets_through(way):
 def test_prints_pickles_and_compares_with_tree_arguments():
     stage = gtx.project_params(gtx.projection_halfspace, [torch.ones(2)], b=1.0, mask="0")
     assert pickle.loads(pickle.dumps(stage)) == stage
-    assert repr(stage).startswith("project_params(projection_halfspace, (tensor([1., 1.]),), b=1.0")
+    assert repr(stage).startswith(
+        f"project_params(projection_halfspace, ({torch.ones(2)!r},), b=1.0"
+    )
 
 
 def test_mistakes_are_named():

@@ -98,10 +98,11 @@ def test_absent_and_frozen_towers():
 
 
 def test_no_weight_decay_is_found_behind_a_wrapper():
-    model = Model()
+    wrapper = nn.DataParallel(Model())  # It moves the model if there is one GPU.
+    model = wrapper.module
     before = model.pos.detach().clone()
     model.pos.grad = torch.zeros_like(before)
-    recipes.create_optimizer(FLAGS, nn.DataParallel(model)).step()
+    recipes.create_optimizer(FLAGS, wrapper).step()
     close(model.pos, before)
 
 

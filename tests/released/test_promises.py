@@ -15,6 +15,7 @@ from tests.catalogue import ROWS
 from tests.released import record
 from tests.ways import Adapter, InPlace, Pure, cloned, close, identical
 
+pytestmark = pytest.mark.cpu_only
 RELEASE = Path(__file__).parents[1] / "fixtures" / "b5bff23"
 STAGES = json.loads((RELEASE / "stages.json").read_text())
 SIGNATURES = json.loads((RELEASE / "signatures.json").read_text())

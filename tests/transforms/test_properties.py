@@ -42,7 +42,7 @@ def test_noise_is_normal_and_independent_over_leaves_steps_seeds_and_positions(
     found = torch.cat(
         [draws(make(seed), batch) / torch.tensor(deviations)[:, None] for seed in (0, 1)]
     )
-    assert min(stats.kstest(row, "norm").pvalue for row in found) > 1e-3
+    assert min(stats.kstest(row, "norm").pvalue for row in found.cpu()) > 1e-3
     correlations = torch.cat([found, found.roll(1, 1)]).corrcoef() - torch.eye(16)
     assert correlations.abs().max() < 4.5 / math.sqrt(50_000)
 
