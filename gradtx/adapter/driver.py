@@ -14,7 +14,7 @@ from gradtx.adapter.hyperparameters import GroupHyperparameters, Reading, Shown
 from gradtx.adapter.ledger import EVALUATING, TRAINING_WEIGHTS, Ledger, Store
 from gradtx.adapter.links import Link
 from gradtx.adapter.parameters import Group, params_in
-from gradtx.adapter.scaling import scaler_inputs, unscale
+from gradtx.adapter.scaling import SCALER_INPUTS, scaler_inputs, unscale
 from gradtx.adapter.stepper import Stepper
 from gradtx.api.evaluation import evaluated
 from gradtx.api.transform import Transform
@@ -200,7 +200,8 @@ class Driver:
             raise RuntimeError(
                 "the model holds its evaluation weights; call optimizer.train() first"
             )
-        params, scaling = params_in(groups), scaler_inputs(opt)
+        params = params_in(groups)
+        scaling = {} if opt.__dict__.keys().isdisjoint(SCALER_INPUTS) else scaler_inputs(opt)
         (stepper, hyperparameters, reading, _), bound = self._ready(opt, params, bool(scaling))
         engine = stepper.engine
         if hyperparameters.owned:

@@ -17,7 +17,7 @@ from gradtx.core.torch_private import copy_each
 
 Values = dict[Value, Any]
 
-_FUNCTIONS = {"rsub", "stack", "where"}
+_FUNCTIONS = {"constant_pad_nd", "rsub", "stack", "where"}
 _METHODS = {
     *("add", "amax", "bitwise_or", "clamp", "clone", "div", "eq", "index_select", "le", "lerp"),
     *("mul", "neg", "pow", "select", "sqrt", "sum"),
@@ -43,13 +43,18 @@ def function_for(call: Call) -> Callable[..., Any]:
     return getattr(Tensor, call.name) if plain else call.op
 
 
+def _is_nested(call: Call) -> bool:
+    """Whether it reads a value that is not just one of its positional arguments."""
+    return len(call.reads) > sum(isinstance(argument, Value) for argument in call.args)
+
+
 class _Replay:
     """Makes a tape's calls one by one, on one device."""
 
     def __init__(self, tape: Tape, device: torch.device) -> None:
         self._tape, self._device = tape, device
         self._constants = {v: Resident(tensor, device) for v, tensor in tape.constants.items()}
-        self._functions = [(function_for(call), call) for call in tape.calls]
+        self._functions = [(function_for(call), call, _is_nested(call)) for call in tape.calls]
 
     def constants(self) -> Values:
         return {value: constant.get() for value, constant in self._constants.items()}
@@ -60,10 +65,13 @@ class _Replay:
             values[value] = moved(tensor, self._device)
         for key, value, _ in self._tape.inputs:
             values[value] = scalars[key]
-        for function, call in self._functions:
-            args = [values[a] if type(a) is Value else filled(a, values) for a in call.args]
-            options = {k: filled(v, values) for k, v in call.kwargs.items()} if call.kwargs else {}
-            result = function(*args, **options)
+        for function, call, nested in self._functions:
+            if nested:
+                options = {name: filled(item, values) for name, item in call.kwargs.items()}
+                result = function(*filled(call.args, values), **options)
+            else:
+                args = [values[a] if type(a) is Value else a for a in call.args]
+                result = function(*args, **call.kwargs)
             if isinstance(result, Tensor):
                 values[call.results[0]] = result
             else:
@@ -79,10 +87,10 @@ def replay(tape: Tape, device: torch.device) -> Routine:
 
 
 def _parts(values: Tensor, targets: Sequence[Tensor]) -> Sequence[Tensor]:
-    """A tensor's elements, in the shapes of some others."""
+    """A vector's elements, in the shapes of some others."""
     if not any([target.ndim for target in targets]):
-        return values.unbind() if values.ndim else [values]
-    parts = values.reshape(-1).split([target.numel() for target in targets])
+        return values.unbind()
+    parts = values.split([target.numel() for target in targets])
     return [part.view(target.shape) for part, target in zip(parts, targets, strict=True)]
 
 
@@ -90,9 +98,15 @@ def storer(homes: Homes) -> Routine:
     """A routine that writes scalars to the state, by torch."""
 
     def run(table: Table) -> None:
+        # torch's fast path takes one dtype at a time.
+        by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
         for key, places in homes.items():
-            targets = [table.tensors[place] for place in places]
-            copy_each(targets, _parts(table.scalars[key], targets))
+            value, own = table.scalars[key], [table.tensors[place] for place in places]
+            targets, sources = by_dtype.setdefault(value.dtype, ([], []))
+            targets += own
+            sources += [value] if value.ndim == own[0].ndim else value.unbind()
+        for targets, sources in by_dtype.values():
+            copy_each(targets, sources)
 
     return run
 
@@ -141,7 +155,9 @@ class TensorStore(ScalarStore):
         if self._foreseen is not None:
             return self._foreseen(key)
         tensor = self._tensors[key]
-        return tensor.reshape(-1).tolist() if tensor.ndim else [tensor.tolist()]  # type: ignore[list-item]
+        if not tensor.ndim:
+            return [tensor.item()]
+        return (tensor if tensor.ndim == 1 else tensor.flatten()).tolist()
 
     def copy(self, foreseen: Foreseen | None = None) -> TensorStore:
         other = TensorStore(self._device, self._forms)

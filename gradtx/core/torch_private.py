@@ -45,6 +45,7 @@ def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
         torch._foreach_copy_(targets, sources)  # type: ignore[arg-type]
 
 
+@functools.cache
 def foreach(name: str) -> Callable[..., Any]:
     """torch's multi-tensor form of an operation, such as `mul` or `mul_`."""
     return getattr(torch, f"_foreach_{name}")

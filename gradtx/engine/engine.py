@@ -123,7 +123,7 @@ class Engine:
         only, last = check_inputs(self.route, inputs) if inputs else None, self._last
         last = last if last is not None and last.only == only else None
         plan = self._plan(only) if last is None else last.setup.program.plan
-        grads = plan.stepped(grads)
+        grads = grads if only is None else plan.stepped(grads)
         sight: Sight | None = None
         outlook, capturing = None, False
         if not self._on_host:

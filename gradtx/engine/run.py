@@ -69,9 +69,8 @@ class Run:
         leaves = len(grads)
         tensors = bound.local[:leaves] + tensors + bound.local[leaves:]
         addresses = binding.param_addresses + addresses + binding.state_addresses
-        self.table = table = Table(
-            tensors, addresses, scalars.copy(None if sight is None else sight.numbers)
-        )
+        scalars = scalars.copy(None if sight is None else sight.numbers)
+        self.table = table = Table(tensors, addresses, scalars)
         #: The state's tensors that stages on whole leaves change, each with its next value.
         self._changes: list[tuple[Tensor, Tensor]] = []
 
@@ -126,7 +125,7 @@ class Run:
         return self._flag(scalar) if scalar.role == "flag" else self.table.scalars.numbers(scalar)
 
     def _work(self, pass_: Pass) -> Work:
-        flags = tuple(map(self._flag, pass_.flags))
+        flags = tuple(map(self._flag, pass_.flags)) if pass_.flags else ()
         leaves = self._setup.gradients.leaves
         return self._setup.work.get((pass_, flags), lambda: pass_.work(leaves, flags))
 

@@ -95,7 +95,7 @@ class differentially_private_aggregate(clip_per_example):
     seed: int = whole(0, least=0)
 
     def start(self, params: Flat) -> Any:
-        like = next(iter(params.values()), torch.empty(0))
+        like = next(iter(params.values()), torch.empty(0, dtype=torch.int64, device="cpu"))
         firsts = {"seed": self.seed, "draws": 0}
         return {name: like.new_full((), first, dtype=torch.int64) for name, first in firsts.items()}
 

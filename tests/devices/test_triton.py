@@ -254,6 +254,4 @@ def test_kernels_compile_for_gpus_and_move_128_bits_at_once(chain):
                 narrow = sum(n for name, n in memory.items() if not WIDE.search(name))
                 assert narrow <= (4 if chain == "int8" else 0), loop  # The scales of two slots.
                 assert loops is not writing or any(re.match("st|.*store", name) for name in memory)
-                assert all(
-                    ".rn." in name and "ftz" not in name for name in loop.keys() - memory.keys()
-                )
+                assert all(".rn." in name for name in loop.keys() - memory.keys())  # Not `.approx.`

@@ -34,12 +34,17 @@ class _Statistic:
             pieces[leaf].append(n)
         width = max(map(len, pieces))
         index = [[*own, *[len(leaves)] * (width - len(own))] for own in pieces]
-        self._index = Resident(torch.tensor(index, device="cpu"), home)
+        #: None if the pieces are just the leaves, in their order.
+        self._index: Resident | None = None
+        if list(leaves) != list(range(len(leaves))):
+            self._index = Resident(torch.tensor(index, device="cpu"), home)
 
     def add(self, table: Table, totals: list[Tensor]) -> None:
         found = moved(torch.stack(totals), self._home, torch.float64)
-        found = torch.nn.functional.pad(found, (0, 1))[self._index.get()]
-        found, so_far = found.amax(1) if self._by_max else found.sum(1), table.scalars[self._key]
+        if self._index is not None:
+            found = torch.nn.functional.pad(found, (0, 1))[self._index.get()]
+            found = found.amax(1) if self._by_max else found.sum(1)
+        so_far = table.scalars[self._key]
         if len(found) < len(so_far):
             found = torch.nn.functional.pad(found, (0, len(so_far) - len(found)))
         table.scalars[self._key] = so_far.maximum(found) if self._by_max else so_far + found
@@ -73,7 +78,7 @@ class Launch:
         }
 
     def __call__(self, table: Table) -> None:
-        scalars: dict[Port, Numbers | Tensor] = {}
+        scalars: dict[Hashable, Numbers | Tensor] = {}
         totals: dict[Hashable, list[Tensor]] = {key: [] for key in self._statistics}
         for schedule, batch in self._work:
             tape, evaluation = schedule.tape, Evaluation(batch)
@@ -85,9 +90,9 @@ class Launch:
                 if port.span != "scalar":
                     values[port.value] = _read(table, batch, port, n)
                     continue
-                if port not in scalars:
-                    scalars[port] = self._scalar(table, port)
-                values[port.value] = _entries(scalars[port], batch, n)
+                if (typed := (port.key, port.value.dtype)) not in scalars:
+                    scalars[typed] = self._scalar(table, port)
+                values[port.value] = _entries(scalars[typed], batch, n)
             for operation in schedule.operations:
                 evaluation.run(operation)
             for n, (key, value, span) in enumerate(tape.outputs, len(tape.inputs)):

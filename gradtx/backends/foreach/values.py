@@ -19,6 +19,9 @@ from gradtx.core.form import cast
 from gradtx.core.tape import Value
 from gradtx.core.torch_private import copy_each, foreach
 
+#: The operations that take one 0-d tensor for all their tensors.
+_TAKE_ONE_TENSOR = ("add", "mul", "div")
+
 
 class Numbers(NamedTuple):
     """A scalar that the host has: one number, or a list with one for each piece."""
@@ -111,27 +114,31 @@ class Evaluation:
         return self._batch.spread(scalar) if scalar.ndim else scalar
 
     def _multi_tensor(self, name: str, args: list[Any], in_place: bool) -> Elements:
-        first, *rest = args
         options: dict[str, float] = {}
-        if name == "addcmul" and [isinstance(arg, Elements) for arg in rest] == [True, False]:
-            name, factor = "add", rest.pop()
-            if isinstance(factor, Numbers) and not isinstance(factor.values, list):
+        if name == "addcmul" and type(args[1]) is Elements and type(args[2]) is not Elements:
+            name, factor = "add", args.pop()
+            if type(factor) is Numbers and not isinstance(factor.values, list):
                 options["alpha"] = factor.values
             else:
-                rest = [self._multi_tensor("mul", [rest[0], factor], False)]
-        operands: list[Any] = [self.parts(first), *map(self.parts, rest[:-1])]
-        for last in rest[-1:]:
-            if isinstance(last, (int, float)):
-                operands.append(last)
-            elif isinstance(last, Numbers) and name in TAKE_NUMBERS:
-                operands.append(last.values)
-            elif isinstance(last, Tensor) and not last.ndim and name in ("add", "mul", "div"):
-                operands.append(last)
-                if name == "add":  # Without it, torch would read the tensor's value.
-                    options["alpha"] = 1
-            else:
-                operands.append(self.parts(last))
+                args[1] = self._multi_tensor("mul", [args[1], factor], False)
+        last = args.pop()
+        operands: list[Any] = list(map(self.parts, args))
+        if type(last) is Numbers and name in _TAKE_ONE_TENSOR and self._batch.device.type == "cpu":
+            # There torch would make a tensor of the number again for each part.
+            last = last if isinstance(last.values, list) else last.on(CPU)
+        if type(last) is Elements:
+            operands.append(self.parts(last))
+        elif type(last) is Numbers:
+            operands.append(last.values if name in TAKE_NUMBERS else self.parts(last))
+        elif not isinstance(last, Tensor):
+            operands.append(last)
+        elif last.ndim or name not in _TAKE_ONE_TENSOR:
+            operands.append(self.parts(last))
+        else:
+            operands.append(last)
+            if name == "add":  # Without it, torch would read the tensor's value.
+                options["alpha"] = 1
         if not in_place:
             return Elements(list(foreach(name)(*operands, **options)))
-        foreach(f"{name}_")(*operands, **options)
+        foreach(name + "_")(*operands, **options)
         return Elements(operands[0])

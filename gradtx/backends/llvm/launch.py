@@ -10,7 +10,7 @@ import functools
 import math
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
@@ -158,10 +158,10 @@ class Launch:
         self._task = _Task(0, chunk_count, chunks, self._sum_count, folds, rows, 0, 0, 0)[:-3]
 
     def __call__(self, table: Table) -> None:
-        sums, workspace = array("d", bytes(8 * self._sum_count)), cast(Workspace, table.scalars)
-        task = array(
-            "q", (*self._task, address_of(table.addresses), workspace.address, address_of(sums))
-        )
-        threads.run(self._worker, address_of(task), self._threads)
+        assert type(table.scalars) is Workspace
+        sums = array("d", bytes(8 * self._sum_count))
+        own = table.addresses.buffer_info()[0], table.scalars.address, sums.buffer_info()[0]
+        task = array("q", self._task + own)
+        threads.run(self._worker, task.buffer_info()[0], self._threads)
         if self._folder:
-            threads.run(self._folder, address_of(task), 1)
+            threads.run(self._folder, task.buffer_info()[0], 1)

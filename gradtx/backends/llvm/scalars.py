@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 from array import array
 from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from typing import Any
 
 from torch import Tensor
 
@@ -29,6 +29,7 @@ class _Rows:
             text, words = self._compiled(instruction)
             row = [jit.compiled(text), instruction.result.size, instruction.result.offset, *words]
             self._rows.extend(row + [0] * (instructions.ROW - len(row)))
+        self._arguments = address_of(self._rows), len(work)
 
     def _compiled(self, instruction: assembly.Instruction) -> tuple[str, list[int]]:
         """An instruction's code, and the words that are particular to it."""
@@ -44,9 +45,8 @@ class _Rows:
         return text, [table, instruction.width]
 
     def __call__(self, table: Table) -> None:
-        rows, words = self._rows.buffer_info()
-        workspace = cast(Workspace, table.scalars).address
-        self._run(rows, words // instructions.ROW, address_of(table.addresses), workspace)
+        assert type(table.scalars) is Workspace
+        self._run(*self._arguments, table.addresses.buffer_info()[0], table.scalars.address)
 
 
 class Scalars(assembly.CompiledScalars):

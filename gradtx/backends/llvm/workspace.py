@@ -23,7 +23,7 @@ class Workspace(ScalarStore):
 
     def __init__(self, cells: Mapping[Hashable, Cell], first: array[int]) -> None:
         self._cells, self._memory = cells, first[:]
-        self.address = address_of(self._memory)
+        self.address = self._memory.buffer_info()[0]
 
     def __iter__(self) -> Iterator[Hashable]:
         return iter(self._cells)
