@@ -33,10 +33,6 @@ class Piece(NamedTuple):
     def is_reordered(self) -> bool:
         return self.job.axes is not None and self.job.axes != tuple(range(len(self.job.axes)))
 
-    def of(self, tensor: Tensor) -> Tensor:
-        tensor = tensor.permute(self.job.axes or ()) if self.is_reordered else tensor
-        return tensor if self.cut is None else tensor[self.cut]
-
 
 def _pieces(piece: Piece, most: int, multiple: int) -> Iterator[Piece]:
     """Cut along the leading axes, at multiples of `multiple` elements."""
@@ -72,11 +68,16 @@ class Batch:
             for column in zip(*[piece.job.places for piece in pieces], strict=True)
         ]
         self._flat_shape = pieces[0].shape
-        self._whole = not any(piece.cut is not None or piece.is_reordered for piece in pieces)
+        self._orders = [(n, p.job.axes or ()) for n, p in enumerate(pieces) if p.is_reordered]
+        self._cuts = [(n, p.cut) for n, p in enumerate(pieces) if p.cut is not None]
 
     def parts(self, tensors: Sequence[Tensor], port: int) -> list[Tensor]:
         found = list(map(tensors.__getitem__, self.places[port]))
-        return found if self._whole else list(map(Piece.of, self.pieces, found))
+        for n, axes in self._orders:
+            found[n] = found[n].permute(axes)
+        for n, cut in self._cuts:
+            found[n] = found[n][cut]
+        return found
 
     def blocks(self, tensors: Sequence[Tensor], port: int) -> list[Tensor]:
         """Of a port with one number for each block."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,13 +16,15 @@ from gradtx.backends.foreach.values import Elements, Evaluation, Held, Numbers
 from gradtx.backends.table import Job, Table
 from gradtx.core.device import Resident, has_float64, moved
 from gradtx.core.form import cast
-from gradtx.core.tape import Port, Tape
+from gradtx.core.tape import Port, Tape, Value
 from gradtx.core.torch_private import copy_each, foreach
 
 #: The most elements in a batch on the CPU, whose temporaries then stay in cache.
 CPU_BATCH = 1 << 18
 #: About the most bytes of temporaries on other devices, where each batch costs launches.
 DEVICE_BYTES = 1 << 30
+#: With more elements than this, `sum` on the CPU is much faster than a multi-tensor norm.
+_SUMMED_ALONE = 1 << 12
 
 
 class _Statistic:
@@ -59,56 +62,62 @@ class Launch:
         by_tape: dict[Tape, list[Job]] = {}
         for job in jobs:
             by_tape.setdefault(job.tape, []).append(job)
-        self._work: list[tuple[Schedule, Batch]] = []
+        self._work: list[tuple[Schedule, list[Batch]]] = []
         summed: dict[Hashable, tuple[Port, list[int]]] = {}
         for tape, alike in by_tape.items():
             schedule, most = Schedule(tape), CPU_BATCH
             if device.type != "cpu":
                 most = DEVICE_BYTES // max(schedule.bytes_per_element(), 4)
-            for batch in batches(alike, device, most):
-                self._work.append((schedule, batch))
+            self._work.append((schedule, list(batches(alike, device, most))))
+            for batch in self._work[-1][1]:
                 for port, places in zip(tape.ports, batch.places, strict=True):
                     if port.span in ("sum", "max"):
                         summed.setdefault(port.key, (port, []))[1].extend(places)
         self._statistics = {key: _Statistic(*summed[key], home) for key in summed}
-        self._constants = {
-            value: Numbers(tensor.item(), value.dtype)
-            for tape in by_tape
-            for value, tensor in tape.constants.items()
-        }
 
     def __call__(self, table: Table) -> None:
-        scalars: dict[Hashable, Numbers | Tensor] = {}
         totals: dict[Hashable, list[Tensor]] = {key: [] for key in self._statistics}
-        for schedule, batch in self._work:
-            tape, evaluation = schedule.tape, Evaluation(batch)
-            values = evaluation.values
-            values.update(self._constants)
-            for value, tensor in tape.captured.items():
-                values[value] = moved(tensor, self._device)
+        scalars: dict[Hashable, Numbers | Tensor] = {}
+        for schedule, own in self._work:
+            tape = schedule.tape
+            shared: dict[Value, Held] = {v: Numbers([n], v.dtype) for v, n in schedule.constants}
+            shared.update({value: moved(t, self._device) for value, t in tape.captured.items()})
+            varying: list[tuple[int, Port]] = []
             for n, port in enumerate(tape.inputs):
-                if port.span != "scalar":
-                    values[port.value] = _read(table, batch, port, n)
-                    continue
-                if (typed := (port.key, port.value.dtype)) not in scalars:
-                    scalars[typed] = self._scalar(table, port)
-                values[port.value] = _entries(scalars[typed], batch, n)
-            for operation in schedule.operations:
-                evaluation.run(operation)
-            for n, (key, value, span) in enumerate(tape.outputs, len(tape.inputs)):
-                if span == "block":
-                    blocks = batch.to_blocks(evaluation.flat(values[value]))
-                    copy_each(batch.blocks(table.tensors, n), blocks)
-                elif span == "element" and key not in schedule.placed:
-                    copy_each(batch.parts(table.tensors, n), evaluation.parts(values[value]))
-                elif span != "element":
-                    terms = values[value]
-                    if not value.dtype.is_floating_point:
-                        terms = Elements(flat=cast(evaluation.flat(terms), self._widest))
-                    signed = value not in schedule.sizes
-                    totals[key] += self._totals(evaluation.parts(terms), span == "max", signed)
+                if port.span == "scalar":
+                    if (typed := (port.key, port.value.dtype)) not in scalars:
+                        scalars[typed] = self._scalar(table, port)
+                    shared[port.value] = scalars[typed]
+                if port.span != "scalar" or _differs_by_leaf(shared[port.value]):
+                    varying.append((n, port))
+            for batch in own:
+                read = {port.value: _read(table, batch, port, n, shared) for n, port in varying}
+                self._run(schedule, batch, shared | read, table, totals)
         for key, statistic in self._statistics.items():
             statistic.add(table, totals[key])
+
+    def _run(
+        self,
+        schedule: Schedule,
+        batch: Batch,
+        values: dict[Value, Held],
+        table: Table,
+        totals: dict[Hashable, list[Tensor]],
+    ) -> None:
+        tape, evaluation = schedule.tape, Evaluation(batch, values)
+        for operation in schedule.operations:
+            evaluation.run(operation)
+        for n, (key, value, span) in enumerate(tape.outputs, len(tape.inputs)):
+            result = values[value]
+            if span == "block":
+                copy_each(batch.blocks(table.tensors, n), batch.to_blocks(evaluation.flat(result)))
+            elif span != "element":
+                if not value.dtype.is_floating_point:
+                    result = Elements(flat=cast(evaluation.flat(result), self._widest))
+                signed = value not in schedule.sizes
+                totals[key] += self._totals(evaluation.parts(result), span == "max", signed)
+            elif key not in schedule.placed:
+                copy_each(batch.parts(table.tensors, n), evaluation.parts(result))
 
     def _scalar(self, table: Table, port: Port) -> Numbers | Tensor:
         """A scalar for all its stage's leaves, in the dtype in which the tape takes it."""
@@ -117,11 +126,19 @@ class Launch:
             return moved(table.scalars[port.key], self._device, dtype)
         if dtype.is_floating_point:  # torch refuses a number that a float32 cannot hold.
             numbers = array("f" if dtype is torch.float32 else "d", numbers)
-        return Numbers.of(numbers, dtype)
+        return Numbers(numbers, dtype)
 
     def _totals(self, terms: list[Tensor], by_max: bool, signed: bool) -> Sequence[Tensor]:
-        if len(terms) == 1:
-            return [terms[0].amax() if by_max else terms[0].sum()]
+        """The sum or maximum of each tensor."""
+        alone = [len(terms) == 1 or (t.is_cpu and t.numel() > _SUMMED_ALONE) for t in terms]
+        rest = [t for t, large in zip(terms, alone, strict=True) if not large]
+        together = iter(self._together(rest, by_max, signed) if rest else ())
+        total = torch.amax if by_max else torch.sum
+        return [
+            total(t) if large else next(together) for t, large in zip(terms, alone, strict=True)
+        ]
+
+    def _together(self, terms: list[Tensor], by_max: bool, signed: bool) -> Sequence[Tensor]:
         if by_max:  # Only norms take maxima, so no term is negative.
             return foreach("norm")(terms, math.inf)
 
@@ -135,17 +152,21 @@ class Launch:
         return foreach("sub")(above, below)
 
 
-def _entries(scalar: Numbers | Tensor, batch: Batch, port: int) -> Held:
-    if isinstance(scalar, Tensor):
-        return batch.entries(scalar, port) if scalar.ndim else scalar
-    if isinstance(scalar.values, list):
-        return Numbers.of([scalar.values[place] for place in batch.places[port]], scalar.dtype)
-    return scalar
+def _differs_by_leaf(scalar: Held) -> bool:
+    if isinstance(scalar, Numbers):
+        return isinstance(scalar.values, list)
+    return isinstance(scalar, Tensor) and scalar.ndim > 0
 
 
-def _read(table: Table, batch: Batch, port: Port, n: int) -> Held:
+def _read(table: Table, batch: Batch, port: Port, n: int, scalars: Mapping[Value, Held]) -> Held:
+    """A batch's part of the port at place `n`."""
     if port.span == "element":
         return Elements(batch.parts(table.tensors, n))
+    if port.span == "scalar":
+        scalar: Any = scalars[port.value]
+        if isinstance(scalar, Tensor):
+            return batch.entries(scalar, n)
+        return Numbers([scalar.values[place] for place in batch.places[n]], scalar.dtype)
     if port.span == "position":
         return Elements(flat=batch.positions())
     if port.span == "block":

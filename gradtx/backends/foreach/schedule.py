@@ -104,6 +104,7 @@ class Schedule:
 
     def __init__(self, tape: Tape) -> None:
         self.tape = tape = _without_last_casts(tape)
+        self.constants = [(value, tensor.item()) for value, tensor in tape.constants.items()]
         sources = [port.value for port in tape.inputs if port.span not in ("scalar", "repeated")]
         elements = tape.dependents(sources)
         calls = _merged(tape, elements)

@@ -7,7 +7,7 @@ Python numbers or one 0-d tensor as scalars. All else is done on the batch as on
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -23,21 +23,21 @@ from gradtx.core.torch_private import copy_each, foreach
 _TAKE_ONE_TENSOR = ("add", "mul", "div")
 
 
-class Numbers(NamedTuple):
-    """A scalar that the host has: one number, or a list with one for each piece."""
+class Numbers:
+    """A scalar that the host has: one number, or a list of them if the pieces' numbers differ."""
 
-    values: float | list[float]
-    dtype: torch.dtype
-
-    @staticmethod
-    def of(values: Sequence[float], dtype: torch.dtype) -> Numbers:
+    def __init__(self, values: Sequence[float], dtype: torch.dtype) -> None:
         alike = len(values) == 1 or values.count(values[0]) == len(values)
-        return Numbers(values[0] if alike else list(values), dtype)
+        self.values, self.dtype = values[0] if alike else list(values), dtype
+        self._tensors: dict[torch.device, Tensor] = {}
 
     def on(self, device: torch.device) -> Tensor:
-        if isinstance(self.values, list):
-            return tensor_on(device, self.values, self.dtype)
-        return torch.full((), self.values, dtype=self.dtype, device=device)
+        if device not in self._tensors:
+            if isinstance(self.values, list):
+                self._tensors[device] = tensor_on(device, self.values, self.dtype)
+            else:
+                self._tensors[device] = torch.full((), self.values, dtype=self.dtype, device=device)
+        return self._tensors[device]
 
 
 class Elements:
@@ -54,9 +54,9 @@ Held: TypeAlias = "Numbers | Tensor | Elements"
 class Evaluation:
     """The values of a tape on one batch."""
 
-    def __init__(self, batch: Batch) -> None:
-        self._batch = batch
-        self.values: dict[Value, Held] = {}
+    def __init__(self, batch: Batch, values: dict[Value, Held]) -> None:
+        self._batch, self._values = batch, values
+        self._on_cpu = batch.device.type == "cpu"
 
     def _tensor(self, scalar: Numbers | Tensor) -> Tensor:
         return scalar.on(self._batch.device) if isinstance(scalar, Numbers) else scalar
@@ -74,7 +74,7 @@ class Evaluation:
         return held.parts
 
     def run(self, operation: Operation) -> None:
-        call, values = operation.call, self.values
+        call, values = operation.call, self._values
         args = [values[a] if type(a) is Value else a for a in call.args]
         result: Held
         if operation.multi_tensor:
@@ -102,7 +102,7 @@ class Evaluation:
         on_host = not any(isinstance(arg, Tensor) for arg in args)
         device = CPU if on_host else self._batch.device
         result = self._called(operation, [a.on(device) if type(a) is Numbers else a for a in args])
-        return Numbers.of(result.reshape(-1).tolist(), result.dtype) if on_host else result
+        return Numbers(result.reshape(-1).tolist(), result.dtype) if on_host else result
 
     def _flat_operand(self, arg: Any) -> Any:
         if isinstance(arg, Elements):
@@ -123,7 +123,7 @@ class Evaluation:
                 args[1] = self._multi_tensor("mul", [args[1], factor], False)
         last = args.pop()
         operands: list[Any] = list(map(self.parts, args))
-        if type(last) is Numbers and name in _TAKE_ONE_TENSOR and self._batch.device.type == "cpu":
+        if type(last) is Numbers and name in _TAKE_ONE_TENSOR and self._on_cpu:
             # There torch would make a tensor of the number again for each part.
             last = last if isinstance(last.values, list) else last.on(CPU)
         if type(last) is Elements:
