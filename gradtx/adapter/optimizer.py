@@ -14,6 +14,7 @@ from gradtx.adapter import settings, torch_format
 from gradtx.adapter.checkpoint import LoadReport, Match, as_numbers, header_of, lacks_float64
 from gradtx.adapter.driver import Driver
 from gradtx.adapter.parameters import params_in, reset_gradients
+from gradtx.adapter.scaling import SCALER_INPUTS
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.form import copy_of
 from gradtx.core.torch_private import has_step_pre_hooks, run_hooks, with_hooks
@@ -136,8 +137,13 @@ class Optimizer(torch.optim.Optimizer):
             inputs = roster.inputs_for(
                 self._driver.inputs, self.param_groups, closure, loss, inputs
             )
-        with torch.set_grad_enabled(False):
-            self._driver.step(self, inputs)
+        try:
+            with torch.set_grad_enabled(False):
+                self._driver.step(self, inputs)
+        except BaseException:
+            for name in SCALER_INPUTS:  # The scaler would leave them, for the next step to apply.
+                self.__dict__.pop(name, None)
+            raise
         return loss
 
     def zero_grad(self, set_to_none: bool = True, *, only: Any = None) -> None:

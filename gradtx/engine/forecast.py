@@ -10,13 +10,14 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
+import optree
 import torch
 from torch import Tensor
 
 from gradtx.backends import eager
 from gradtx.backends.llvm import scalars as llvm
 from gradtx.backends.table import ScalarStore
-from gradtx.core.device import CPU, is_capturing
+from gradtx.core.device import CPU, is_capturing, scalar_device
 from gradtx.core.hyper import Adaptive, Schedule, as_scalar
 from gradtx.core.torch_private import is_transformed
 from gradtx.engine import memos
@@ -44,16 +45,26 @@ def decides(stage: Stage) -> bool:
     return (stage.opens or bool(stage.rule._branches)) and not stage.rule._measures()
 
 
-def on_host(stage: Stage, name: str, label: str | None, step: float) -> float | None:
-    """A hyperparameter that Python evaluates, at a step, unless that needs a device."""
+def _needs_device(value: object) -> bool:
+    """Whether a hyperparameter has a memory, or a tensor on a device, anywhere inside it."""
+    if isinstance(value, Schedule):
+        fields: Any = [getattr(value, name) for name in value._fields]
+        return any(map(_needs_device, optree.tree_leaves(fields)))
+    return isinstance(value, Adaptive) or (isinstance(value, Tensor) and not value.is_cpu)
+
+
+def on_host(stage: Stage, name: str, label: str | None, step: float) -> float | Tensor | None:
+    """A hyperparameter that Python evaluates, from a step on the host, if that can be done."""
     value = stage.hyper(name, label)
-    if isinstance(value, (Schedule, Adaptive)):  # It may hold a device's tensors.
+    if _needs_device(value):
         return None
     try:
         value = value(as_scalar(step + stage.rule._ahead, CPU)) if callable(value) else value
     except RuntimeError:  # A user's function may mix the step with a device's tensors.
         return None
-    return None if isinstance(value, Tensor) and not value.is_cpu else as_scalar(value, CPU).item()
+    if isinstance(value, Tensor) and not value.is_cpu:
+        return as_scalar(value, scalar_device(value.device))
+    return as_scalar(value, CPU).item()
 
 
 class Sight:
@@ -139,9 +150,12 @@ class Forecast:
             known = clock in self.outlook(unknown).keys
             steps = memos.recall(homes(*self._held[clock])) if known else ()
         found = [on_host(stage, name, *pair) for pair in zip(stage.labels, steps, strict=False)]
-        numbers = [number for number in found if number is not None]
+        numbers = [number for number in found if isinstance(number, float)]
         if len(numbers) == len(stage.labels):
             return numbers
+        if found and all(value is not None for value in found):
+            values = torch.stack([as_scalar(value, self._plan.device) for value in found])
+            return values if stage.labelled else values[0]
         shared = [held for held in on.held if held.per != "leaf"]
         state = {k: t for held in shared for k, t in zip(held.keys, homes(on, held), strict=True)}
         return per_label(stage, name, state, self._plan.device)

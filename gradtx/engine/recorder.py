@@ -29,13 +29,6 @@ def building() -> Iterator[None]:
         yield
 
 
-def _on_host(item: Any) -> Any:
-    """Tapes are recorded on the CPU, also where a rule reads a tensor of its own from a device."""
-    if not isinstance(item, Tensor):
-        return item
-    return torch.ones_like(item, device="cpu") if item.is_meta else item.cpu()
-
-
 class ImpureRule(ValueError):
     """A rule overwrites a tensor, or draws from a hidden generator."""
 
@@ -96,6 +89,13 @@ class Recorder:
                 self._captured[self._define(item)] = item
         return self._seen[id(item)][0]
 
+    def _on_host(self, item: Any) -> Any:
+        """Tapes are recorded on the CPU, also where a rule reads its own tensor from a device."""
+        if not isinstance(item, Tensor) or item.is_cpu:
+            return item
+        own = item.is_floating_point() and self._value(item) not in self._constants
+        return torch.ones_like(item, device="cpu") if own or item.is_meta else item.cpu()
+
     def _on_call(self, op: Any, args: Any, kwargs: Any) -> Any:
         if self._paused:
             return op(*args, **kwargs)
@@ -123,7 +123,7 @@ class Recorder:
             named = optree.tree_map(self._value, (tuple(args), dict(kwargs)))  # type: ignore[arg-type]
         with self.pausing():
             if not all([tensor.is_cpu for tensor in tensors_in((args, kwargs))]):
-                args, kwargs = optree.tree_map(_on_host, (args, kwargs))  # type: ignore[arg-type,assignment]
+                args, kwargs = optree.tree_map(self._on_host, (args, kwargs))  # type: ignore[arg-type,assignment]
             result = op(*args, **kwargs)
         tensors = result if isinstance(result, (list, tuple)) else [result]
         if not all(isinstance(tensor, Tensor) for tensor in tensors):

@@ -65,9 +65,12 @@ class Graph:
         pairs = zip(args, op._schema.arguments)
         written = [a for a, kind in pairs if kind.alias_info and kind.alias_info.is_write]
         written = optree.tree_leaves([args[1]] if copies else [written, kwargs.get("out")])
-        self.overwritten += [(tensor, _on_host(tensor).clone()) for tensor in written]
+        self.overwritten += [
+            (tensor, _on_host(tensor).clone()) for tensor in written if tensor.numel()
+        ]
         result = run()
-        self.calls.append((run, [] if written else optree.tree_leaves(result)))
+        if "empty" not in op.__name__:  # A replay allocates nothing.
+            self.calls.append((run, [] if written else optree.tree_leaves(result)))
         return result
 
     @torch.no_grad()

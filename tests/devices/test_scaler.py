@@ -96,3 +96,12 @@ def test_lightning_still_clips_in_mixed_precision(scaled):
     )
     trainer.fit(model := Lit(), torch.utils.data.DataLoader([torch.tensor([3.0, 4.0])]))
     assert model.w.tolist() == pytest.approx([-0.6, -0.8], abs=1e-5)
+
+
+def test_a_refused_step_does_not_pass_its_scale_on():
+    param, scaler = torch.zeros(1, requires_grad=True), torch.amp.GradScaler("cpu", 4.0)
+    opt, param.grad = gtx.Optimizer([param], gtx.sgd(1.0)), scaler.scale(torch.ones(1))
+    with pytest.raises(TypeError, match="no stage uses"):
+        scaler.step(opt, weight=2.0)
+    scaler.step(opt)
+    assert param.tolist() == [-1.0]

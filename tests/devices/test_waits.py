@@ -98,13 +98,15 @@ def test_inputs_that_are_tensors(name, where, way, device):
 
 
 @over({name: WAYS[name] for name in ("inplace", "adapter")})
-@pytest.mark.parametrize("kind", ["function", "tensor", "function of tensors"])
+@pytest.mark.parametrize("kind", ["function", "joined", "tensor", "table", "function of tensors"])
 def test_rates_from_python(kind, way, device):
     def rate_on(place):
         table = torch.tensor([0.1, 0.1, 0.05, 0.05, 0.05], device=place)
         return {
             "function": python_schedule,
+            "joined": gtx.join_schedules([python_schedule, gtx.linear_schedule(0.1, 0.0, 9)], [3]),
             "tensor": table[0],
+            "table": lambda step: table[step.long()],
             "function of tensors": lambda step: table.gather(0, step.long().reshape(1)),
         }[kind]
 
@@ -183,6 +185,7 @@ def captured(work, device):
 CAPTURED = {
     "five stages": five_stages(),
     "scheduled": gtx.adamw(gtx.linear_schedule(0.1, 0.0, 9)),
+    "noise": gtx.noisy_sgd(0.1),
     "gates": gtx.accumulate(gtx.skip_nonfinite(gtx.adam(0.1)), 2),
 }
 
@@ -214,3 +217,35 @@ def test_a_groups_tensor_reaches_a_captured_step(device):
     rate.fill_(0.5)
     graph.replay()
     agree(run.params, {path: leaf / 2 for path, leaf in start().items()})
+
+
+def test_a_rules_own_tensor_reaches_a_captured_step(device):
+    class Scaled(gtx.Rule):
+        weight: torch.Tensor
+        clocked = True
+
+        def derive(self, x):
+            return {"factor": -self.weight / (1 + x.step)}
+
+        def apply(self, g, x):
+            return g * x.factor, {}
+
+    weight, grads = torch.zeros((), device=device), start(device)
+    run = Adapter(Scaled(weight), start(device), None)
+    run.step(grads)
+    graph = captured(lambda: run.step(grads), device)
+    weight.fill_(1.0)
+    graph.replay()
+    agree(run.params, {path: leaf / 2 for path, leaf in start().items()})
+
+
+def test_a_scheduler_may_drive_a_tensor_in_a_group(device):
+    run = Adapter(gtx.adam(0.1), start(device), None)
+    run.opt.param_groups[0]["lr"] = torch.full((), 0.1, device=device)
+    scheduler = torch.optim.lr_scheduler.StepLR(run.opt, 1, 0.5)
+    for step, grads in enumerate(on(device, list(gradients(4, dtype=F32)))):
+        with waits(device) as log:
+            run.step(grads)
+        assert not (step and log)
+        scheduler.step()
+    assert run.metrics()["lr"].item() == pytest.approx(0.0125)
