@@ -14,6 +14,8 @@ import torch
 import gradtx
 
 SIMULATED = {"strict": True, "strict-without-float64": False}
+# The search for doctests would import them: one changes torch, and the other needs Triton.
+collect_ignore = ["tests/devices/strict.py", "tests/devices/compile_ahead.py"]
 
 
 def pytest_addoption(parser):
