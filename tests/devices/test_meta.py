@@ -89,6 +89,7 @@ CHAINS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CHAINS)
 @pytest.mark.parametrize("dtype", [F32, torch.bfloat16])
 def test_the_launches_do_not_grow_with_the_leaves(name, dtype):
@@ -109,7 +110,13 @@ def test_nor_do_the_calls_on_the_cpu(fused):
 
 
 @pytest.mark.parametrize(
-    ("tree", "dtype"), [(10, F32), (10, torch.bfloat16), (1000, F32), ("gpt2", F32)]
+    ("tree", "dtype"),
+    [
+        (10, F32),
+        (10, torch.bfloat16),
+        pytest.param(1000, F32, marks=pytest.mark.slow),
+        ("gpt2", F32),
+    ],
 )
 @pytest.mark.parametrize("lr", [0.1, gtx.linear_schedule(0.1, 0.0, 9)])
 def test_adamw_takes_at_most_twice_the_launches_of_torchs(tree, dtype, lr):

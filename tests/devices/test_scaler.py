@@ -15,6 +15,7 @@ pytestmark = pytest.mark.cpu_only  # test_waits.py has it on an accelerator.
 UNBATCHED = {name: row for name, row in ROWS.items() if not row.batched}  # A scaler knows `.grad`.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", UNBATCHED.values(), ids=UNBATCHED)
 def test_a_scaled_step_is_the_plain_one_and_an_overflow_changes_nothing(row):
     plain, run = Adapter(row.tx, start(), None), Adapter(row.tx, start(), None)

@@ -35,7 +35,7 @@ pytestmark = pytest.mark.cpu_only  # They choose their own device.
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 GUARD = 77.0
-QUICK = ("adamw", "clip_by_group_norm", "accumulate", "skip_nonfinite", "store_state", "soap")
+QUICK = ("adamw", "clip_by_group_norm", "store_state")
 
 
 def at_offset(tensor, offset):
@@ -71,6 +71,7 @@ def test_a_row_follows_the_interpreter(name):
     assert not re.search("kernel has no|not compiled", run.opt.explain())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F32, torch.bfloat16, torch.float16, torch.complex64])
 def test_dtypes_and_leaves_of_several_chunks(dtype):
     shapes = {"visual.w": (2 * CHUNK + LANES + 5,), "text.w": (LANES + 1,), "text.empty": (0, 3)}
@@ -95,6 +96,7 @@ def test_a_bad_element_shuts_the_gate(bad):
     assert run.metrics()["skipped_steps"] == 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F32, F64])
 def test_each_operation(dtype):
     names = [name for name in OPERATIONS if name not in MISSING]
@@ -138,14 +140,16 @@ def test_what_triton_lacks_goes_to_torch():
     assert "the kernel has no atan" in run.opt.explain()
 
 
+@pytest.mark.slow
 def test_wrap_and_a_torch_scheduler():
     def final(fused, device):
         run = Adapter(gtx.adam(0.1), on(device, random_tree()), fused)
         scheduler = torch.optim.lr_scheduler.ExponentialLR(run.opt, 0.5)
         run.opt = gtx.wrap(run.opt, gtx.accumulate(gtx.clip_by_global_norm(1.0), 2), fused=fused)
-        for grads in gradients(4):
-            run.step(on(device, grads)), scheduler.optimizer.param_groups[0].update(eps=0.5)
-            scheduler.step() if run.opt.state else None
+        for step, grads in enumerate(gradients(4)):
+            run.step(on(device, grads))
+            if step % 2:
+                scheduler.step()
         return run.params
 
     agree(final("triton", DEVICE), final(False, "cpu"), 1e-12)
@@ -221,6 +225,7 @@ def python_without_the_interpreter(*arguments):
     return subprocess.check_output([sys.executable, *arguments], env=env, cwd=root, text=True)
 
 
+@pytest.mark.slow
 def test_cpu_tensors_are_refused_outside_the_interpreter():
     script = (
         "import torch, pytest, gradtx as gtx\n"

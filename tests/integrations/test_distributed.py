@@ -13,6 +13,7 @@ from tests.ways import close
 
 
 @pytest.mark.cpu_only
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 def test_two_ranks_and_resharding_to_one(tmp_path):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
