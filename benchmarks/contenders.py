@@ -129,8 +129,8 @@ def heavyball_optimizer(recipe: str, start: Tree) -> Contender:
     return through_grad(params, opt.step)
 
 
-def optax_jitted(recipe: str, start: Tree) -> Contender:
-    """With donated buffers. Gradients are converted outside the timing."""
+def optax_jitted(recipe: str, start: Tree, donate: bool = True) -> Contender:
+    """Gradients are converted outside the timing."""
     import jax
     import numpy as np
     import optax
@@ -144,7 +144,7 @@ def optax_jitted(recipe: str, start: Tree) -> Contender:
         updates, state = tx.update(grads, carry[1], carry[0])
         return [optax.apply_updates(carry[0], updates), state]
 
-    jitted, carry = jax.jit(update, donate_argnums=0), [to_jax(start)]
+    jitted, carry = jax.jit(update, donate_argnums=0 if donate else ()), [to_jax(start)]
     carry.append(tx.init(carry[0]))
 
     def load(grads: Tree) -> Callable[[], Any]:

@@ -38,6 +38,10 @@ PURE: Entries = {
     "TorchOpt pure": partial(c.torchopt_adamw, inplace=False),
     "gradtx update": c.gradtx_pure,
 }
+UNDONATED: Entries = {
+    "Optax jitted, no donation": partial(c.optax_jitted, donate=False),
+    "gradtx update": c.gradtx_pure,
+}
 WITHOUT_KERNEL = {k: CORE[k] for k in ("torch default", "torch foreach", "gradtx adapter")}
 STORED: Entries = {
     "torch fused": CORE["torch fused"],
@@ -49,7 +53,7 @@ STORED: Entries = {
 SUITES: dict[str, list[tuple[str, int, Entries]]] = {
     "torch": [("adamw", 28, CORE), ("five", 36, CORE)],
     "peers": [("adamw", 28, PEERS)],
-    "pure": [("adamw", 28, PURE)],
+    "pure": [("adamw", 28, PURE), ("adamw", 28, UNDONATED)],
     "rules": [
         *[(name, 28, WITHOUT_KERNEL) for name in ("radam", "nadam", "adamax", "adadelta")],
         ("rmsprop", 20, WITHOUT_KERNEL),

@@ -1,6 +1,8 @@
 """gradtx: optimizers for PyTorch as chains of pure gradient transforms."""
 
-from gradtx import recipes
+import typing as _typing
+
+from gradtx import kit, recipes
 from gradtx.adapter.factory import optimizer_class
 from gradtx.adapter.optimizer import Optimizer
 from gradtx.adapter.scheduler import PassiveLR
@@ -8,19 +10,27 @@ from gradtx.adapter.wrap import wrap
 from gradtx.api.custom import transform
 from gradtx.api.evaluation import eval_params
 from gradtx.api.inplace import inplace_step
-from gradtx.api.rule import Rule
+from gradtx.api.routing import chain, freeze, masked, partition, store_state
+from gradtx.api.rule import Descent, Follower, Gate, Rule, TreeRule
 from gradtx.api.transform import Transform
+from gradtx.api.update import interpreting
 from gradtx.combine.averaging import average_params, lookahead, mechanize, schedule_free
 from gradtx.combine.gates import accumulate, skip_large_updates, skip_nonfinite
 from gradtx.combine.insert import insert_after_clipping
-from gradtx.combine.precision import round_stochastically, store_state
-from gradtx.combine.routing import chain, freeze, masked, partition
+from gradtx.combine.precision import round_stochastically
 from gradtx.combine.sam import sam
 from gradtx.combine.selective import cautious, conditionally_mask, conditionally_transform
-from gradtx.core.hyper import Hyper, hyper
+from gradtx.core.arithmetic import apply_updates, global_norm, incremental_update
+from gradtx.core.declarations import Input
+from gradtx.core.deterministic import deterministic
+from gradtx.core.hyper import Hyper, Schedule, hyper
 from gradtx.core.maths import Norm, Sum, safe_sqrt
+from gradtx.core.record import Record as _Record, vouch_for_subclasses as _vouch_for_subclasses
 from gradtx.core.select import by_param_group, label, weight_decay_mask
-from gradtx.core.tree import apply_updates, detach, params_of
+from gradtx.core.spelling import missing_name as _missing_name
+from gradtx.core.tree import detach, params_of
+from gradtx.core.view import View
+from gradtx.plan.state import State
 from gradtx.presets.contrib import (
     acprop,
     ademamix,
@@ -123,6 +133,7 @@ from gradtx.transforms.adam_variants import (
     scale_by_sparse_adam,
     scale_by_yogi,
 )
+from gradtx.transforms.basic import identity, set_to_zero, stateless, track_norm
 from gradtx.transforms.clipping import (
     clip,
     clip_by_block_rms,
@@ -143,6 +154,7 @@ from gradtx.transforms.extra_moments import (
     scale_by_simplified_ademamix,
 )
 from gradtx.transforms.factored import scale_by_adafactor, scale_by_sm3
+from gradtx.transforms.inputs import add_input, scale_by_input
 from gradtx.transforms.lbfgs import scale_by_lbfgs
 from gradtx.transforms.linesearch import scale_by_backtracking_linesearch, scale_by_zoom_linesearch
 from gradtx.transforms.low_rank import scale_by_galore
@@ -161,6 +173,7 @@ from gradtx.transforms.scaling import (
     layerwise_lr_decay,
     normalize_by_update_norm,
     scale,
+    scale_by_leaf,
     scale_by_lr,
     scale_by_schedule,
 )
@@ -173,13 +186,21 @@ from gradtx.transforms.unitwise import adaptive_grad_clip, centralize
 __version__ = "0.1.0"
 
 __all__ = [
+    "Descent",
+    "Follower",
+    "Gate",
     "Hyper",
+    "Input",
     "Norm",
     "Optimizer",
     "PassiveLR",
     "Rule",
+    "Schedule",
+    "State",
     "Sum",
     "Transform",
+    "TreeRule",
+    "View",
     "accumulate",
     "acprop",
     "adabelief",
@@ -193,6 +214,7 @@ __all__ = [
     "adan",
     "adaptive_grad_clip",
     "add_decayed_weights",
+    "add_input",
     "add_noise",
     "add_proximal_term",
     "ademamix",
@@ -217,6 +239,7 @@ __all__ = [
     "cosine_onecycle_schedule",
     "dadapt_adamw",
     "detach",
+    "deterministic",
     "differentially_private_aggregate",
     "dog",
     "dowg",
@@ -227,12 +250,17 @@ __all__ = [
     "freeze",
     "fromage",
     "galore",
+    "global_norm",
     "hyper",
+    "identity",
+    "incremental_update",
     "inplace_step",
     "insert_after_clipping",
+    "interpreting",
     "inverse_sqrt_schedule",
     "join_schedules",
     "keep_params_nonnegative",
+    "kit",
     "l1_proximal_step",
     "label",
     "lamb",
@@ -304,7 +332,9 @@ __all__ = [
     "scale_by_dowg",
     "scale_by_fromage",
     "scale_by_galore",
+    "scale_by_input",
     "scale_by_lbfgs",
+    "scale_by_leaf",
     "scale_by_lion",
     "scale_by_lr",
     "scale_by_madgrad",
@@ -334,6 +364,7 @@ __all__ = [
     "schedule_free",
     "schedule_free_adamw",
     "schedule_free_sgd",
+    "set_to_zero",
     "sgd",
     "sgdr_schedule",
     "shampoo",
@@ -346,8 +377,10 @@ __all__ = [
     "soap",
     "sophia",
     "sparse_adam",
+    "stateless",
     "store_state",
     "trace",
+    "track_norm",
     "transform",
     "warmup_constant_schedule",
     "warmup_cosine_decay_schedule",
@@ -358,3 +391,10 @@ __all__ = [
     "yogi",
     "zero_nans",
 ]
+
+_vouch_for_subclasses(_Record)
+
+if not _typing.TYPE_CHECKING:  # A type checker would take it to mean that any name exists.
+
+    def __getattr__(name):
+        raise _missing_name(name)

@@ -24,16 +24,11 @@ from tests.ways import (
 )
 
 NOT_TRANSFORMS = {
-    *("Hyper", "Norm", "Optimizer", "PassiveLR", "Rule", "Sum", "Transform", "apply_updates"),
-    *("by_param_group", "detach", "hyper", "inplace_step", "label", "params_of", "safe_sqrt"),
-    *(
-        "insert_after_clipping",
-        "eval_params",
-        "optimizer_class",
-        "recipes",
-        "weight_decay_mask",
-        "wrap",
-    ),
+    *("apply_updates", "by_param_group", "detach", "deterministic", "eval_params", "global_norm"),
+    *("hyper", "incremental_update", "inplace_step", "insert_after_clipping", "interpreting"),
+    *("kit", "label"),
+    *("optimizer_class", "params_of", "recipes", "safe_sqrt", "weight_decay_mask", "wrap"),
+    *(name for name in gtx.__all__ if name[0].isupper()),
 }
 
 
@@ -113,6 +108,7 @@ def test_the_engine_follows_update(row, way):
 
 @every_row
 def test_the_fused_engine_follows_update(row):
+    follows_update(row, Pure, fused=True)
     follows_update(row, InPlace, fused=True)
     follows_update(row, Adapter, fused=True)
 

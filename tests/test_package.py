@@ -12,6 +12,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+import gradtx as gtx
+
 pytestmark = pytest.mark.cpu_only
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -45,6 +47,30 @@ def test_imports_point_one_way(layer):
         }
         assert {m.split(".")[1] for m in modules[name]} <= {layer, *LAYERS[layer]}, name
     graphlib.TopologicalSorter(modules).prepare()  # Raises at a circle.
+
+
+@pytest.mark.parametrize("package", ["transforms", "combine", "projections"])
+def test_the_catalogue_needs_only_what_users_have(package):
+    public = {"gradtx.kit", "gradtx.transforms", f"gradtx.{package}"}
+    bases = (gtx.Descent, gtx.Gate, gtx.Follower, gtx.TreeRule, gtx.View)
+    private = {name for base in bases for name in dir(base) if re.match("_[a-z]", name)}
+    for path in ROOT.glob(f"gradtx/{package}/*.py"):
+        text = path.read_text()
+        for module in re.findall(r"^\s*(?:from|import) (gradtx(?:\.\w+)?)", text, re.MULTILINE):
+            assert module in public, path.name
+        assert private.isdisjoint(re.findall(r"\b_\w+", text)), path.name
+
+
+def test_the_machinery_knows_no_rule():
+    rules = {name for name in gtx.__all__ if isinstance(getattr(gtx, name), type)}
+    rules = {name for name in rules if issubclass(getattr(gtx, name), gtx.Rule) and "_" in name}
+    for path in [
+        p for layer in ("core", "plan", "engine") for p in ROOT.glob(f"gradtx/{layer}/*.py")
+    ]:
+        nodes = list(ast.walk(ast.parse(path.read_text())))
+        words = {getattr(n, key, None) for n in nodes for key in ("id", "attr")}
+        words |= {node.value for node in nodes if isinstance(node, ast.Constant)}
+        assert words.isdisjoint({*rules, "__module__", "exp_avg", "momentum_buffer"}), path.name
 
 
 def test_private_torch_apis_stay_in_one_module():

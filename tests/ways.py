@@ -1,5 +1,6 @@
 """Every way of running a chain, behind one interface, so that a test can cover them all."""
 
+import contextlib
 import io
 
 import optree
@@ -43,12 +44,15 @@ def identical(actual, expected):
 
 
 class Pure:
+    """`tx.update`. Unless `fused`, by the interpreter, which is the oracle for all other ways."""
+
     def __init__(self, tx, params, fused=False, copy=True):
         self.tx, self.fused, self.params = tx, fused, cloned(params) if copy else params
         self.state = tx.init(self.params)
 
     def step(self, grads, **inputs):
-        updates, self.state = self.tx.update(grads, self.state, self.params, **inputs)
+        with contextlib.nullcontext() if self.fused else gtx.interpreting():
+            updates, self.state = self.tx.update(grads, self.state, self.params, **inputs)
         self.params = gtx.apply_updates(self.params, updates)
         return self.params
 
@@ -118,6 +122,7 @@ def _fused(way):
 
 UNFUSED = {"pure": Pure, "inplace": InPlace, "adapter": Adapter}
 WAYS = {**UNFUSED, "inplace-fused": _fused(InPlace), "adapter-fused": _fused(Adapter)}
+WAYS["pure-fused"] = _fused(Pure)
 
 
 def over(ways):
@@ -125,7 +130,7 @@ def over(ways):
 
 
 every_way, unfused_ways = over(WAYS), over(UNFUSED)
-in_place_ways = over({name: way for name, way in WAYS.items() if name != "pure"})
+in_place_ways = over({name: way for name, way in WAYS.items() if "pure" not in name})
 
 SHAPES = {"visual.w": (5, 7), "visual.bias": (5,), "fusion_model.w": (2, 3, 2, 2), "text.s": ()}
 SHAPES |= {"text.w": (3, 4, 2)}

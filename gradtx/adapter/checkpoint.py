@@ -200,7 +200,7 @@ class Match:
                 continue
             for name, form in template(route, stage).items():
                 key = flat_key(stage.name, name)
-                if stage.rule._whole_tree and not entries and key not in keys:
+                if stage.tree_rule and not entries and key not in keys:
                     continue  # It is made at the first step.
                 if not isinstance(form, dict):
                     device = device_for(route.leaves, stage, name, None, form[1])
@@ -216,9 +216,7 @@ class Match:
                     misfits += [param] * (len(self.report.mismatched) > before)
         if left_shared.pop(EVALUATING, False):
             shared[EVALUATING] = True
-            swapped = {
-                i for stage in route.stages if stage.rule._evaluates() for i in stage.members
-            }
+            swapped = {i for stage in route.stages if stage.rule.evaluates for i in stage.members}
             for i in swapped & set(left):
                 param, what = (
                     self.params[i],

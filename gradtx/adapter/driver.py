@@ -19,7 +19,6 @@ from gradtx.adapter.stepper import Stepper
 from gradtx.api.evaluation import evaluated
 from gradtx.api.transform import Transform
 from gradtx.core.form import to_local
-from gradtx.core.record import is_built_in
 from gradtx.core.weights import by_path
 from gradtx.engine.binding import Bound
 from gradtx.engine.choice import Fused
@@ -32,10 +31,10 @@ from gradtx.plan.state import State
 
 
 def refuse_climbing(route: Route) -> None:
-    """Raise if a leaf goes only through built-in stages, none of which flips the sign."""
+    """Raise if a leaf goes only through stages that are known to keep the sign."""
     safe = {*route.rates, *route.frozen, *route.leaves.dormant}
     for stage in route.stages:
-        if not is_built_in(type(stage.rule)) or stage.rule._placement() == "signed":
+        if stage.role in ("flip", "signed") or (stage.role is None and not stage.vouched):
             safe.update(stage.members)
     for i in route.stages[0].members:
         if i not in safe:
@@ -207,12 +206,13 @@ class Driver:
         if hyperparameters.owned:
             hyperparameters.guard(groups, header_of(groups) or {})
         grads: Any = [param.grad for param in params]
-        if "per_example_grads" in inputs and any(stage.rule._batched for stage in engine.stages):
+        if "per_example_grads" in inputs and any(stage.per_example for stage in engine.stages):
             inputs = dict(inputs)
             given = self.ledger.roster.by_path(
                 inputs.pop("per_example_grads"), groups, "per_example_grads"
             )
             grads = _per_example(given, engine.route)
+        inputs = self.ledger.roster.with_paths(engine.stages, groups, inputs)
         run = engine.run(bound, grads, inputs | scaling, reading.values)
         run.write_in_place()
         if "grad_scale" in scaling:

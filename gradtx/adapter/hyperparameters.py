@@ -45,7 +45,7 @@ class _Reach:
         }
         #: For each group whose rate is not its own: where that comes from, if from anywhere.
         self.owned: dict[int, ScheduledRate | None] = {}
-        rates = [stage for stage in route.stages if stage.rule._role == "rate"]
+        rates = [stage for stage in route.stages if stage.role == "rate"]
         lone = len(rates) == 1 and not rates[0].labelled and is_scheduled(rates[0].hypers["lr"])
         for n, span in enumerate(ranges):
             rated = [(route.rates[i], i) for i in span if i in route.rates]

@@ -16,12 +16,15 @@ from gradtx.core.form import copy_of, is_blank
 from gradtx.core.names import unwrapped
 from gradtx.core.rule import Step
 from gradtx.core.tree import Leaves
+from gradtx.core.view import View
 from gradtx.plan import events as between_steps, state as states
 from gradtx.plan.route import Routable, Route
-from gradtx.plan.stage import COUNTER, Scope, Stage
+from gradtx.plan.stage import Scope, Stage
 from gradtx.plan.state import State
 
 VERSION = 1
+#: The name of the stage that is put first, which counts gradients.
+COUNTER = "_step"
 # Between eval() and train(), the header says so and each parameter's entry has its other weights.
 EVALUATING, TRAINING_WEIGHTS = "evaluating", "training_weights"
 Store: TypeAlias = "MutableMapping[Tensor, dict[str, Any]]"
@@ -42,13 +45,13 @@ class _step(Rule):
     def inputs(self) -> Mapping[str, float | bool]:  # type: ignore[override]
         return {"grad_scale": 1.0, "found_inf": False} if self.scaled else {}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         if not self.scaled:
             return {}
         count = torch.where(x.found_inf, x.count - 1, x.count)
         return {"open": ~x.found_inf, "count": count, "inverse": 1 / x.grad_scale}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.inverse if self.scaled else g, {}
 
 
@@ -56,7 +59,7 @@ class _Counted(NamedTuple):
     tx: Routable
 
     def _route(self, route: Route, scope: Scope) -> None:
-        route.add(_step(), scope)
+        route.add(_step(), scope, hidden=True)
         self.tx._route(route, scope)
 
 
@@ -64,8 +67,7 @@ class _Unscaled(NamedTuple):
     tx: Routable
 
     def _route(self, route: Route, scope: Scope) -> None:
-        gate = route.add(_step(scaled=True), scope, opens=True)
-        route.entrance = gate.index + 1
+        gate = route.add(_step(scaled=True), scope, opens=True, hidden=True)
         self.tx._route(route, scope.behind(gate))
 
 
@@ -88,14 +90,14 @@ def fingerprint(route: Route) -> str:
 
     def make() -> str:
         stages = sorted(route.stages, key=lambda stage: stage.branch)
-        return ",".join(stage.name for stage in stages if stage.name != COUNTER)
+        return ",".join(stage.name for stage in stages if not stage.hidden)
 
     return route.derived("fingerprint", make)
 
 
 def template(route: Route, stage: Stage) -> dict[str, Any]:
     """The shape and dtype of each entry of a stage's state."""
-    if not stage.rule._whole_tree:
+    if not stage.tree_rule:
         return states.expected(route, stage)
     return {
         name: states.form_of(e) if isinstance(e, Tensor) else {p: states.form_of(e[p]) for p in e}
@@ -136,7 +138,7 @@ class Ledger:
             if _lacks_shared(route, stage, shared)
             for key, tensor in states.initial_shared(stage, route.leaves).items()
         }
-        mode = {EVALUATING: False} if any(s.rule._evaluates() for s in route.stages) else {}
+        mode = {EVALUATING: False} if any(s.rule.evaluates for s in route.stages) else {}
         return {**first, **mode, **shared, "version": VERSION, "chain": fingerprint(route)}
 
     def stages_with_state(self, store: Store, shared: dict[str, Any]) -> set[str]:
@@ -162,9 +164,7 @@ class Ledger:
                 for p in f
                 if keys[k] not in entries[p]
             }
-            members = [
-                i for i in stage.members if stage.rule._whole_tree or leaves.paths[i] in lacking
-            ]
+            members = [i for i in stage.members if stage.tree_rule or leaves.paths[i] in lacking]
             held = (
                 states.initial_shared(stage, leaves) if _lacks_shared(route, stage, shared) else {}
             )

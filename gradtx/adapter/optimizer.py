@@ -13,6 +13,7 @@ from torch import Tensor
 from gradtx.adapter import settings, torch_format
 from gradtx.adapter.checkpoint import LoadReport, Match, as_numbers, header_of, lacks_float64
 from gradtx.adapter.driver import Driver
+from gradtx.adapter.ledger import COUNTER
 from gradtx.adapter.parameters import params_in, reset_gradients
 from gradtx.adapter.scaling import SCALER_INPUTS
 from gradtx.api.transform import Transform, clean_transform
@@ -23,7 +24,6 @@ from gradtx.engine.choice import Fused, clean_fused
 from gradtx.engine.explain import explain
 from gradtx.plan.describe import Table, Text, describe
 from gradtx.plan.lower import lower
-from gradtx.plan.stage import COUNTER
 from gradtx.plan.state import State
 
 
@@ -70,6 +70,7 @@ class Optimizer(torch.optim.Optimizer):
         super().__init__(groups, {})
         self._driver = driver
         route = driver.adopt_groups(self, 0)
+        route.warn_of_doubts()
         if given:
             settings.warn_if_decay_is_zeroed(route, self.param_groups)
 

@@ -13,6 +13,7 @@ from gradtx.core.objective import VALUE_FN, ClosureObjective, with_objective
 from gradtx.core.tree import Leaves
 from gradtx.core.weights import read
 from gradtx.plan.route import Route
+from gradtx.plan.stage import Stage
 
 Group: TypeAlias = "dict[str, Any]"
 
@@ -223,6 +224,18 @@ class Roster:
         if closure is not None:
             inputs = {VALUE_FN: ClosureObjective(closure, params), **inputs}
         return with_objective(inputs, params)
+
+    def with_paths(
+        self, stages: Sequence[Stage], groups: Sequence[Group], inputs: dict[str, Any]
+    ) -> dict[str, Any]:
+        """A step's inputs, with those that are trees under the optimizer's own paths."""
+        trees = {name for stage in stages for name in stage.inputs_of("tree")} if inputs else ()
+        return {
+            name: self.by_path(value, groups, f"the input {name}")
+            if name in trees and not (value is None or isinstance(value, (int, float, Tensor)))
+            else value
+            for name, value in inputs.items()
+        }
 
     def by_path(self, weights: Any, groups: Sequence[Group], what: str) -> dict[str, Any]:
         """A module, state dict, tree or groups, under the optimizer's own paths."""

@@ -37,10 +37,17 @@ def users(route: Route) -> dict[str, list[Stage]]:
         found: dict[str, list[Stage]] = {}
         for stage in route.stages:
             for key in [key for key, spec in stage.rule._specs.items() if spec.group]:
-                found.setdefault(key, []).append(stage)
+                if key != "lr" or _goes_with_rate(route, stage):
+                    found.setdefault(key, []).append(stage)
         return {key: _without_spares(stages, key) for key, stages in found.items()}
 
     return route.derived("group keys", find)
+
+
+def _goes_with_rate(route: Route, stage: Stage) -> bool:
+    """Whether a stage's `lr` is its leaves' learning rate, and not another number of that name."""
+    rated = [(route.rates[i], i) for i in stage.chosen if i in route.rates]
+    return all(same(stage.given("lr", i), rate.given("lr", i)) for rate, i in rated)
 
 
 def _without_spares(stages: list[Stage], key: str) -> list[Stage]:
@@ -122,7 +129,7 @@ def _givers(route: Route) -> dict[str, tuple[list[Stage], list[list[Stage]]]]:
     """For each key, the stages whose values a group starts with: all, and those of each leaf."""
     givers = {}
     for key, stages in users(route).items():
-        stages = [s for s in stages if key != "lr" or s.rule._role == "rate"] or stages
+        stages = [s for s in stages if key != "lr" or s.role == "rate"] or stages
         givers[key] = stages, _by_leaf(route, stages, offered=False)
     return givers
 

@@ -4,24 +4,55 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradtx.adapter.checkpoint import Match
-from gradtx.adapter.ledger import flat_key
+from gradtx.adapter.ledger import COUNTER, flat_key
 from gradtx.adapter.parameters import Group
 from gradtx.adapter.settings import spans, users
 from gradtx.core.form import copy_of, from_local, is_sharded
 from gradtx.core.hyper import is_scheduled, is_zero
 from gradtx.plan.route import Route
-from gradtx.plan.stage import COUNTER, Stage, key_of
+from gradtx.plan.stage import Stage, key_of
 from gradtx.plan.state import State
+from gradtx.transforms.adam import scale_by_adam
+from gradtx.transforms.adam_variants import scale_by_sparse_adam
+from gradtx.transforms.momentum import trace
 
 # Keys of torch's groups that choose an implementation, and those that a chain has as structure.
 _MODES = ("foreach", "fused", "capturable", "differentiable")
 _FLAGS = ("maximize", "amsgrad", "nesterov", "decoupled_weight_decay")
+
+
+class _Counterpart(NamedTuple):
+    """A class of torch.optim whose checkpoints hold a rule's slots."""
+
+    name: str
+    #: The rule's fields that are keys of its groups too.
+    flags: tuple[str, ...]
+    #: Its name for each slot.
+    slots: Mapping[str, str]
+
+
+_SGD = _Counterpart("SGD", ("nesterov",), {"buffer": "momentum_buffer"})
+_ADAM = _Counterpart(
+    "Adam", ("amsgrad",), {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
+)
+
+
+def _counterpart(stage: Stage) -> _Counterpart | None:
+    rule = stage.rule
+    if isinstance(rule, scale_by_adam) and not isinstance(rule, scale_by_sparse_adam):
+        plain = is_zero(rule.eps_root) and not (rule.nesterov or rule.max_after_correction)
+        return _ADAM if plain else None
+    return _SGD if isinstance(rule, trace) else None
+
+
+def _with_counterparts(stages: Sequence[Stage]) -> list[tuple[Stage, _Counterpart]]:
+    return [(stage, theirs) for stage in stages if (theirs := _counterpart(stage))]
 
 
 def _stages_by_leaf(route: Route) -> list[tuple[Stage, ...]]:
@@ -33,14 +64,14 @@ def _stages_by_leaf(route: Route) -> list[tuple[Stage, ...]]:
 
 
 def _is_ascent(stage: Stage) -> bool:
-    return stage.rule._placement() == "signed" and list(stage.hypers.values()) == [-1]
+    return stage.role == "flip" and list(stage.hypers.values()) == [-1]
 
 
 def _flags(stages: Sequence[Stage], decays: Sequence[Stage]) -> dict[str, bool]:
     """What a leaf's stages amount to, in the words of torch's groups."""
     flags = {"maximize": sum(map(_is_ascent, stages)) % 2 == 1}
-    for stage in [stage for stage in stages if stage.rule._torch_class]:
-        flags |= {key: getattr(stage.rule, key) for key in stage.rule._torch_flags}
+    for stage, theirs in _with_counterparts(stages):
+        flags |= {key: getattr(stage.rule, key) for key in theirs.flags}
         for decay in [decay for decay in decays if decay in stages]:
             flags["decoupled_weight_decay"] = decay.index > stage.index
     return flags
@@ -59,13 +90,10 @@ def _differences(
     for key in ("betas", "momentum", "weight_decay"):
         if group.get(key) and key not in route_users:
             found.append(f"{key} was {group[key]}, but the chain has no stage for it")
-    for stage in [stage for stage in stages if stage.rule._has_slots() and not stage.idle]:
-        keys = [
-            k
-            for k in stage.rule._fields
-            if k in stage.rule._torch_flags or stage in route_users.get(k, ())
-        ]
-        if not stage.rule._torch_class or not all(key in group for key in keys):
+    for stage in [stage for stage in stages if stage.has_slots and not stage.idle]:
+        theirs = _counterpart(stage)
+        keys = [key for key in stage.rule._fields if stage in route_users.get(key, ())]
+        if theirs is None or not all(key in group for key in (*keys, *theirs.flags)):
             found.append(f"the optimizer that was saved has no counterpart of {stage.name}")
     return found
 
@@ -92,10 +120,8 @@ def imported(
         # SGD keeps no count. All that its momentum needs to know is that it has started.
         count = torch.tensor(int(left.pop("step", 1)))
         entries[i] = {flat_key(COUNTER, "count"): count}
-        for stage in by_leaf[i]:
-            slots = {
-                k: left.pop(name) for k, name in stage.rule._torch_slots.items() if name in left
-            }
+        for stage, counterpart in _with_counterparts(by_leaf[i]):
+            slots = {k: left.pop(name) for k, name in counterpart.slots.items() if name in left}
             slots = {name: _as_slot(tensor) for name, tensor in slots.items()}
             slots |= {"count": count} if slots and stage.rule.counts else {}
             entries[i] |= {flat_key(stage.name, name): tensor for name, tensor in slots.items()}
@@ -157,12 +183,10 @@ def exported(
                 {**extra, **values, **names, "params": [leaves.tensors[i] for i in members]}
             )
 
-    classes = {stage.rule._torch_class for stage in route.stages if stage.members} - {None}
+    classes = {theirs.name for stage, theirs in _with_counterparts(route.stages) if stage.members}
     if len(classes) > 1:
-        raise ValueError(
-            f"the chain mixes {sorted(map(str, classes))}; torch.optim needs two optimizers"
-        )
-    name = str(classes.pop()) if classes else "SGD"
+        raise ValueError(f"the chain mixes {sorted(classes)}; torch.optim needs two optimizers")
+    name = classes.pop() if classes else "SGD"
     decoupled = {g.get("decoupled_weight_decay") for g in result} - {None}
     if name != "Adam" and any(
         g.get("decoupled_weight_decay") and not is_zero(g["weight_decay"]) for g in result
@@ -170,10 +194,10 @@ def exported(
         raise ValueError(f"torch.optim.{name} has no decay after its momentum")
     opt = getattr(torch.optim, "AdamW" if name == "Adam" and decoupled == {True} else name)(result)
     for i, (path, param) in enumerate(zip(leaves.paths, leaves.tensors, strict=True)):
-        for stage in [stage for stage in by_leaf[i] if stage.rule._torch_class]:
+        for stage, counterpart in _with_counterparts(by_leaf[i]):
             held = state.get(stage.name, {})
             if held.get("count", {}).get(path, 0) > 0:
-                slots = [(k, theirs) for k, theirs in stage.rule._torch_slots.items() if k in held]
+                slots = [(k, theirs) for k, theirs in counterpart.slots.items() if k in held]
                 opt.state[param] = {theirs: _from_slot(held[k][path], param) for k, theirs in slots}
                 if name != "SGD":
                     opt.state[param]["step"] = held["count"][path].to("cpu", torch.float32)
@@ -184,13 +208,13 @@ def _refuse_others(running: Sequence[Stage], decays: Sequence[Stage]) -> list[st
     """The stages that an export can do without. Raises for any that is the optimizer itself."""
     dropped, seen = [], set()  # type: ignore[var-annotated]
     for stage in running[1:]:
-        rule = stage.rule
-        repeated = rule._torch_class and not seen.isdisjoint(stage.members)
-        seen.update(stage.members if rule._torch_class else ())
-        ordinary = rule._role == "rate" or (stage in decays and rule._placement() == "penalty")
-        if rule._clips or stage.opens or rule._role == "penalty":
+        theirs = _counterpart(stage)
+        repeated = theirs and not seen.isdisjoint(stage.members)
+        seen.update(stage.members if theirs else ())
+        ordinary = stage.role == "rate" or (stage in decays and stage.role == "penalty")
+        if not ordinary and (stage.opens or stage.role in ("clip", "penalty", "neutral")):
             dropped.append(stage.name)
-        elif repeated or stage.storage or not (rule._torch_class or ordinary or _is_ascent(stage)):
+        elif repeated or stage.storage or not (theirs or ordinary or _is_ascent(stage)):
             raise ValueError(
                 f"{stage.name} has no counterpart in torch.optim's SGD, Adam or AdamW, so this "
                 "chain cannot be exported; its state_dict() holds plain tensors"

@@ -18,6 +18,7 @@ from gradtx.adapter.parameters import Group, params_in, reset_gradients
 from gradtx.adapter.settings import spans
 from gradtx.adapter.stepper import Stepper
 from gradtx.api.transform import Transform, clean_transform
+from gradtx.core.declarations import AFTER_RATE
 from gradtx.core.names import unwrapped
 from gradtx.core.torch_private import run_hooks
 from gradtx.core.tree import Leaves
@@ -69,7 +70,7 @@ class wrap(torch.optim.Optimizer):
         self._fused = clean_fused(fused)
         self.__setstate__({})  # Makes the tables of hooks.
         for stage in self._route().stages:
-            if stage.rule._placement() in ("rate", "finish"):
+            if stage.role in ("rate", *AFTER_RATE):
                 raise ValueError(
                     f"wrap: {stage.name} works on the step itself, but the wrapped optimizer has "
                     "the learning rate; drop that stage, or use gradtx.Optimizer"
@@ -150,8 +151,10 @@ class wrap(torch.optim.Optimizer):
         if torch.compiler.is_compiling():  # It runs between the graphs, with its own kernels.
             return torch.compiler.disable(self._transformed)(params, inputs)
         engine, bound = self._ready(params)
+        if inputs:
+            inputs = self._ledger.roster.with_paths(engine.stages, self._named(), inputs)
         result = engine.run(bound, [param.grad for param in params], inputs).transformed()
-        staged = {i for stage in engine.stages[1:] for i in stage.members}
+        staged = {i for stage in engine.stages[1:] if not stage.watches for i in stage.members}
         for i, (param, update) in enumerate(zip(params, result.updates, strict=True)):
             if update is not None and i not in staged:  # So a sparse one stays sparse.
                 result.updates[i] = param.grad

@@ -25,7 +25,7 @@ def evaluated(route: Route, stages: list[Stage] | None, state: State) -> dict[in
     found: dict[int, Tensor] = {}
     stages, params = check(route, state, stages), route.leaves.tensors
     plan, state = lower(route, stages), placed(route.leaves, stages, state)
-    for on in [on for on in plan.stages.values() if on.stage.rule._evaluates()]:
+    for on in [on for on in plan.stages.values() if on.stage.rule.evaluates]:
         stage, held = on.stage, load(plan, on, state)
         tallies = {
             k._replace(role="prepared"): v for k, v in held.items() if k.name in stage.tallies

@@ -1,14 +1,15 @@
-"""`Rule`, and the bases for rules that hold the rate or wrap another transform."""
+"""`Rule`, and the bases for rules that hold the rate, wrap a transform or take whole trees."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.hyper import Hyper, hyper
-from gradtx.core.record import cleaned
-from gradtx.core.rule import BaseRule
+from gradtx.core.record import cleaned, required
+from gradtx.core.rule import BaseRule, BaseTreeRule, defines
+from gradtx.core.tree import Leaves
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Scope
 
@@ -20,7 +21,7 @@ class Rule(BaseRule, Transform):
     hyperparameters, inputs and state that it may read, and whatever the earlier ones returned.
 
     1. `measure(g, x)` says what to sum over the leaves.
-    2. `derive(x)` computes scalars, once a step, in float64.
+    2. `derive(x)` computes scalars, once a step and in float64, and updates those that are kept.
     3. `apply(g, x)` turns one leaf's gradient into its update.
 
     Three field names have a meaning. `mask` limits the rule to some leaves. `labels` splits them
@@ -39,40 +40,99 @@ class Rule(BaseRule, Transform):
     >>> tx = gtx.chain(Lion(), gtx.scale_by_lr(1e-4))
     """
 
+    def runs_after(self) -> Transform | None:
+        """A transform that comes with this rule, just before it. `x.grad` is what enters that."""
+        return None
+
+    def runs_before(self) -> Transform | None:
+        """A transform that comes with this rule, just after it."""
+        return None
+
     def _route(self, route: Route, scope: Scope) -> None:
-        route.add(self, scope)
+        self._refuse_misspelt_apply()
+        first, last, start = self.runs_after(), self.runs_before(), len(route.stages)
+        if first is not None:
+            first._route(route, scope)
+        route.add(self, scope, follows=None if first is None else start)
+        if last is not None:
+            last._route(route, scope)
+
+    def _refuse_misspelt_apply(self) -> None:
+        if type(self).update is not Transform.update and not defines(self, "apply"):
+            raise TypeError(
+                f"{type(self).__name__} defines update, which a chain never calls; define "
+                "apply(self, g, x) for one leaf, or use gradtx.transform(init, update)"
+            )
+
+
+class Descent(Rule):
+    """A rule whose maths needs the rate, so that it takes the place of `scale_by_lr`.
+
+    It has the field `lr`, which schedules and torch's schedulers drive. Its update goes downhill.
+
+    >>> class SignDescent(gtx.Descent):
+    ...     def apply(self, g, x):
+    ...         return -x.lr * g.sign(), {}
+    >>> tx = SignDescent(0.01)
+    """
+
+    lr: Hyper = required(hyper(group=True))
+
+    role = "rate"
+    reports: ClassVar[Sequence[str] | Mapping[str, str]] = ("lr",)
 
 
 class Gate(Rule):
-    """A rule that runs before `tx` and decides whether `tx` steps at all.
+    """A rule that runs before its field `tx`, and decides whether that steps at all.
 
-    `derive` returns `open`, and may return `present` to say which leaves `tx` has gradients for.
-    While it is shut the updates are zeros, and none of `tx`'s state changes.
+    `derive` returns the flag `open`, and may return `present` to say which leaves `tx` has
+    gradients for. While it is shut the updates are zeros, and none of `tx`'s state changes.
+
+    >>> class EveryOther(gtx.Gate):
+    ...     clocked = True
+    ...
+    ...     def derive(self, x):
+    ...         return {"open": x.step % 2 == 0}
+    >>> tx = EveryOther(gtx.adam(1e-3))
     """
 
-    tx: Transform = cleaned(clean_transform)
+    tx: Transform = required(cleaned(clean_transform))
 
     def _route(self, route: Route, scope: Scope) -> None:
+        self._refuse_misspelt_apply()
         gate = route.add(self, scope, opens=True)
         self.tx._route(route, scope.behind(gate))
         route.seal(gate)
 
 
 class Follower(Rule):
-    """A rule that runs on the updates of `tx`. `x.grad` is what went into `tx`."""
+    """A rule that runs on the updates of its field `tx`. `x.grad` is what went into that.
 
-    tx: Transform = cleaned(clean_transform)
+    >>> class Downhill(gtx.Follower):
+    ...     def apply(self, g, x):
+    ...         return torch.where(g * x.grad < 0, g, 0.0), {}
+    >>> tx = Downhill(gtx.adam(1e-3))
+    """
 
-    def _route(self, route: Route, scope: Scope) -> None:
-        start = len(route.stages)
-        self.tx._route(route, scope)
-        route.add(self, scope).taps["grad"] = start
+    tx: Transform = required(cleaned(clean_transform))
+
+    def runs_after(self) -> Transform:
+        return self.tx
 
 
-class Descent(Rule):
-    """A rule whose maths needs the rate, so that it takes the place of `scale_by_lr`."""
+class TreeRule(BaseTreeRule, Rule):
+    """A rule that sees all its leaves at once, by `start` and `update_tree`.
 
-    lr: Hyper = hyper(group=True)
+    It runs unfused, and its neighbours still fuse.
 
-    reports: ClassVar[Sequence[str]] = ("lr",)
-    _role = "rate"
+    >>> class Largest(gtx.TreeRule):
+    ...     def update_tree(self, grads, state, params, x):
+    ...         largest = gtx.global_norm(grads, float("inf"))
+    ...         return {path: g / largest for path, g in grads.items()}, {}
+    >>> tx = gtx.chain(Largest(), gtx.sgd(0.1))
+    """
+
+
+def rules_of(tx: Transform) -> list[BaseRule]:
+    """The rules that a transform is made of, in the order in which they run."""
+    return [stage.rule for stage in Route(tx, Leaves({})).stages]

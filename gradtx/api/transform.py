@@ -3,33 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
+from gradtx.api.update import Arguments, Shortcuts, interpreted
 from gradtx.core.hyper import Tunable
-from gradtx.core.objective import with_objective
-from gradtx.core.tree import Leaves, flatten_tensors, pair
+from gradtx.core.tree import Leaves, flatten_tensors
 from gradtx.engine.choice import Fused, clean_fused
 from gradtx.engine.explain import explain
-from gradtx.engine.forecast import foreseeing_update
 from gradtx.plan import events as between_steps, state as states
-from gradtx.plan.arguments import check_gradients, check_inputs
 from gradtx.plan.cache import routed, routes_for
 from gradtx.plan.describe import Table, Text, describe
 from gradtx.plan.lower import lower
-from gradtx.plan.placement import placed
 from gradtx.plan.route import Routable, Route
 from gradtx.plan.stage import Scope
 from gradtx.plan.state import State
+
+T = TypeVar("T")
 
 
 class Transform(Tunable):
     """A pure gradient transform. It is immutable data: all that changes is in its state."""
 
-    # It saves time only: no result depends on it.
-    __slots__ = ("_routes",)
+    # They save time only: no result depends on them.
+    __slots__ = ("_routes", "_shortcuts")
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__
@@ -55,25 +54,20 @@ class Transform(Tunable):
         route = self._route_over(params)
         if not torch.compiler.is_compiling():
             route.leaves.refuse_repeats()
+            route.warn_of_doubts()
         return states.initial(route, route.running(()))
 
-    def update(self, grads: Any, state: State, params: Any, **inputs: Any) -> tuple[Any, State]:
+    def update(self, grads: Any, state: State, params: T, **inputs: Any) -> tuple[T, State]:
         """The updates, shaped like `params`, and the next state. No argument is changed.
 
         A `None` gradient skips its leaf. `inputs` are per-step values, such as `loss=`.
         """
-        flat, spec = flatten_tensors(params, "params")
-        paired = pair(grads, flat, "grads")
-        route = self._routed(Leaves(flat))
-        leaves, inputs = route.leaves, with_objective(inputs, params)
-        ordered = [paired[path] for path in leaves.paths]
-        stages = states.check(route, state)
-        check_gradients(route, stages, ordered)
-        plan = lower(route, stages, check_inputs(route, inputs))
-        state = placed(leaves, stages, state)
-        updates, state = foreseeing_update(route, plan, ordered, state, inputs)
-        by_path = dict(zip(leaves.paths, updates, strict=True))
-        return spec.unflatten([by_path.get(path) for path in flat]), state
+        arguments = Arguments(grads, state, params, inputs)
+        if torch.compiler.is_compiling():
+            return interpreted(self._routed, arguments)
+        if not hasattr(self, "_shortcuts"):
+            object.__setattr__(self, "_shortcuts", Shortcuts(self))
+        return self._shortcuts.update(self._routed, arguments)  # type: ignore[attr-defined]
 
     def observe(self, state: State, **events: Any) -> State:
         """The state after news between steps, such as `anchor=tree` or `metric=value`."""

@@ -65,13 +65,14 @@ def _parameters(tree: Mapping[str, Tensor], device: torch.device) -> dict[str, n
 
 
 def error_of(tx: gtx.Transform, fused: Fused, device: torch.device) -> float:
-    """How far an optimizer on a device ends from `tx.update` on the CPU, over the way moved."""
+    """How far an optimizer on a device ends from the interpreter on the CPU, over the way moved."""
     expected = start = random_tree(ODD, 0)
     state, params = tx.init(start), _parameters(start, device)
     opt = gtx.Optimizer(params.items(), tx, fused=fused)
     for step in range(1, STEPS + 1):
         grads = random_tree(ODD, step)
-        updates, state = tx.update(grads, state, expected)
+        with gtx.interpreting():
+            updates, state = tx.update(grads, state, expected)
         expected = gtx.apply_updates(expected, updates)
         for path, param in params.items():
             param.grad = grads[path].to(device)

@@ -9,10 +9,21 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Follower
-from gradtx.core.hyper import Hyper, hyper, whole
-from gradtx.core.maths import Norm, Sum, safe_div, safe_pow, safe_sqrt
-from gradtx.core.rule import Step
+from gradtx.kit import (
+    Follower,
+    Hyper,
+    Norm,
+    Step,
+    Sum,
+    View,
+    flag,
+    hyper,
+    required,
+    safe_div,
+    safe_pow,
+    safe_sqrt,
+    whole,
+)
 
 
 class lookahead(Follower):
@@ -20,6 +31,7 @@ class lookahead(Follower):
 
         slow = slow + slow_step_size (p - slow),  p = slow
 
+    With `evaluate_slow`, `eval_params` and `eval()` give the slow weights, as Optax evaluates.
     Zhang et al., "Lookahead Optimizer: k steps forward, 1 step back", 2019.
 
     >>> tx = gtx.lookahead(gtx.adamw(1e-3), sync_period=5, slow_step_size=0.5)
@@ -27,19 +39,25 @@ class lookahead(Follower):
 
     sync_period: int = whole(5)
     slow_step_size: Hyper = hyper(0.5, "[0, 1]")
+    _: KW_ONLY
+    evaluate_slow: bool = flag()
 
     counts = True
-    _role = "finish"
+    role = "finish"
+
+    @property
+    def evaluates(self) -> bool:
+        return self.evaluate_slow
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:
         return {"slow": param}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"sync": x.count % self.sync_period == 0}
+    def apply(self, g: Tensor, x: View) -> Step:
+        sync, slow = x.count % self.sync_period == 0, x.slow.lerp(x.param + g, x.slow_step_size)
+        return torch.where(sync, slow - x.param, g), {"slow": torch.where(sync, slow, x.slow)}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
-        slow = x.slow.lerp(x.param + g, x.slow_step_size)
-        return torch.where(x.sync, slow - x.param, g), {"slow": torch.where(x.sync, slow, x.slow)}
+    def evaluated(self, x: View) -> Tensor:
+        return x.slow
 
 
 class average_params(Follower):
@@ -54,19 +72,18 @@ class average_params(Follower):
     decay: Hyper | None = hyper(0.999, "[0, 1)", none=0.0)
 
     counts = True
-    _keeps_step = True
-    _role = "finish"
+    role = "final"
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:
         return {"average": param}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"w": 1 / x.count if self.decay is None else (1 - x.decay) / (1 - x.decay**x.count)}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g, {"average": x.average.lerp(x.param + g, x.w)}
 
-    def evaluated(self, x: Any) -> Tensor:
+    def evaluated(self, x: View) -> Tensor:
         return x.average
 
 
@@ -82,12 +99,12 @@ class schedule_free(Follower):
     >>> tx = gtx.schedule_free(gtx.sgd(0.5), 0.5)
     """
 
-    lr: Hyper = hyper(group=True)
+    # Ahead as in Optax, so that a warm-up from 0 gives its first step a weight.
+    lr: Hyper = required(hyper(group=True, ahead=1))
     b1: Hyper = hyper(0.9, "(0, 1]")
     weight_lr_power: Hyper = hyper(2.0)
 
-    _role = "finish"
-    _ahead = 1  # As in Optax, so that a warm-up from 0 gives its first step a weight.
+    role = "finish"
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:
         return {"z": param}
@@ -95,7 +112,7 @@ class schedule_free(Follower):
     def tallies(self) -> Mapping[str, float]:
         return {"max_lr": 0.0, "weights": 0.0, "mix": 1.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         max_lr = torch.where(x.lr >= x.max_lr, x.lr, x.max_lr)
         weight = torch.where(x.weight_lr_power == 0, 1.0, safe_pow(max_lr, x.weight_lr_power))
         c = safe_div(weight, x.weights + weight)
@@ -109,10 +126,10 @@ class schedule_free(Follower):
             "of_u": of_u,
         }
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return (x.z - x.param) * x.of_gap + g * x.of_u, {"z": x.z + g}
 
-    def evaluated(self, x: Any) -> Tensor:
+    def evaluated(self, x: View) -> Tensor:
         return x.z + (x.param - x.z) / x.mix
 
 
@@ -133,7 +150,7 @@ class mechanize(Follower):
     process_group: Any = None
 
     clocked = True
-    _role = "finish"
+    role = "finish"
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:
         return {"origin": param}
@@ -141,12 +158,12 @@ class mechanize(Follower):
     def shared(self) -> Mapping[str, Tensor]:
         return {k: torch.zeros(self.num_betas, dtype=torch.float64, device="cpu") for k in "smvr"}
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         back = x.origin - x.param
         along = {"g_back": Sum(x.grad * back), "p_back": Sum(x.param * back)}
         return {**along, "g_norm": Norm(x.grad), "p_norm": Norm(x.param)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         bets = torch.where(x.step == 0, x.s_init, x.s)
         old = bets.sum() + x.eps
         pull = x.weight_decay * bets.sum() * x.g_norm / (x.p_norm + x.eps)
@@ -157,5 +174,5 @@ class mechanize(Follower):
         s = (x.s_init / self.num_betas * m + r.clamp(min=0)) / (safe_sqrt(v) + x.eps)
         return {"s": s, "m": m, "v": v, "r": r, "of_u": s.sum(), "of_moved": s.sum() / old - 1}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.of_u + (x.param - x.origin) * x.of_moved, {}

@@ -10,10 +10,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Gate
-from gradtx.core.hyper import Hyper, Spec, hyper, whole
-from gradtx.core.maths import Norm, Sum
-from gradtx.core.rule import Step
+from gradtx.kit import Gate, Hyper, Input, Norm, Step, Sum, View, hyper, required, whole
 
 
 class accumulate(Gate):
@@ -26,12 +23,11 @@ class accumulate(Gate):
     >>> tx = gtx.accumulate(gtx.adamw(1e-3), every=4)
     """
 
-    every: int = whole()
+    every: int = required(whole())
 
-    inputs: ClassVar = {"weight": 1.0, "flush": False}
+    inputs: ClassVar = {"weight": Input(1.0, within="[0, inf)"), "flush": False}
     sparse = True
-    _input_specs: ClassVar = {"weight": Spec()}
-    _missing_is_zero = True
+    missing_is_zero = True
 
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"sum": 0.0}
@@ -42,7 +38,7 @@ class accumulate(Gate):
     def shared(self) -> Mapping[str, float | int]:
         return {"taken": 0, "weight_sum": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         # A flush without gradients only ends the window: it is not one more batch in the mean.
         bare_flush = x.flush & (x.total(x.present) == 0)
         weight_sum = x.weight_sum + torch.where(bare_flush, 0.0, x.weight)
@@ -57,7 +53,7 @@ class accumulate(Gate):
             "weight_sum": torch.where(done, 0.0, weight_sum),
         }
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         total = x.sum + g * x.weight
         # Multiplying by 0 instead would keep a NaN for good.
         return total * x.share, {"sum": torch.where(x.done, 0.0, total)}
@@ -73,7 +69,7 @@ class _Skip(Gate):
     def shared(self) -> Mapping[str, int]:
         return {"skipped_steps": 0}
 
-    def _unless(self, skip: Tensor, x: Any) -> dict[str, Tensor]:
+    def _unless(self, skip: Tensor, x: View) -> dict[str, Tensor]:
         return {"open": ~skip, "skipped_steps": x.skipped_steps + skip}
 
 
@@ -86,10 +82,10 @@ class skip_nonfinite(_Skip):
     >>> tx = gtx.skip_nonfinite(gtx.adamw(1e-3))
     """
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Norm]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Norm]:
         return {"largest": Norm(g, math.inf)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return self._unless(~(x.largest < math.inf), x)
 
 
@@ -99,10 +95,10 @@ class skip_large_updates(_Skip):
     >>> tx = gtx.skip_large_updates(gtx.adamw(1e-3), max_squared_norm=1e4)
     """
 
-    max_squared_norm: Hyper = hyper(within="[0, inf]")
+    max_squared_norm: Hyper = required(hyper(within="[0, inf]"))
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         return {"square": Sum(g * g)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return self._unless(~(x.square < x.max_squared_norm), x)

@@ -2,20 +2,32 @@
 
 from __future__ import annotations
 
-from gradtx.api.rule import Gate, Rule
-from gradtx.api.transform import Transform, clean_transform
-from gradtx.combine.routing import chain, freeze, masked, partition
-from gradtx.core.rule import BaseRule
-from gradtx.core.tree import Leaves
-from gradtx.plan.route import Route
+from gradtx.kit import (
+    Gate,
+    Rule,
+    Transform,
+    TreeRule,
+    chain,
+    clean_transform,
+    defines,
+    freeze,
+    masked,
+    partition,
+    replace,
+    rules_of,
+)
 
 
 def _flat(tx: Transform) -> list[Transform]:
     return [part for inner in tx.txs for part in _flat(inner)] if isinstance(tx, chain) else [tx]
 
 
-def _rules(tx: Transform) -> list[BaseRule]:
-    return [stage.rule for stage in Route(tx, Leaves({})).stages]
+def _inside(tx: Transform) -> tuple[str, Transform] | None:
+    """The field in which a wrapper holds its transform, and that transform."""
+    for name in ("tx", "optimizer"):
+        if isinstance(inner := getattr(tx, name, None), Transform) and not isinstance(tx, masked):
+            return name, inner
+    return None
 
 
 def insert_after_clipping(tx: Transform, stage: Transform) -> Transform:
@@ -29,23 +41,24 @@ def insert_after_clipping(tx: Transform, stage: Transform) -> Transform:
     """
     parts, place = _flat(clean_transform(tx, "the base")), 0
     for n, part in enumerate(parts):
-        rules = _rules(part)
-        clips = any(rule._clips for rule in rules)
-        if any(rule._has_slots() or rule._role == "rate" for rule in rules):
+        rules = rules_of(part)
+        roles = {rule.role for rule in rules}
+        may_flip = not roles.isdisjoint(("flip", "signed"))
+        if "rate" in roles or any(defines(rule, "slots") for rule in rules):
             # A branch may also flip the sign first, to maximize.
-            enter = clips or any(rule._placement() == "signed" for rule in rules)
-            if enter and isinstance(part, partition):
-                txs = {
-                    name: insert_after_clipping(inner, stage) for name, inner in part.txs.items()
-                }
-                return chain(*parts[:n], part._replace(txs=txs), *parts[n + 1 :])
-            field = next((k for k in ("tx", "optimizer") if k in part._fields), None)
-            always = isinstance(part, Gate) or any(rule._role == "rate" for rule in rules)
-            if field and always and not isinstance(part, masked):
-                inner = insert_after_clipping(getattr(part, field), stage)
-                return chain(*parts[:n], part._replace(**{field: inner}), *parts[n + 1 :])
+            if isinstance(part, partition) and ("clip" in roles or may_flip):
+                txs = {name: insert_after_clipping(one, stage) for name, one in part.txs.items()}
+                return chain(*parts[:n], replace(part, txs=txs), *parts[n + 1 :])
+            if (inside := _inside(part)) and (isinstance(part, Gate) or "rate" in roles):
+                changes = {inside[0]: insert_after_clipping(inside[1], stage)}
+                return chain(*parts[:n], replace(part, **changes), *parts[n + 1 :])
             break
-        flips = isinstance(part, Rule) and not part._whole_tree and part._placement() == "signed"
-        if clips or isinstance(part, freeze) or (flips and n == place):
+        flips = (
+            may_flip
+            and len(rules) == 1
+            and isinstance(part, Rule)
+            and not isinstance(part, TreeRule)
+        )
+        if "clip" in roles or isinstance(part, freeze) or (flips and n == place):
             place = n + 1
     return chain(*parts[:place], stage, *parts[place:])

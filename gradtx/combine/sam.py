@@ -6,15 +6,24 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY
 from typing import Any
 
-from gradtx.api.custom import Flat, TreeRule
-from gradtx.api.transform import Transform, clean_transform
-from gradtx.core.device import moved
-from gradtx.core.form import from_local, to_local, working_dtype
-from gradtx.core.hyper import Hyper, hyper, whole
-from gradtx.core.objective import VALUE_FN
-from gradtx.core.record import cleaned
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Scope
+from gradtx.kit import (
+    Flat,
+    Hyper,
+    Input,
+    Role,
+    Transform,
+    TreeRule,
+    View,
+    clean_transform,
+    cleaned,
+    from_local,
+    hyper,
+    moved,
+    required,
+    to_local,
+    whole,
+    working_dtype,
+)
 from gradtx.transforms.scaling import normalize_by_update_norm
 
 _RHO = 0.05
@@ -40,7 +49,7 @@ class sam(TreeRule):
     >>> tx = gtx.sam(gtx.sgd(0.1, momentum=0.9), rho=0.1)
     """
 
-    optimizer: Transform = cleaned(clean_transform)
+    optimizer: Transform = required(cleaned(clean_transform))
     adv_optimizer: Transform | None = cleaned(_clean_optional, None)
     sync_period: int = whole(2)
     _: KW_ONLY
@@ -55,24 +64,19 @@ class sam(TreeRule):
                 "one of them, and set the radius with adv_optimizer's learning rate"
             )
 
-    def _takes(self) -> Mapping[str, bool]:
-        return {VALUE_FN: self.sync_period > 1}
+    @property
+    def role(self) -> Role | None:  # type: ignore[override]
+        return "replace" if self.sync_period > 1 else None
 
-    def _route(self, route: Route, scope: Scope) -> None:
-        mine = set(scope.members) if self.sync_period > 1 else set()
-        for stage in route.stages:
-            rule = stage.rule
-            lost = rule._clips or rule._missing_is_zero or rule._placement() in ("penalty", "rate")
-            if lost and not stage.idle and any(i in mine for i in stage.members):
-                raise ValueError(
-                    f"{stage.name} comes before sam, which replaces the gradient, so its work "
-                    "would be lost; move it inside sam's optimizer"
-                )
-        route.add(self, scope)
-        self.optimizer._route(route, scope)
+    @property
+    def inputs(self) -> Mapping[str, Input]:  # type: ignore[override]
+        return {"value_fn": Input(kind="object") if self.sync_period > 1 else Input(None, "object")}
 
-    def _update_tree(
-        self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
+    def runs_before(self) -> Transform:
+        return self.optimizer
+
+    def update_tree(
+        self, grads: Flat, state: dict[str, Any], params: Flat, x: View
     ) -> tuple[Flat, dict[str, Any]]:
         ascent = _UNIT if self.adv_optimizer is None else self.adv_optimizer
         point, memory = dict(params), ascent.init(params)
@@ -82,8 +86,8 @@ class sam(TreeRule):
                 if move is None:
                     continue
                 if self.adv_optimizer is None:
-                    rho = moved(inputs["x"].rho, move.device, working_dtype(move.dtype))
+                    rho = moved(x.rho, move.device, working_dtype(move.dtype))
                     move = from_local(to_local(move) * -rho, move)
                 point[path] = point[path] - move
-            grads = inputs[VALUE_FN].value_and_grad(point)[1]
-        return grads, state
+            grads = x.value_fn.value_and_grad(point)[1]
+        return grads, {}

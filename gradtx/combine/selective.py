@@ -2,29 +2,23 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Follower, Gate
-from gradtx.core.hyper import Hyper, hyper
-from gradtx.core.maths import Sum, safe_div
-from gradtx.core.rule import BaseRule, Step
-from gradtx.core.tree import Leaves
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Scope
-
-
-def _negates(rule: BaseRule) -> bool:
-    values = [getattr(rule, name) for name in rule._specs]
-    return rule._placement() == "signed" and any(
-        isinstance(v, (int, float)) and v < 0 for v in values
-    )
-
-
-def _rules_of(tx: Any) -> list[BaseRule]:
-    return [stage.rule for stage in Route(tx, Leaves({})).stages]
+from gradtx.kit import (
+    Follower,
+    Gate,
+    Hyper,
+    Step,
+    Sum,
+    Transform,
+    View,
+    hyper,
+    rules_of,
+    safe_div,
+)
 
 
 class cautious(Follower):
@@ -40,21 +34,19 @@ class cautious(Follower):
 
     eps: Hyper = hyper(1e-3, "(0, 1]")
 
-    def prepare(self, x: Any) -> dict[str, Tensor]:
-        rules = _rules_of(self.tx)
-        flips = any(r._role == "rate" for r in rules) != any(map(_negates, rules))
-        return {"sense": torch.full_like(x.eps, -1.0 if flips else 1.0)}
+    def prepare(self, x: View) -> dict[str, Tensor]:
+        return {"sense": 1 - 2 * x.flipped.to(torch.float64)}
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         return {"kept": Sum(self._kept(g, x), per_leaf=True)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"boost": 1 / safe_div(x.kept, x.size).maximum(x.eps)}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * self._kept(g, x) * x.boost, {}
 
-    def _kept(self, g: Tensor, x: Any) -> Tensor:
+    def _kept(self, g: Tensor, x: View) -> Tensor:
         return (g.sign() * x.grad * x.sense > 0).to(g.dtype)
 
 
@@ -71,7 +63,7 @@ class conditionally_mask(Gate):
     inputs: ClassVar = {"condition": True}
     sparse = True
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"open": (x.when != 0) & x.condition}
 
 
@@ -86,20 +78,18 @@ class conditionally_transform(Follower):
 
     inputs: ClassVar = {"condition": True}
     sparse = True
-    _keeps_step = True
+    role = "fallback"
 
-    def _route(self, route: Route, scope: Scope) -> None:
-        if any(rule._role == "rate" for rule in _rules_of(self.tx)):
+    def runs_after(self) -> Transform:
+        if any(rule.role == "rate" for rule in rules_of(self.tx)):
             raise ValueError(
                 "conditionally_transform holds a learning rate, so on the other steps the gradient "
                 "would be added as it is; move the rate after it, or use conditionally_mask"
             )
-        gate = route.add(conditionally_mask(self.tx, self.when), scope, opens=True)
-        self.tx._route(route, scope.behind(gate))
-        route.add(self, scope).taps["grad"] = gate.index
+        return conditionally_mask(self.tx, self.when)
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"ran": (x.when != 0) & x.condition}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return torch.where(x.ran, g, x.grad), {}

@@ -34,6 +34,10 @@ class LeafForm(NamedTuple):
         """The shape that rules see."""
         return (*self.shape, 2) if self.dtype.is_complex else tuple(self.shape)
 
+    def example(self) -> Tensor:
+        """A tensor of this shape and dtype, without values."""
+        return torch.empty(self.shape, dtype=self.dtype, device="meta")
+
 
 def shard_of(tensor: Any) -> tuple[int, ...] | None:
     """See `LeafForm.shard`."""

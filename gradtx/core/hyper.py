@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING
 from numbers import Integral, Real
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 
 import torch
 from torch import Tensor
@@ -15,7 +16,13 @@ from gradtx.core.device import CPU, moved, scalar_device
 from gradtx.core.record import Record, cleaned
 from gradtx.core.torch_private import is_transformed
 
-Hyper: TypeAlias = "float | Tensor | Callable[[Tensor], Any] | Adaptive"
+
+@runtime_checkable
+class Schedule(Protocol):
+    """The type of any function from the step, a 0-d float64 tensor, to a hyperparameter's value."""
+
+    def __call__(self, step: Tensor, /) -> float | Tensor: ...
+
 
 ANY = "(-inf, inf)"
 
@@ -30,8 +37,10 @@ class Spec:
         group: bool = False,
         off: bool = False,
         none: float | None = None,
+        ahead: int = 0,
     ) -> None:
         self.within, self.size, self.group, self.off, self.none = within, size, group, off, none
+        self.ahead = ahead
         self.low, self.high = (float(end) for end in within[1:-1].split(","))
 
     def clean(self, value: Any, where: str) -> Any:
@@ -79,6 +88,7 @@ def hyper(
     group: bool = False,
     off: bool = False,
     none: float | None = None,
+    ahead: int = 0,
 ) -> Any:
     """Declare a field of a `Rule` that may be a float, a 0-d tensor or a schedule.
 
@@ -86,11 +96,13 @@ def hyper(
         default: The default value. Without one the field is required.
         within: The valid interval, such as `"[0, 1)"`.
         size: The field is a tuple of this many values, as `betas` is.
-        group: In the adapter, a parameter group's key of the same name replaces it.
+        group: In the adapter, a parameter group's key of the same name replaces it. An `lr` that
+            is not its leaves' learning rate, and differs from it, is left alone.
         off: At 0 the stage does nothing, so it is left out and holds no state.
         none: The number that `None` stands for. Without it, `None` is refused.
+        ahead: A schedule is read this many steps ahead.
     """
-    spec = Spec(within, size, group, off, none)
+    spec = Spec(within, size, group, off, none, ahead)
     return cleaned(spec.clean, default, spec=spec)
 
 
@@ -106,6 +118,46 @@ def whole(default: Any = MISSING, least: int = 1) -> Any:
         return int(value)
 
     return cleaned(clean, default)
+
+
+class _NoSeed(int):
+    """A seed of 0 that nobody chose."""
+
+
+NO_SEED = _NoSeed()
+Seed: TypeAlias = int | Tensor
+
+
+def seed_field(secret: bool = False) -> Any:
+    """Declare the field `seed`: a whole number, 0 by default, or a 0-d integer tensor.
+
+    A number starts the seed in the state. A tensor, which vmap may batch, is read at each step.
+    If the draws must be `secret`, leaving the seed out gives a warning.
+    """
+    clean_number = whole(least=0).metadata["clean"]
+
+    def clean(value: Any, where: str) -> Any:
+        if secret and value is NO_SEED and not torch.compiler.is_compiling():
+            warnings.warn(
+                f"{where} is not given, so every run and every client draws the same noise, which "
+                "anyone can remove; pass a secret one, such as seed=secrets.randbits(32)",
+                stacklevel=5,
+            )
+        if not isinstance(value, Tensor):
+            return clean_number(value, where)
+        if value.ndim or value.is_floating_point() or value.is_complex():
+            raise ValueError(
+                f"{where} must be a whole number or a 0-d integer tensor; got {value.dtype} of "
+                f"shape {tuple(value.shape)}. For several, build the chain inside torch.func.vmap"
+            )
+        return value.to(torch.int64)
+
+    return cleaned(clean, NO_SEED)
+
+
+def seed_now(given: object, held: Tensor) -> Tensor:
+    """The seed at this step, from the field `seed` and the one that the state holds."""
+    return moved(given, held.device) if isinstance(given, Tensor) else held
 
 
 def choice(default: Any, *others: Any) -> Any:
@@ -129,8 +181,8 @@ class Tunable(Record):
 
     _specs: ClassVar[dict[str, Spec]] = {}
 
-    def __init_subclass__(cls) -> None:
-        super().__init_subclass__()
+    def __init_subclass__(cls, init: bool = True) -> None:
+        super().__init_subclass__(init)
         fields = cls._fields.items()
         cls._specs = {name: f.metadata["spec"] for name, f in fields if "spec" in f.metadata}
 
@@ -152,8 +204,8 @@ class _Values:
             setattr(self, name, value)
 
 
-class Schedule(Tunable):
-    """A function of the step count that is also immutable data."""
+class ScheduleRecord(Tunable):
+    """A schedule that is also immutable data."""
 
     def __call__(self, step: float | Tensor) -> Tensor:
         step = as_scalar(step, scalar_device(step.device) if isinstance(step, Tensor) else CPU)
@@ -183,6 +235,9 @@ class Adaptive(Tunable):
     ) -> dict[str, Tensor]:
         """The memory after `events`."""
         raise NotImplementedError
+
+
+Hyper: TypeAlias = float | Tensor | Schedule | Adaptive
 
 
 def is_scheduled(value: Any) -> bool:
@@ -226,3 +281,13 @@ def value_at(value: Any, step: Tensor) -> Tensor:
     if value is None:
         value = math.nan
     return as_scalar(value(step) if callable(value) else value, step.device)
+
+
+def hyperparameters_of(record: Tunable) -> list[str]:
+    """The names of the fields that were declared with `hyper`."""
+    return list(record._specs)
+
+
+def checked(value: Any, within: str, where: str) -> Any:
+    """An argument that is treated as a hyperparameter, if it is valid."""
+    return Spec(within).clean(value, where)

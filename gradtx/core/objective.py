@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.tree import flatten_tensors
+from gradtx.core.deterministic import deterministic
+from gradtx.core.tree import Flat, flatten_tensors
 
-Flat = dict[str, Tensor]
 #: The input under which a stage gets an `Objective`.
 VALUE_FN = "value_fn"
 
@@ -26,11 +26,18 @@ class Objective:
             )
         self._fn, (self._flat, self._spec) = value_fn, flatten_tensors(params, "params")
 
-    def value(self, point: Flat) -> Tensor:
+    def _tree(self, point: Flat) -> Any:
         leaves = [point[k].to(p.dtype) if k in point else p for k, p in self._flat.items()]
-        return self._fn(self._spec.unflatten(leaves))
+        return self._spec.unflatten(leaves)
+
+    def value(self, point: Flat) -> Tensor:
+        return self._fn(self._tree(point))
 
     def value_and_grad(self, point: Flat) -> tuple[Tensor, Flat]:
+        if isinstance(self._fn, deterministic):
+            value, tree = self._fn.value_and_grad(self._tree(point))
+            found = flatten_tensors(tree, "the gradient")[0]
+            return value, {path: found[path].to(p.dtype) for path, p in point.items()}
         grads, value = torch.func.grad_and_value(self.value)(point)
         return value, grads
 

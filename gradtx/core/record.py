@@ -5,17 +5,28 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import re
-from collections.abc import Mapping
-from typing import Any, ClassVar
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
-from typing_extensions import Self, dataclass_transform
+from typing_extensions import dataclass_transform
 
+from gradtx.core.spelling import keyword_hints
+from gradtx.core.torch_private import constant_when_compiled
+
+F = TypeVar("F", bound=Callable[..., Any])
+R = TypeVar("R", bound="Record")
 _ATOMS = (bool, int, float, str, type(None), torch.dtype, re.Pattern)
+_vouched: set[object] = set()
 
 
-@dataclass_transform(frozen_default=True, eq_default=False)
+def required(field: Any) -> Any:
+    """Tells type checkers that a field, such as `hyper()`, has no default."""
+    return field
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(required,))
 class Record:
     """Subclasses declare fields as a frozen dataclass does, with no decorator.
 
@@ -29,7 +40,8 @@ class Record:
     __signature__: ClassVar[inspect.Signature | None]
     _cleaners: ClassVar[tuple[tuple[str, Any], ...]] = ()
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, init: bool = True) -> None:
+        """`init=False` tells type checkers that the class is not called with its fields."""
         bases: list[Any] = [base for base in cls.__bases__ if issubclass(base, Record)]
         bases = [base for base in bases if base._fields]
         for base in bases:
@@ -69,9 +81,8 @@ class Record:
             try:
                 inspect.signature(type(self)).bind(*args, **kwargs)
             except TypeError as error:
-                raise TypeError(
-                    f"{type(self).__name__}{type(self).__signature__}: {error}"
-                ) from None
+                call = f"{type(self).__name__}{type(self).__signature__}"
+                raise TypeError(f"{call}: {error}{keyword_hints(kwargs, self._fields)}") from None
         for name in self._fields:
             object.__setattr__(self, name, values[name])
         self.__post_init__()
@@ -84,9 +95,6 @@ class Record:
 
     def validate(self) -> None:
         """Raise if the fields do not go together. Called on construction."""
-
-    def _replace(self, **changes: Any) -> Self:
-        return type(self)(**{**{name: getattr(self, name) for name in self._fields}, **changes})
 
     def __setattr__(self, name: str, value: Any) -> None:
         raise dataclasses.FrozenInstanceError(
@@ -123,29 +131,54 @@ def cleaned(clean: Any, default: Any = dataclasses.MISSING, **metadata: Any) -> 
     return dataclasses.field(default=default, metadata={"clean": clean, **metadata})
 
 
+def replace(record: R, **changes: Any) -> R:
+    """A transform or schedule like this one, with other values for some fields."""
+    return type(record)(**{**{name: getattr(record, name) for name in record._fields}, **changes})
+
+
 def call_text(name: str, args: Any, kwargs: Mapping[str, Any]) -> str:
     """The source text of a call."""
     parts = [*map(repr, args), *(f"{key}={value!r}" for key, value in kwargs.items())]
     return f"{name}({', '.join(parts)})"
 
 
-def is_built_in(value: object) -> bool:
-    """Whether a class or function is gradtx's own."""
-    return getattr(value, "__module__", "").startswith("gradtx.")
+def vouch_for(item: F) -> F:
+    """Note that a class or function is pure, and says truly what it does. gradtx's own are.
+
+    Work on one is then shared between equal chains, and the checks for a rule's mistakes skip it.
+    Such a rule must take its hyperparameters' values from `x`, never from `self`.
+    """
+    _vouched.add(item)
+    return item
+
+
+def vouch_for_subclasses(base: type[Record]) -> None:
+    """Vouch for those that have been defined so far."""
+    for cls in base.__subclasses__():
+        vouch_for_subclasses(vouch_for(cls))
+
+
+@constant_when_compiled
+def is_vouched(item: object) -> bool:
+    return item in _vouched
 
 
 def plain_data(value: Any) -> tuple[type, object] | None:
     """A key that is equal for values that act alike, or None unless this is plain data.
 
-    Plain data has no tensor, and no class or function of the user's, so it can never change.
+    Plain data has no tensor, and only classes and functions that are vouched for. It never changes.
     """
     if isinstance(value, Record):
-        if not is_built_in(type(value)):
+        if not is_vouched(type(value)):
             return None
         parts = [getattr(value, name) for name, field in value._fields.items() if field.compare]
     elif type(value) in (tuple, dict):
         parts = list(value.items() if isinstance(value, dict) else value)
-    elif type(value) in _ATOMS or (inspect.isfunction(value) and is_built_in(value)):
+    elif (
+        type(value) in _ATOMS
+        or isinstance(value, float)
+        or (inspect.isfunction(value) and is_vouched(value))
+    ):
         return type(value), value
     else:
         return None

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import optree
 import torch
 
-from gradtx.core.record import Record, cleaned
+from gradtx.core.record import Record, cleaned, required
 from gradtx.core.torch_private import constant_when_compiled
 from gradtx.core.tree import NAMESPACE, Leaves, flatten, listing, nearest
 
@@ -75,8 +75,22 @@ def clean_labels(value: Any, where: str) -> Any:
 
 
 def selector_field(default: Any = None) -> Any:
-    """Declare a field that holds a selector."""
+    """Declare a field that holds a selector. On `x` it is whether that picks the leaf."""
     return cleaned(clean_selector, default)
+
+
+def clean_selectors(value: Any, where: str) -> tuple[Any, ...]:
+    if isinstance(value, str) or not isinstance(value, Sequence) or not value:
+        raise TypeError(f"{where} must be a list of selectors; got {value!r}")
+    return tuple([clean_selector(selector, where) for selector in value])
+
+
+def selectors_field() -> Any:
+    """Declare a field that holds a list of selectors.
+
+    On `x` it is the place of the first that picks the leaf, or their number if none does.
+    """
+    return cleaned(clean_selectors)
 
 
 def labels_field(default: Any = MISSING) -> Any:
@@ -228,7 +242,7 @@ class label(Chooser):
     >>> towers = gtx.label({"visual": "*visual*", "fusion": "*fusion*"}, default="text")
     """
 
-    rules: Mapping[str, Selector] = cleaned(_clean_rules)
+    rules: Mapping[str, Selector] = required(cleaned(_clean_rules))
     default: str | None = None
 
     def __eq__(self, other: Any) -> bool:

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
+from gradtx.core.noise import ROUNDING_STREAM, key_for
+
 #: The elements that share a scale in int8.
 BLOCK = 64
 #: Appended to a slot's name for the scales of its blocks.
 SCALE = "#scale"
-#: Among a stage's scalars: the random offset of each leaf's dither at this step.
-OFFSET = "dither offset"
 # 2^16 over the square of the golden ratio.
 _STRIDE = 25033
 
@@ -46,6 +46,13 @@ def across(values: Tensor, width: int, by_max: bool) -> Tensor:
     """For each element, the sum or maximum of the block of `width` neighbours that it is in."""
     blocks = _as_blocks(values, width)
     return per_element(blocks.amax(-1) if by_max else blocks.sum(-1), values.shape, width)
+
+
+def dither_offset(
+    seed: Tensor, step: Tensor, salt: Tensor, stream: int = ROUNDING_STREAM
+) -> Tensor:
+    """The random offset of each leaf's dither at one step."""
+    return (key_for(seed, step, salt, stream) & 0xFFFF).to(torch.int32)
 
 
 def dither(offset: Tensor, position: Tensor) -> Tensor:

@@ -66,6 +66,8 @@ def library_path() -> str:
 
 def version_of(tensor: Tensor) -> int:
     """A number that grows whenever the tensor is written."""
+    while torch._C._functorch.is_batchedtensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
     return tensor._version
 
 
@@ -122,3 +124,12 @@ class Spy(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return self.on_call(func, args, kwargs or {})
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer or a dispatch mode must see each tensor operation."""
+    return (
+        torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
+    )

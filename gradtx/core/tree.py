@@ -12,29 +12,31 @@ import torch
 from torch import Tensor, nn
 
 from gradtx.core.device import CPU, scalar_device
-from gradtx.core.form import cast, leaf_form
+from gradtx.core.form import leaf_form
 from gradtx.core.torch_private import constant_when_compiled
 
 T = TypeVar("T")
+#: Tensors by their leaves' paths.
+Flat = dict[str, Tensor]
 
 # torch's namespace includes optree's global one, and keeps dicts in insertion order.
 NAMESPACE = "torch"
 
 
-def _paths_of(spec: optree.PyTreeSpec) -> list[str]:
+def paths_of(spec: optree.PyTreeSpec) -> list[str]:
     return [
         ".".join([str(getattr(entry, "field", entry.entry)) for entry in accessor])
         for accessor in spec.accessors()
     ]
 
 
-_known_paths = functools.lru_cache(maxsize=32)(_paths_of)
+_known_paths = functools.lru_cache(maxsize=32)(paths_of)
 
 
 def flatten(tree: Any, what: str) -> tuple[dict[str, Any], optree.PyTreeSpec]:
     """`{path: leaf}`, with `None` as a leaf, and the structure that rebuilds the tree."""
     leaves, spec = optree.tree_flatten(tree, none_is_leaf=True, namespace=NAMESPACE)
-    paths = _paths_of(spec) if torch.compiler.is_compiling() else _known_paths(spec)
+    paths = paths_of(spec) if torch.compiler.is_compiling() else _known_paths(spec)
     flat = dict(zip(paths, leaves, strict=True))
     if len(flat) < len(paths):
         twice = next(path for path in paths if paths.count(path) > 1)
@@ -59,7 +61,9 @@ def flatten_tensors(tree: Any, what: str) -> tuple[dict[str, Any], optree.PyTree
     return flat, spec
 
 
-def pair(tree: Any, params: dict[str, Any], what: str) -> dict[str, Tensor | None]:
+def pair(
+    tree: Any, params: dict[str, Any], what: str, other: str = "params"
+) -> dict[str, Tensor | None]:
     """The leaves of `tree` under the paths of the flat `params`, whatever its containers."""
     flat, _ = flatten_tensors(tree, what)
     if list(flat) == list(params) and not any([p is None for p in params.values()]):
@@ -68,9 +72,9 @@ def pair(tree: Any, params: dict[str, Any], what: str) -> dict[str, Tensor | Non
     extra = [path for path, leaf in flat.items() if params.get(path) is None and leaf is not None]
     if missing or extra:
         problems = [f"lack {listing(missing)} (None skips a leaf)"] if missing else []
-        problems += [f"have {listing(extra)}, which params lack"] if extra else []
+        problems += [f"have {listing(extra)}, which {other} lack"] if extra else []
         order = "; the order is update(grads, state, params)" * (what == "grads" and bool(extra))
-        raise ValueError(f"{what} do not match params: they {' and '.join(problems)}{order}")
+        raise ValueError(f"{what} do not match {other}: they {' and '.join(problems)}{order}")
     return {path: flat.get(path) for path in params}
 
 
@@ -152,37 +156,11 @@ def is_trainable(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
-def _with_marks(new: Tensor, old: Tensor) -> Tensor:
-    # A label function may read attributes that users put on parameters (p.is_backbone = True).
+def with_marks(new: Tensor, old: Tensor) -> Tensor:
+    """`new`, with the attributes that users put on `old` for a label function to read."""
     if not torch.compiler.is_compiling() and old.__dict__:
         new.__dict__.update({k: v for k, v in old.__dict__.items() if not k.startswith("_")})
     return new
-
-
-def _fits(update: Tensor, param: Tensor) -> bool:
-    return is_trainable(param) and (param.is_complex() or not update.is_complex())
-
-
-def apply_updates(params: T, updates: Any) -> T:
-    """A new tree of `param + update`, in each parameter's dtype. `None` leaves a leaf as it is.
-
-    >>> gtx.apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([0.5, -1.0])})
-    {'w': tensor([1.5000, 0.0000])}
-    """
-    flat, spec = flatten_tensors(params, "params")
-    new = []
-    for path, update in pair(updates, flat, "updates").items():
-        param = flat[path]
-        if update is None:
-            new.append(param)
-            continue
-        if update.shape != param.shape or not (update.dtype == param.dtype or _fits(update, param)):
-            raise ValueError(
-                f"the update of {path!r} is {update.dtype} of shape {tuple(update.shape)}, but the "
-                f"parameter is {param.dtype} of shape {tuple(param.shape)}"
-            )
-        new.append(_with_marks(cast(param + update, param.dtype), param))
-    return spec.unflatten(new)  # type: ignore[return-value]
 
 
 def params_of(model: nn.Module) -> dict[str, Tensor]:
@@ -195,7 +173,7 @@ def params_of(model: nn.Module) -> dict[str, Tensor]:
     ['weight', 'bias']
     """
     named = model.named_parameters()
-    return {name: _with_marks(p.detach(), p) for name, p in named if p.requires_grad}
+    return {name: with_marks(p.detach(), p) for name, p in named if p.requires_grad}
 
 
 def detach(tree: T) -> T:
@@ -205,7 +183,7 @@ def detach(tree: T) -> T:
     {'w': tensor([2.])}
     """
     return optree.tree_map(  # type: ignore[return-value]
-        lambda leaf: _with_marks(leaf.detach(), leaf) if isinstance(leaf, Tensor) else leaf,
+        lambda leaf: with_marks(leaf.detach(), leaf) if isinstance(leaf, Tensor) else leaf,
         tree,  # type: ignore[arg-type]
         namespace=NAMESPACE,
     )

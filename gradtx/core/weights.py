@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gradtx.core.form import is_blank, is_sharded, placed_like
 from gradtx.core.names import named_tensors, unwrapped
-from gradtx.core.tree import flatten, listing, nearest
+from gradtx.core.tree import Flat, flatten, listing, nearest
 
 
 def as_groups(weights: Any) -> list[list[Any]] | None:
@@ -70,3 +71,22 @@ def by_path(weights: Any, paths: Sequence[str], what: str) -> dict[str, Tensor]:
             f"{nearest(missing[0], list(found))}"
         )
     return {path: found[path] for path in paths}
+
+
+def copied_like(weights: Any, like: Flat, what: str) -> Flat:
+    """Copies of weights in any form, each laid out like the slot with its path."""
+    given = by_path(weights, list(like), what)
+    return {path: _copy_as(given[path], old, f"{what} of {path!r}") for path, old in like.items()}
+
+
+def _copy_as(given: Tensor, old: Tensor, what: str) -> Tensor:
+    given = torch.view_as_real(given.resolve_conj()) if given.is_complex() else given
+    if given.shape != old.shape:
+        raise ValueError(
+            f"{what} has shape {tuple(given.shape)}, but the parameter has shape {tuple(old.shape)}"
+        )
+    if is_sharded(given) or is_sharded(old):
+        given = placed_like(given, old)
+    given = given.to(old.device, old.dtype)
+    # With the old strides, on which a compiled step depends.
+    return given.clone() if is_blank(old) else torch.zeros_like(old) + given

@@ -11,24 +11,21 @@ from gradtx.backends import eager
 from gradtx.backends.llvm import launch as llvm_launch, scalars as llvm_scalars
 from gradtx.backends.table import Kernels, ScalarBackend, Start
 from gradtx.backends.triton import launch as triton_launch, scalars as triton_scalars
-from gradtx.core.form import working_dtype
 from gradtx.core.maths import Sum
 from gradtx.engine.choice import Backend
 from gradtx.engine.layout import PATTERN, RESULT, StateLayout, TableLayout, Temporary
 from gradtx.engine.outlook import Outlook
 from gradtx.engine.passes import Goal, Pass
 from gradtx.engine.program import Exchange, Instruction, OnWholeLeaves, Program, Stretch
-from gradtx.engine.recorder import ImpureRule, building
+from gradtx.engine.recorder import building
 from gradtx.engine.scalar_tapes import ScalarRecording, example, inputs_of
-from gradtx.engine.tracing import Situation, StandIn, Tracer, fed_to
+from gradtx.engine.tracing import Ending, Tracer, fed_to
+from gradtx.engine.trial import Trial
 from gradtx.plan import plan as p
 from gradtx.plan.cache import Recent
+from gradtx.plan.mistakes import warn_of_unread
 from gradtx.plan.route import Route
-from gradtx.plan.stage import whole_leaves_only
-from gradtx.plan.watch import NotElementwise
 from gradtx.plan.whole import probe
-
-_DECLARED = {"leaves": "declares elementwise = False", "tree": "takes whole trees"}
 
 
 def program_for(
@@ -37,13 +34,12 @@ def program_for(
     state: StateLayout,
     backend: Backend,
     outlook: Outlook | None,
-    in_place: bool,
+    ending: Ending,
 ) -> Program:
     """The program of one of a route's plans.
 
     Args:
         outlook: What the host works out at each step, if the scalars are on a device.
-        in_place: End by stepping the parameters, rather than by handing back updates.
     """
     # Triton works out all the scalars in one launch, whatever the host knows.
     foreseen = outlook.keys if outlook is not None and backend == "foreach" else frozenset()
@@ -51,10 +47,10 @@ def program_for(
     def make() -> Program:
         with building():
             backends = _backends(backend, plan.device, foreseen)
-            return _Builder(route, plan, state, *backends).program(in_place)
+            return _Builder(route, plan, state, *backends).program(ending)
 
     # The program keeps the plan, so the id stays its own.
-    return route.derived(("program", id(plan), state, backend, foreseen, in_place), make)
+    return route.derived(("program", id(plan), state, backend, foreseen, ending), make)
 
 
 def _backends(
@@ -84,6 +80,7 @@ class _Builder:
         self._tracer = Tracer(plan, self._scalars.examples)
         self._instructions: list[Instruction] = []
         self._written: set[p.Slot] = set()
+        self._self_contained = True
         #: The stages of the scalar work since the last stretch.
         self._stages: dict[str, None] = {}
 
@@ -105,6 +102,8 @@ class _Builder:
             else:
                 self._scalars.record(step, stats)
                 self._stages[step.on.stage.name] = None
+                if step.action == "derive" and step.on.stage.watches:
+                    warn_of_unread(step.on.stage, self._scalars.examples, ())
 
     def _declare(self, key: p.Scalar, like: Tensor, start: Start) -> None:
         self._scalars.declare(key, like)
@@ -112,64 +111,48 @@ class _Builder:
 
     def _end_stretch(self) -> None:
         tape, stages, self._stages = self._scalars.cut(), tuple(self._stages), {}
+        self._self_contained &= not tape.captured
         if tape.outputs:
             self._instructions.append(Stretch(stages, tape, *self._backend.routine(tape)))
 
     def _pass(self, goal: Goal, on: p.StagePlan | None) -> Pass:
         return Pass(goal, on, self._tracer, self._layout, self._kernels)
 
-    def _why_whole(self, step: p.Reduce | p.Map, stats: dict[str, Sum]) -> str | None:
-        """Why a step needs whole leaves, if it does. Otherwise `stats` gets what it measures."""
-        if step.extent in _DECLARED:
-            return _DECLARED[step.extent]
-        stage, forms = step.on.stage, self._plan.forms
-
-        def attempt(leaf: StandIn) -> None:
-            stats.update(leaf.try_alone(step))
-            self._written.update(leaf.slots)
-
-        tried: dict[Hashable, None] = {}
-        try:
-            for i in stage.members:
-                situation = Situation(
-                    working_dtype(forms[i].dtype), True, (), frozenset(), frozenset()
-                )
-                self._tracer.traced(i, situation, tried, attempt)
-        except ImpureRule:
-            raise
-        except NotElementwise as error:
-            if forms[i].shard:
-                raise whole_leaves_only(stage, self._plan.paths[i], "sharded") from error
-            return str(error)
-        except Exception as error:  # If the fault is the rule's own, whole leaves will show it.
-            return f"cannot run on a stand-in ({error!r})"
-        return None
+    def _tried(self, step: p.Reduce | p.Map) -> Trial:
+        trial = Trial(self._tracer, step)
+        self._self_contained &= trial.obstacle is None and not trial.captures
+        if trial.obstacle is None:
+            self._scalars.record_formulas(trial.formulas)
+            self._written.update(trial.written)
+        return trial
 
     def _add_reduce(self, step: p.Reduce) -> Mapping[str, Sum]:
-        on, stats = step.on, dict[str, Sum]()
+        on, trial = step.on, self._tried(step)
         self._end_stretch()
-        reason = self._why_whole(step, stats)
-        if reason is not None or not on.places:
+        stats = trial.stats
+        if trial.obstacle is not None or not on.places:
             stats = probe(self._scalars.plan, on, self._scalars.examples)
         for name in stats:
-            self._declare(
-                p.Scalar(on.stage.name, name, "part"), example((len(on.places),)), "zeros"
-            )
-        if reason is None:
+            part = p.Scalar(on.stage.name, name, "part")
+            self._declare(part, example((len(on.places),)), "zeros")
+        if trial.obstacle is None:
             self._instructions.append(self._pass("measure", on))
         else:
-            self._add_whole(step, reason)
+            self._add_whole(step, trial.obstacle)
         return stats
 
     def _add_map(self, step: p.Map) -> None:
         """One that fuses adds nothing here: it is part of every later pass."""
-        reason, name = self._why_whole(step, {}), step.on.stage.name
-        if reason is not None:
+        stage, trial = step.on.stage, self._tried(step)
+        if trial.obstacle is not None:
             self._end_stretch()
-            self._add_whole(step, reason)
-            self._tracer.whole.add(name)
-            self._layout.add(Temporary(name, None), step.on.places)
-            self._written.update(p.Slot(name, key) for key in self._layout.state.keys_of(name))
+            self._add_whole(step, trial.obstacle)
+            self._tracer.whole.add(stage.name)
+            self._layout.add(Temporary(stage.name, None), step.on.places)
+            keys = self._layout.state.keys_of(stage.name)
+            self._written.update(p.Slot(stage.name, key) for key in keys)
+        elif stage.members:
+            warn_of_unread(stage, self._scalars.examples, trial.scalars_read)
 
     def _add_whole(self, step: p.Reduce | p.Map, reason: str) -> None:
         for operand in fed_to(step.on):
@@ -183,10 +166,14 @@ class _Builder:
             return [layout.place(p.Slot(name, held.name), i) for i in on.places]
         return [layout.state_start + layout.state.column(name, key).start for key in held.keys]
 
-    def program(self, in_place: bool) -> Program:
+    def program(self, ending: Ending) -> Program:
+        in_place = ending == "step"
         plan, layout, stages = self._plan, self._layout, self._plan.stages.values()
         patterned = [i for on in stages if p.STORED in on.operands.values() for i in on.places]
         layout.add(PATTERN, patterned)
+        for on in stages:
+            for name in on.stage.inputs_of("tree"):
+                layout.add(Temporary("", p.Given(on.stage.name, name)), on.places)
         if not in_place:
             layout.add(RESULT, range(len(plan.paths)))
             for on in stages:
@@ -211,11 +198,13 @@ class _Builder:
             patterned=patterned,
             load=self._backend.loader(homes),
             instructions=self._instructions,
-            last=self._pass("step" if in_place else "transform", None),
+            last=self._pass(ending, None),
             # Out of place, users' code runs before the state is written, and addresses may change.
             store=self._backend.storer(changed) if in_place else eager.storer(changed),
+            changed=changed,
             stored=[place for places in changed.values() for place in places],
             written=self._written,
-            in_place=in_place,
+            ending=ending,
+            self_contained=self._self_contained,
             work=Recent(16),
         )

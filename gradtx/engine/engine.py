@@ -19,10 +19,10 @@ from gradtx.engine.layout import state_layout
 from gradtx.engine.outlook import Outlook
 from gradtx.engine.program import GroupValues, Program
 from gradtx.engine.run import Run, Setup
+from gradtx.engine.tracing import Ending
 from gradtx.engine.writable import make_writable
 from gradtx.plan import plan as p
 from gradtx.plan.arguments import check_gradients, check_inputs
-from gradtx.plan.cache import Recent
 from gradtx.plan.lower import lower
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
@@ -65,7 +65,8 @@ class Engine:
     ) -> None:
         self.route, self.stages = route.holding([]), check(route, state, stages)
         self.layout = layout = state_layout(route, self.stages, state)
-        self._overrides, self._previews, self._in_place = overrides, previews, in_place
+        self._overrides, self._previews = overrides, previews
+        self._ending: Ending = "step" if in_place else "transform"
         tensors = layout.flatten(state)
         scalars = [
             tensors[n] for column in layout.columns if column.is_scalar for n in column.places
@@ -85,7 +86,7 @@ class Engine:
         return forecast_for(self.route, plan, scope_for(self._backend), self._fused is not False)
 
     def _program(self, plan: p.Plan, outlook: Outlook | None) -> Program:
-        return program_for(self.route, plan, self.layout, self._backend, outlook, self._in_place)
+        return program_for(self.route, plan, self.layout, self._backend, outlook, self._ending)
 
     def bind(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Bound | None:
         """The tensors for a step, or None if this engine is not for them.
@@ -104,7 +105,7 @@ class Engine:
         """Check gradients that are unlike the last step's."""
         check_gradients(self.route.holding(list(bound.params)), self.stages, grads)
         forms = GradientForms(program.plan, self._binding, bound, grads)
-        work = program.work.get(forms.leaves, lambda: Recent(8 * len(program.instructions) + 8))
+        work = program.work_for(forms.leaves)
         scalars = program.first_scalars(forms.present, groups)
         return Setup(program, self._binding, forms, work, scalars)
 

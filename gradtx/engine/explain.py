@@ -21,7 +21,6 @@ from gradtx.engine.program import Exchange, OnWholeLeaves, Program, Stretch
 from gradtx.plan.describe import Text
 from gradtx.plan.plan import Plan, Reduce
 from gradtx.plan.route import Route
-from gradtx.plan.stage import COUNTER
 from gradtx.plan.state import State
 
 _GOALS = {
@@ -31,10 +30,6 @@ _GOALS = {
     "transform": "work out the new gradients",
 }
 _LANGUAGES = {"llvm": "LLVM", "triton": "Triton"}
-
-
-def _names(stages: Iterable[str]) -> str:
-    return textwrap.fill(", ".join(name for name in stages if name != COUNTER) or "-", 48)
 
 
 class _Report:
@@ -48,13 +43,17 @@ class _Report:
         self.passes = 0
         self._whole: set[str] = set()
 
+    def _names(self, stages: Iterable[str]) -> str:
+        shown = [name for name in stages if not self._program.plan.stages[name].stage.hidden]
+        return textwrap.fill(", ".join(shown) or "-", 48)
+
     def add_stretch(self, stretch: Stretch) -> None:
         reason = stretch.obstacle
         backend = "torch" if reason else self._program.scalars.name
         foreseen = {port.key in self._foreseen for port in stretch.tape.outputs}
         if self._program.kernels is None and True in foreseen:
             backend = "host, torch" if False in foreseen else "host"
-        self.rows.append(["scalars", backend, "", _names(stretch.stages)])
+        self.rows.append(["scalars", backend, "", self._names(stretch.stages)])
         self.notes += [f"Scalar work is not compiled: {reason}."] if reason else []
         self.code.append(f"Scalars:\n{stretch.tape!r}")
 
@@ -63,7 +62,7 @@ class _Report:
 
     def add_whole(self, whole: OnWholeLeaves) -> None:
         stage, measures = whole.step.on.stage, isinstance(whole.step, Reduce)
-        if not stage.rule._batched:
+        if not stage.per_example:
             self.add_pass(whole.feed)
         what = f"{'measure' if measures else 'apply'} on whole leaves"
         self.rows.append([what, "interpreter", str(len(stage.members)), stage.name])
@@ -87,7 +86,7 @@ class _Report:
                 if s.name not in self._whole and not leaves.isdisjoint(s.members)
             ]
             stages += target if pass_.goal == "measure" else []
-            self.rows += [[title, backend, str(len(own)), _names(stages)]] if own else []
+            self.rows += [[title, backend, str(len(own)), self._names(stages)]] if own else []
             tapes = list({assignment.job.tape: None for assignment in own})
             self.code += [f"Pass {self.passes}, tape:\n{tape!r}" for tape in tapes]
             for code in kernels.code(tapes) if kernels and tapes else ():
@@ -109,13 +108,13 @@ def explain(
     """How a step runs while all gates are open. What is not given lies as its parameter does."""
     leaves, stages = route.leaves, [on.stage for on in plan.stages.values()]
     layout = state_layout(route, stages, state or {})
-    backend, outlook = (
-        backend_for(fused, plan.device, [to_local(t) for t in leaves.tensors[:1]]),
-        None,
-    )
+    backend = backend_for(fused, plan.device, [to_local(t) for t in leaves.tensors[:1]])
+    outlook = None
     if not is_on_host(backend, plan.device):
         outlook = forecast_for(route, plan, scope_for(backend), fused is not False).outlook()
-    program = program_for(route, plan, layout, backend, outlook, in_place)
+    program = program_for(
+        route, plan, layout, backend, outlook, "step" if in_place else "transform"
+    )
     params = [to_local(param.detach()) for param in leaves.tensors]
     held = [to_local(tensor) for tensor in layout.flatten(state)] if state else []
     memory = leaf_memory(params, layout, held)

@@ -18,14 +18,17 @@ from gradtx.backends import eager
 from gradtx.backends.llvm import scalars as llvm
 from gradtx.backends.table import ScalarStore
 from gradtx.core.device import CPU, is_capturing, scalar_device
-from gradtx.core.hyper import Adaptive, Schedule, as_scalar
+from gradtx.core.hyper import Adaptive, ScheduleRecord, as_scalar
 from gradtx.core.torch_private import is_transformed
 from gradtx.engine import memos
 from gradtx.engine.choice import Backend
 from gradtx.engine.outlook import Outlook
 from gradtx.engine.recorder import building
 from gradtx.engine.scalar_tapes import ScalarRecording, example, inputs_of
+from gradtx.engine.tracing import Tracer
+from gradtx.engine.trial import Trial
 from gradtx.plan import interpreter, plan as p
+from gradtx.plan.arguments import numbers_for
 from gradtx.plan.frame import PerLeaf
 from gradtx.plan.route import Route
 from gradtx.plan.scalars import per_label
@@ -42,12 +45,12 @@ Scope: TypeAlias = Literal["all", "decisions", "decisions and rates"]
 
 def decides(stage: Stage) -> bool:
     """Whether the host has a use for some of a stage's flags."""
-    return (stage.opens or bool(stage.rule._branches)) and not stage.rule._measures()
+    return (stage.opens or bool(stage.branches_on)) and not stage.measures
 
 
 def _needs_device(value: object) -> bool:
     """Whether a hyperparameter has a memory, or a tensor on a device, anywhere inside it."""
-    if isinstance(value, Schedule):
+    if isinstance(value, ScheduleRecord):
         fields: Any = [getattr(value, name) for name in value._fields]
         return any(map(_needs_device, optree.tree_leaves(fields)))
     return isinstance(value, Adaptive) or (isinstance(value, Tensor) and not value.is_cpu)
@@ -59,7 +62,7 @@ def on_host(stage: Stage, name: str, label: str | None, step: float) -> float | 
     if _needs_device(value):
         return None
     try:
-        value = value(as_scalar(step + stage.rule._ahead, CPU)) if callable(value) else value
+        value = value(as_scalar(step + stage.spec(name).ahead, CPU)) if callable(value) else value
     except RuntimeError:  # A user's function may mix the step with a device's tensors.
         return None
     if isinstance(value, Tensor) and not value.is_cpu:
@@ -103,14 +106,19 @@ class Forecast:
             for held in on.held
             if held.keys
         }
-        recorded = {on.stage.name for on in self._stages if not on.stage.rule._measures()}
+        recorded = {on.stage.name for on in self._stages if not on.stage.measures}
         elsewhere = _results_of([on for on in stages if on.stage.name not in recorded])
         recording = ScalarRecording(plan)
         for key, like in {**self._inputs, **elsewhere}.items():
             recording.declare(key, like)
+        tracer = Tracer(plan, recording.examples)
         for step in plan.steps:
-            if isinstance(step, p.Scalars) and step.on.stage.name in recorded:
+            if isinstance(step, p.Commit) or step.on.stage.name not in recorded:
+                continue
+            if isinstance(step, p.Scalars):
                 recording.record(step, {})
+            elif scope == "all" and (trial := Trial(tracer, step)).obstacle is None:
+                recording.record_formulas(trial.formulas)
         self._tape = recording.cut()
 
         unknown = {*elsewhere, *(k for k in self._inputs if k.stage and k.stage not in recorded)}
@@ -183,7 +191,7 @@ class Forecast:
         note(groups)
         given: Given = {}
         for on in [on for on in self._stages if on.listens]:
-            own: Given = {**interpreter.inputs_for(on, inputs)}
+            own: Given = {**numbers_for(on.stage, inputs)}
             for name in on.called:
                 own[p.Scalar(on.stage.name, name, "given")] = self._called(on, name, homes, unknown)
             note(own)
@@ -202,7 +210,7 @@ def _results_of(stages: Sequence[p.StagePlan]) -> dict[p.Scalar, Tensor]:
     found = {}
     for on in stages:
         name, members = on.stage.name, (len(on.places),)
-        if on.stage.rule._role == "rate":
+        if on.stage.role == "rate":
             found[p.Scalar(name, "lr", "derived")] = example(members)
         if on.stage.opens:
             found[p.live(name)] = example((), torch.bool)
@@ -214,7 +222,7 @@ def _wanted(stages: Sequence[p.StagePlan], scalars: Collection[p.Scalar]) -> lis
     """The gates' flags, those that rules branch on, the next rates, and the steps of functions."""
     wanted = [key for key in scalars if key.role == "preview" or (key.role == "flag" and key.stage)]
     for on in stages:
-        wanted += [p.Scalar(on.stage.name, name, "derived") for name in on.stage.rule._branches]
+        wanted += [p.Scalar(on.stage.name, name, "derived") for name in on.stage.branches_on]
         wanted += [p.Scalar(on.stage.name, "step", "held")] if on.called else []
     return wanted
 

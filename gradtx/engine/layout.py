@@ -94,7 +94,7 @@ class StateLayout:
 
 def state_layout(route: Route, stages: Sequence[Stage], state: State) -> StateLayout:
     """The layout of a checked state. Only a stage that takes whole trees can hold surprises."""
-    own = {s: state.get(s.name, {}) for s in stages if s.rule._whole_tree}
+    own = {s: state.get(s.name, {}) for s in stages if s.tree_rule}
     keys = [
         (k, tuple(e) if isinstance(e, dict) else None)
         for held in own.values()

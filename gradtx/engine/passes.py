@@ -17,10 +17,10 @@ from gradtx.core.tape import Port, Tape
 from gradtx.engine.binding import LeafMemory
 from gradtx.engine.layout import TableLayout, Temporary
 from gradtx.engine.memory import has_memory
-from gradtx.engine.tracing import Situation, StandIn, Traced, Tracer
+from gradtx.engine.tracing import Ending, Situation, StandIn, Traced, Tracer
 from gradtx.plan import plan as p
 
-Goal = Literal["measure", "feed", "step", "transform"]
+Goal = Literal["measure", "feed"] | Ending
 #: The elements of each of a pass's `flags`, or None where only the device has them.
 Flags = Sequence[bytes | None]
 
@@ -69,8 +69,7 @@ class Pass:
     """A pass of a program. Its `work` depends on how the leaves lie, and on which gates are open.
 
     Args:
-        goal: To "measure" for the stage `on`; to "feed" it whole leaves; to "step" parameters and
-            state in place; or to "transform" the gradients, and write nothing.
+        goal: To "measure" for the stage `on`; to "feed" it whole leaves; or the program's ending.
         kernels: None if nothing may be compiled.
     """
 
@@ -112,9 +111,10 @@ class Pass:
 
     def _trace(self, leaf: StandIn) -> Traced:
         before = self._before(leaf.index)
-        if self.on is None:
-            traced = leaf.finishing(before, in_place=self.goal == "step")
+        if self.goal != "measure" and self.goal != "feed":
+            traced = leaf.finishing(before, self.goal)
         else:
+            assert self.on is not None
             traced = (leaf.measuring if self.goal == "measure" else leaf.feeding)(before, self.on)
         # Leaves of different ranks mostly come to the same tape, and can then go in one batch.
         return traced._replace(tape=self._tapes.setdefault(traced.tape.content(), traced.tape))

@@ -11,11 +11,13 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradtx.backends.table import Kernels, Routine, ScalarBackend, ScalarStore
+from gradtx.backends.table import Homes, Kernels, Routine, ScalarBackend, ScalarStore
 from gradtx.core.maths import Sum
 from gradtx.core.tape import Tape
+from gradtx.engine.binding import LeafMemory
 from gradtx.engine.layout import TableLayout
 from gradtx.engine.passes import Pass, Work
+from gradtx.engine.tracing import Ending
 from gradtx.plan import plan as p
 from gradtx.plan.cache import Recent
 
@@ -70,10 +72,13 @@ class Program:
     store: Routine
     last: Pass
 
-    #: The places of the tensors that `store` overwrites, and the slots that any step may.
+    #: The places of the tensors that keep each scalar that changes; the slots that may change.
+    changed: Homes
     stored: list[int]
     written: Collection[p.Slot]
-    in_place: bool
+    ending: Ending
+    #: It has no stage on whole leaves, and reads no tensor but those of a step's arguments.
+    self_contained: bool
     #: For each way that the leaves' memory has been, the work of each pass.
     work: Recent[Recent[Work]]
 
@@ -81,3 +86,7 @@ class Program:
         """The scalars that steps start with, while these leaves have gradients."""
         values = {key: values for key, values in groups.items() if key.stage in self.plan.stages}
         return self.scalars.new_store({p.present(""): list(map(bool, present)), **values})
+
+    def work_for(self, leaves: tuple[LeafMemory, ...]) -> Recent[Work]:
+        """The work of each pass, by the flags of its gates, for leaves that lie like this."""
+        return self.work.get(leaves, lambda: Recent(8 * len(self.instructions) + 8))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from gradtx.core.tape import Call, Port, Span, Tape, Value
 from gradtx.core.torch_private import Spy, mutates
+from gradtx.plan.mistakes import Overwrites
 from gradtx.plan.watch import NotElementwise, ReadsValues, is_pointwise, name_of, tensors_in
 
 # Their results do not depend on their tensor argument's values.
@@ -29,8 +30,8 @@ def building() -> Iterator[None]:
         yield
 
 
-class ImpureRule(ValueError):
-    """A rule overwrites a tensor, or draws from a hidden generator."""
+class HiddenDraws(ValueError):
+    """A rule draws from a hidden generator, so what it did once cannot be replayed."""
 
 
 class Recorder:
@@ -100,11 +101,18 @@ class Recorder:
         if self._paused:
             return op(*args, **kwargs)
         name = name_of(op)
-        if mutates(op) or torch.Tag.nondeterministic_seeded in op.tags:
-            raise ImpureRule(
-                f"{self.author} calls {name}, but a rule must be pure: use out-of-place "
-                "operations (the engine makes them in-place) and no hidden random state"
+        if torch.Tag.nondeterministic_seeded in op.tags:
+            raise HiddenDraws(
+                f"{self.author} calls {name}, but a rule must be pure; declare draws = 1, and use "
+                "x.normal() or x.uniform()"
             )
+        if mutates(op):
+            target = kwargs.get("out", args[0] if args else None)
+            if any(self._value(tensor) in self._borrowed for tensor in tensors_in(target)):
+                raise Overwrites(self.author, f"a tensor that it reads, by {name}")
+            if self._elementwise:
+                raise NotElementwise(f"calls {name}")
+            raise ValueError(f"{self.author} calls {name}, but a rule must be pure; drop the _")
         # Making or handling single numbers is harmless.
         single = self._elementwise and not is_pointwise(op, args)
         if single and name not in _FACTORIES and any(t.ndim for t in tensors_in(args)):
@@ -145,6 +153,11 @@ class Recorder:
             if getattr(op, "is_view", False) and reads[0] in self._borrowed:
                 self._borrowed.update(results)
         return result
+
+    @property
+    def captures(self) -> bool:
+        """Whether it has met a tensor from outside."""
+        return bool(self._captured)
 
     def key_of(self, tensor: Tensor) -> Hashable | None:
         """The key of the input that a tensor is, if any."""

@@ -22,6 +22,7 @@ from gradtx.engine.passes import Pass, Work
 from gradtx.engine.program import Exchange, OnWholeLeaves, Program, Stretch
 from gradtx.engine.tracing import fed_to
 from gradtx.plan import interpreter, plan as p, whole
+from gradtx.plan.arguments import trees_for
 from gradtx.plan.cache import Recent
 from gradtx.plan.frame import Frame
 from gradtx.plan.scalars import StageScalars
@@ -97,6 +98,11 @@ class Run:
             given |= interpreter.given(program.plan, on, shared, self._inputs)
         for key, value in given.items():
             self.table.scalars.put(key, value)
+        for on in program.listening:
+            trees = trees_for(program.plan, on.stage, self._inputs, params, self._grads)
+            for operand, tree in trees.items():
+                for i, tensor in tree.items():
+                    self._keep(Temporary("", operand), i, tensor)
         if program.calls_users:
             self._check_memory()
         for i in program.patterned:
@@ -114,10 +120,10 @@ class Run:
             )
 
     def _flag(self, flag: p.Scalar) -> bytes | None:
-        """A flag's elements, if the host has them. Out of place it must, even if it has to wait."""
+        """A flag's elements, if the host has them. To transform it must, even if it has to wait."""
         scalars = self.table.scalars
         numbers: Any = scalars.numbers(flag)
-        if numbers is None and not self._program.in_place:
+        if numbers is None and self._program.ending == "transform":
             numbers = scalars[flag].reshape(-1).tolist()
         return None if numbers is None else bytes(numbers)
 
@@ -152,7 +158,10 @@ class Run:
         state = {name: program.layout.state.nested(self._bound.state, name)}
         params = self._bound.params
         frame = Frame(program.plan, params, state, table.scalars, self._inputs, self._known)
-        if on.stage.rule._batched:  # No pass can run on gradients with an axis of examples.
+        for given in [o for o in on.operands.values() if isinstance(o, p.Given)]:
+            places = {i: program.layout.place(Temporary("", given), i) for i in on.places}
+            frame.streams[given] = {i: table.tensors[place] for i, place in places.items()}
+        if on.stage.per_example:  # No pass can run on gradients with an axis of examples.
             raw = {i: table.tensors[program.layout.place(p.GRADIENT, i)] for i in on.places}
             wide = {i: None if grad is None else working(grad) for i, grad in raw.items()}
             frame.streams[p.Updates(on.stage.index)] = wide

@@ -13,6 +13,7 @@ from gradtx.core.maths import Sum
 from gradtx.core.tape import Tape
 from gradtx.engine.recorder import Recorder
 from gradtx.plan import plan as p
+from gradtx.plan.lift import Formula
 from gradtx.plan.route import Route
 from gradtx.plan.scalars import StageScalars
 from gradtx.plan.state import expected, scalar_dtype
@@ -36,14 +37,16 @@ def inputs_of(route: Route, plan: p.Plan) -> dict[p.Scalar, Tensor]:
                 shape, dtype = expected(route, stage)[held.keys[0]]
             shape = shape if held.per == "stage" else (len(held.keys), *shape)
             found[p.Scalar(stage.name, held.name, "held")] = example(shape, dtype)
-        for name in stage.rule.inputs:
+        for name in stage.inputs_of("number"):
             found[p.Scalar(stage.name, name, "given")] = example(())
         for name, source, override in on.hyperparameters:
             if source == "called":
                 shape = (len(stage.labels),) if stage.labelled else ()
                 found[p.Scalar(stage.name, name, "given")] = example(shape)
             if override is not None:
-                found[p.Scalar(stage.name, name, "group")] = example((max(override.places) + 1,))
+                found[p.Scalar(stage.name, name, "group")] = example(
+                    (max(override.places, default=0) + 1,)
+                )
     return found
 
 
@@ -85,6 +88,12 @@ class ScalarRecording:
                 f"{self._recorder.author} {error}; use torch.where, so that it can fuse and run "
                 "under vmap"
             ) from None
+
+    def record_formulas(self, formulas: Mapping[p.Scalar, Formula]) -> None:
+        """Work out what has been lifted out of a stage's `measure` or `apply`."""
+        with self._recorder.recording():
+            for key in [key for key in formulas if key not in self.examples]:
+                self.examples[key] = formulas[key].evaluated(self.examples.__getitem__)
 
     def cut(self) -> Tape:
         """The work since the last cut."""

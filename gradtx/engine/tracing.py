@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections import ChainMap
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from itertools import zip_longest
-from typing import NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -14,17 +15,22 @@ from gradtx.core.form import cast
 from gradtx.core.maths import Sum
 from gradtx.core.storage import SCALE
 from gradtx.core.tape import Span, Tape
+from gradtx.core.view import View
 from gradtx.engine.layout import PATTERN, RESULT, Temporary
 from gradtx.engine.recorder import Recorder, building
 from gradtx.plan import plan as p
 from gradtx.plan.leaf import Leaf, operand_dtype
+from gradtx.plan.lift import Formula
 from gradtx.plan.stage import Stage
-from gradtx.plan.view import View
 from gradtx.plan.watch import NotElementwise, Watch
 from gradtx.plan.whole import without_values
 
 T = TypeVar("T")
 Outputs = dict[Hashable, tuple[Tensor, Span]]
+#: How a program ends. It may "step" parameters and state in place. Or it makes the next slots
+#: beside the old, with what the chain "transform"s the gradients to, in the parameters' dtypes and
+#: only where no gate holds them back; or with the "update" as `tx.update` returns it.
+Ending = Literal["step", "transform", "update"]
 
 
 class Situation(NamedTuple):
@@ -63,7 +69,8 @@ class StandIn(Leaf):
         situation: Situation,
         whole: Collection[str] = (),
     ) -> None:
-        super().__init__(plan, index, scalars)
+        self._examples: dict[p.Scalar, Tensor] = {}
+        super().__init__(plan, index, ChainMap(self._examples, scalars))  # type: ignore[arg-type]
         self._situation, self._whole = situation, whole
         self._recorder = Recorder(elementwise=True)
         rank = len(self.form.real_shape)
@@ -79,11 +86,21 @@ class StandIn(Leaf):
         self._gated_next: p.Scalar | None = None
         #: The next value of each slot that the stages so far change.
         self.slots: dict[p.Slot, Tensor] = {}
+        #: What has been lifted out of their methods, and the scalars that those have read.
+        self.formulas: dict[p.Scalar, Formula] = {}
+        self.scalars_read: set[p.Scalar] = set()
+        #: Whether the tape may be wrong for any other leaf.
+        self.read_path = False
 
     @property
     def read_shape(self) -> bool:
         """Whether the tape may be wrong for a leaf of another shape."""
         return self._watch.asked
+
+    @property
+    def captures(self) -> bool:
+        """Whether a rule has read a tensor of its own."""
+        return self._recorder.captures
 
     def _input(self, key: Hashable, dtype: torch.dtype, span: Span = "element") -> Tensor:
         if key not in self._inputs:
@@ -99,6 +116,8 @@ class StandIn(Leaf):
             return later[0] if later else self._update
         if operand == p.STORED:
             return self._input(PATTERN, self.dtype) if self._situation.sparse else None
+        if isinstance(operand, p.Given):
+            return self._input(Temporary("", operand), self.dtype)
         if not isinstance(operand, p.Slot):
             return self._input(p.PARAM, self.form.dtype.to_real())
         shape, dtype = self.plan.stages[operand.stage].slots[operand.name][self.path]
@@ -111,11 +130,23 @@ class StandIn(Leaf):
         )
 
     def scalar(self, scalar: p.Scalar) -> Tensor:
+        self.scalars_read.add(scalar)
         example = self.scalars[scalar]
         per_leaf = self.plan.stages[scalar.stage].is_per_leaf(scalar, example.shape)
         if example.ndim > per_leaf:
             raise NotElementwise(f"reads x.{scalar.name}, which is not one number for each leaf")
         return self._input(scalar, operand_dtype(scalar, example.dtype, self.form.dtype), "scalar")
+
+    def lifted(self, scalar: p.Scalar, formula: Formula) -> Tensor:
+        self.formulas[scalar] = formula
+        if scalar not in self.scalars:
+            with self._recorder.pausing():
+                self._examples[scalar] = formula.evaluated(self.scalars.__getitem__)
+        return self.scalar(scalar)
+
+    def own_path(self) -> str:
+        self.read_path = True
+        return self.path
 
     def flag(self, flag: p.Scalar) -> Tensor | bool:
         situation = self._situation
@@ -127,7 +158,7 @@ class StandIn(Leaf):
 
     def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
         self._recorder.author = f"{stage.name}.{method.__name__}"
-        return self._watch.call(stage, method, g, x)
+        return self._watch.call(method, g, x)
 
     def across(self, values: Tensor, width: int, by_max: bool) -> Tensor:
         return self._recorder.add("across", storage.across, (values, width, by_max), {})
@@ -205,16 +236,21 @@ class StandIn(Leaf):
             {Temporary(on.stage.name, k): (t, "element") for k, t in found.items() if t is not None}
         )
 
-    def finishing(self, stages: Sequence[p.StagePlan], in_place: bool) -> Traced:
+    def finishing(self, stages: Sequence[p.StagePlan], ending: Ending) -> Traced:
         """The next slots and parameter, in place; or the next slots and the update, beside them."""
         outputs: Outputs = {}
+        in_place = ending == "step"
         with self._recorder.recording():
             update, dtype = self._walk(stages), self.form.dtype.to_real()
             for slot, value in self.slots.items():
                 if value is not self._inputs[slot]:
                     span: Span = "block" if slot.name.endswith(SCALE) else "element"
                     outputs[slot if in_place else Temporary("", slot)] = value, span
-            if update is not None and not self._held_back and self.index not in self.plan.frozen:
+            if update is None or self.index in self.plan.frozen:
+                pass
+            elif ending == "update":
+                outputs[RESULT] = update, "element"
+            elif not self._held_back:
                 if in_place:
                     update = cast(self.stored(p.PARAM), self.dtype) + update
                 outputs[p.PARAM if in_place else RESULT] = cast(update, dtype), "element"
@@ -234,23 +270,24 @@ class Tracer:
         self.plan, self.scalars = plan, scalars
         #: The stages that run on whole leaves.
         self.whole: set[str] = set()
-        #: Each leaf's stages.
-        self.stages: list[list[p.StagePlan]] = [[] for _ in plan.paths]
+        every: list[list[p.StagePlan]] = [[] for _ in plan.paths]
         for on in plan.stages.values():
             for i in on.places:
-                self.stages[i].append(on)
+                every[i].append(on)
+        #: For each leaf, the stages that change its update.
+        self.stages = [[on for on in own if not on.stage.watches] for own in every]
         kinds: dict[Hashable, int] = {}
-        self._kinds = [kinds.setdefault(self._kind(i), len(kinds)) for i in range(len(plan.paths))]
+        self._kinds = [kinds.setdefault(self._kind(*pair), len(kinds)) for pair in enumerate(every)]
 
-    def _kind(self, i: int) -> Hashable:
+    def _kind(self, i: int, stages: Sequence[p.StagePlan]) -> Hashable:
         path, form = self.plan.paths[i], self.plan.forms[i]
         slots = [
             (name, forms[path][0] == form.real_shape, forms[path][1])
-            for on in self.stages[i]
+            for on in stages
             for name, forms in on.slots.items()
             if path in forms
         ]
-        names = [on.stage.name for on in self.stages[i]]
+        names = [on.stage.name for on in stages]
         return len(form.shape), form.dtype, i in self.plan.frozen, *names, *slots
 
     def traced(
@@ -259,11 +296,13 @@ class Tracer:
         """`trace` on a stand-in for a leaf, unless `known` has the result for one like it."""
         for_any_shape = self._kinds[i], situation
         for_its_shape = *for_any_shape, self.plan.forms[i].shape
-        key = for_any_shape if for_any_shape in known else for_its_shape
+        for_itself = *for_its_shape, i
+        key = next((key for key in (for_any_shape, for_its_shape) if key in known), for_itself)
         if key not in known:
             with building():
                 leaf = StandIn(self.plan, i, self.scalars, situation, self.whole)
                 result = trace(leaf)
-            key = for_its_shape if leaf.read_shape else for_any_shape
+            if not leaf.read_path:
+                key = for_its_shape if leaf.read_shape else for_any_shape
             known.setdefault(key, result)
         return known[key]

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.device import CPU, scalar_device
-from gradtx.core.form import is_sharded
-from gradtx.core.hyper import as_scalar
+from gradtx.core.declarations import OTHER_INPUTS
+from gradtx.core.device import CPU, moved, scalar_device
+from gradtx.core.form import is_sharded, placed_like, to_local, working_dtype
+from gradtx.core.hyper import Spec, as_scalar
 from gradtx.core.objective import VALUE_FN
+from gradtx.core.spelling import keyword_hints
 from gradtx.core.tree import Leaves, is_trainable, listing
+from gradtx.core.weights import by_path
+from gradtx.plan.plan import Given, Plan, Scalar
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
 
@@ -40,7 +44,7 @@ def _one_example(stage: Stage, leaves: Leaves, grads: Sequence[Any], i: int) -> 
 def check_gradients(route: Route, stages: list[Stage], grads: Sequence[Tensor | None]) -> None:
     """Raise unless each gradient fits its parameter."""
     leaves = route.leaves
-    batched = {i: stage for stage in stages if stage.rule._batched for i in stage.members}
+    batched = {i: stage for stage in stages if stage.per_example for i in stage.members}
     grads = [
         _one_example(batched[i], leaves, grads, i) if i in batched else g
         for i, g in enumerate(grads)
@@ -81,7 +85,7 @@ def taken(route: Route) -> frozenset[str]:
     """The names of the inputs that the chain takes."""
 
     def names() -> frozenset[str]:
-        found = [name for stage in route.stages for name in stage.rule._takes()]
+        found = [name for stage in route.stages for name in stage.inputs]
         return frozenset(found + (["only"] if route.branches else []))
 
     return route.derived("inputs", names)
@@ -89,27 +93,97 @@ def taken(route: Route) -> frozenset[str]:
 
 def check_inputs(route: Route, inputs: Mapping[str, Any]) -> str | tuple[str, ...] | None:
     """Raise if no stage uses one of the inputs. Returns the branches that `only=` names."""
-    for name in inputs:
-        if name not in taken(route):
-            takes = listing(sorted(taken(route))) or "no inputs"
-            raise TypeError(f"no stage uses the input {name!r}; this chain takes {takes}")
-    only = inputs.get("only")
+    names = taken(route)
+    for name in [name for name in inputs if name not in names and OTHER_INPUTS not in names]:
+        takes = listing(sorted(names)) or "no inputs"
+        raise TypeError(
+            f"no stage uses the input {name!r}; this chain takes {takes}"
+            + keyword_hints([name], names)
+        )
+    only = inputs.get("only") if route.branches else None
     return only if only is None or isinstance(only, str) else tuple(only)
 
 
-def missing_input(stage: Stage, name: str) -> TypeError:
+def _missing(stage: Stage, name: str) -> TypeError:
     closure = ", or give step a closure" if name in ("loss", VALUE_FN) else ""
     return TypeError(f"{stage.name} needs the input {name!r}; pass {name}= with each step{closure}")
 
 
-def input_value(stage: Stage, name: str, inputs: Mapping[str, Any]) -> float | Tensor:
-    """One of a rule's inputs at this step: a number, or a 0-d float64 tensor."""
-    value = stage.rule.inputs[name] if inputs.get(name) is None else inputs[name]
-    if value is None:
-        raise missing_input(stage, name)
-    if not isinstance(value, (int, float)):
-        device = scalar_device(value.device) if isinstance(value, Tensor) else CPU
-        return as_scalar(value, device, f"the input {name}")
-    if name in stage.rule._input_specs:
-        stage.rule._input_specs[name].check(value, f"the input {name}")
-    return float(value)
+def _given(stage: Stage, name: str, inputs: Mapping[str, Any]) -> Any:
+    """A number or a tree. None counts as not given."""
+    if inputs.get(name) is not None:
+        return inputs[name]
+    if stage.inputs[name].required:
+        raise _missing(stage, name)
+    return stage.inputs[name].default
+
+
+def numbers_for(stage: Stage, inputs: Mapping[str, Any]) -> dict[Scalar, float | Tensor]:
+    """A stage's inputs that are numbers, each a float or a 0-d float64 tensor.
+
+    Raises if any of its required inputs is missing.
+    """
+    for name in stage.inputs_of("object"):
+        if stage.inputs[name].required and name not in inputs:
+            raise _missing(stage, name)
+    numbers: dict[Scalar, float | Tensor] = {}
+    for name in stage.inputs_of("number"):
+        value, within = _given(stage, name, inputs), stage.inputs[name].within
+        if isinstance(value, (int, float)):
+            value = float(value)
+            if within is not None:
+                Spec(within).check(value, f"the input {name}")
+        else:
+            device = scalar_device(value.device) if isinstance(value, Tensor) else CPU
+            value = as_scalar(value, device, f"the input {name}")
+        numbers[Scalar(stage.name, name, "given")] = value
+    return numbers
+
+
+def objects_for(plan: Plan, stage: Stage, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """A stage's inputs that it gets as they are."""
+    found = {k: inputs.get(k, stage.inputs[k].default) for k in stage.inputs_of("object")}
+    if OTHER_INPUTS in found:
+        named = {name for on in plan.stages.values() for name in on.stage.inputs}
+        named |= set() if plan.included is None else {"only"}
+        found[OTHER_INPUTS] = {k: value for k, value in inputs.items() if k not in named}
+    return found
+
+
+def trees_for(
+    plan: Plan,
+    stage: Stage,
+    inputs: Mapping[str, Any],
+    params: Sequence[Tensor],
+    grads: Sequence[Tensor | None],
+) -> dict[Given, dict[int, Tensor]]:
+    """A stage's inputs that are trees, as rules see them, for the leaves that it may work on."""
+    trees = {}
+    for name in stage.inputs_of("tree"):
+        every = stage.missing_is_zero or stage.level
+        members = [i for i in stage.members if every or grads[i] is not None]
+        tree, paths = _given(stage, name, inputs), [plan.paths[i] for i in members]
+        single = isinstance(tree, (int, float)) or (isinstance(tree, Tensor) and not tree.ndim)
+        found = dict.fromkeys(paths, tree) if single else by_path(tree, paths, f"the input {name}")
+        trees[Given(stage.name, name)] = {
+            i: _like_leaf(found[path], params[i], f"the input {name} of {path!r}")
+            for i, path in zip(members, paths, strict=True)
+        }
+    return trees
+
+
+def _like_leaf(value: float | Tensor, param: Tensor, what: str) -> Tensor:
+    local, dtype = to_local(param), working_dtype(param.dtype)
+    if not isinstance(value, Tensor):
+        return torch.full((), value, dtype=dtype, device=local.device).expand(local.shape)
+    if value.is_complex() != param.is_complex() and (value.ndim or value.is_complex()):
+        raise TypeError(f"{what} is {value.dtype}, but the parameter is {param.dtype}; cast it")
+    if value.ndim and value.shape != param.shape:
+        raise ValueError(
+            f"{what} has shape {tuple(value.shape)}; it needs the parameter's, "
+            f"{tuple(param.shape)}, or must be 0-d"
+        )
+    if value.ndim and (is_sharded(value) or is_sharded(param)):
+        value = placed_like(value, param)
+    value = moved(to_local(value), local.device, dtype)
+    return value if value.shape == local.shape else value.expand(local.shape)

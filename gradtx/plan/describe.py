@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
-from gradtx.plan.state import scalar_dtype, slot_forms
+from gradtx.plan.state import initial_of_tree, scalar_dtype, slot_forms
 
 #: What the adapter's groups give a leaf in place of the chain: `{(stage, field): {leaf: value}}`.
 Replaced = Mapping[tuple[str, str], Mapping[int, Any]]
@@ -45,7 +45,7 @@ def _cells(stage: Stage, i: int, replaced: Replaced) -> dict[str, str]:
     group = stage.labels[stage.label_of[i]] if stage.labelled else None
     cells = {"label": "/".join(stage.branch)}
     for field, column in (("max_norm", "clip"), ("weight_decay", "decay"), ("lr", "lr")):
-        if field in stage.rule._specs and (field != "lr" or stage.rule._role == "rate"):
+        if field in stage.rule._specs and (field != "lr" or stage.role == "rate"):
             value = replaced.get((stage.name, field), {}).get(i, stage.given(field, i))
             cells[column] = _text(value)
     if "clip" in cells:
@@ -57,8 +57,8 @@ def _cells(stage: Stage, i: int, replaced: Replaced) -> dict[str, str]:
 
 def _state_bytes(route: Route, stage: Stage, i: int) -> int:
     param, form = route.leaves.tensors[i], route.leaves.forms[i]
-    if stage.rule._whole_tree:
-        held = stage.rule._init_tree({route.leaves.paths[i]: param.detach()})
+    if stage.tree_rule:
+        held = initial_of_tree(stage.tree_rule, {route.leaves.paths[i]: param.detach()})
         return sum(t.nbytes for e in held.values() if isinstance(e, dict) for t in e.values())
     slots = sum(math.prod(s) * dtype.itemsize for s, dtype in slot_forms(stage, form).values())
     return slots + sum(scalar_dtype(first).itemsize for first in stage.tallies.values())

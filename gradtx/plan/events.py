@@ -87,8 +87,8 @@ def metrics(route: Route, state: State) -> dict[str, Tensor]:
     found: dict[str, Tensor] = {}
     for stage in route.stages:
         held = state.get(stage.name, {})
-        for name in stage.rule.reports:
-            for group in _held_labels(stage, held, name):
+        for name, scalar in stage.reports.items():
+            for group in _held_labels(stage, held, scalar):
                 suffix = "".join(
                     [f"/{part}" for part in (*stage.branch, group) if part is not None]
                 )
@@ -96,5 +96,5 @@ def metrics(route: Route, state: State) -> dict[str, Tensor]:
                 while key in found:
                     repeat += 1
                     key = f"{name}_{repeat}{suffix}"
-                found[key] = held[key_of(name, group)].clone()
+                found[key] = held[key_of(scalar, group)].clone()
     return found

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -12,12 +14,14 @@ from gradtx.core.device import moved
 from gradtx.core.form import to_local
 from gradtx.core.storage import SCALE, per_element
 from gradtx.core.torch_private import is_transformed
+from gradtx.core.view import View
 from gradtx.plan import plan as p
 from gradtx.plan.leaf import Leaf, operand_dtype
+from gradtx.plan.lift import Formula
+from gradtx.plan.mistakes import on_trial
 from gradtx.plan.stage import Stage, whole_leaves_only
 from gradtx.plan.state import State
-from gradtx.plan.view import View
-from gradtx.plan.watch import NotElementwise, on_shard
+from gradtx.plan.watch import NotElementwise, Watch, on_shard
 
 T = TypeVar("T")
 #: For each leaf, a tensor in the form that rules see, or None.
@@ -38,11 +42,12 @@ class Frame:
     ) -> None:
         self.plan, self.params, self.state = plan, params, state
         self.scalars, self.inputs = scalars, inputs
-        #: The updates at the points of the chain that are still needed, and `STORED`.
+        #: The updates at the points of the chain that are still needed; `STORED`; input trees.
         self.streams: dict[p.Operand, Mapping[int, Tensor | None] | PerLeaf] = {}
         #: What each `x.name` has turned out to be. It is the same for all of a stage's leaves.
         self.names: dict[tuple[str, str, tuple[p.Role, ...]], p.Scalar | None] = {}
         self._entries: dict[Any, Sequence[Tensor] | Tensor] = {}
+        self._lifted: dict[p.Scalar, Tensor] = {}
         self._known = known
         self._numbers: dict[p.Scalar, Sequence[float] | None] = {}
 
@@ -58,7 +63,7 @@ class Frame:
         return live is not None and not any(live)
 
     def branches_on(self, scalar: p.Scalar) -> bool:
-        return scalar.name in self.plan.stages[scalar.stage].stage.rule._branches
+        return scalar.name in self.plan.stages[scalar.stage].stage.branches_on
 
     def on_host(self, flag: p.Scalar) -> Tensor:
         """A flag to branch on. Unless the host knows it, this waits: once, for all leaves."""
@@ -69,12 +74,20 @@ class Frame:
             return torch.tensor(numbers, dtype=value.dtype, device="cpu").view(value.shape)
         return value if value.is_meta else value.cpu()
 
+    def _value(self, scalar: p.Scalar) -> Tensor:
+        return self._lifted[scalar] if scalar.role == "lifted" else self.scalars[scalar]
+
+    def lift(self, scalar: p.Scalar, formula: Formula) -> None:
+        """Work out a formula for all the leaves, when the first of them comes to it."""
+        if scalar not in self._lifted:
+            self._lifted[scalar] = formula.evaluated(self._value)
+
     def entry(self, scalar: p.Scalar, index: int) -> Tensor:
         """One leaf's entry of a scalar. A vector is converted and split once for all leaves."""
         form = self.plan.forms[index]
         key = scalar, form.dtype, form.device
         if key not in self._entries:
-            value = self.scalars[scalar]
+            value = self._value(scalar)
             if self.branches_on(scalar):
                 value = self.on_host(scalar)
             else:
@@ -93,6 +106,7 @@ class WholeLeaf(Leaf):
     def __init__(self, frame: Frame, index: int) -> None:
         super().__init__(frame.plan, index, frame.scalars)
         self._frame = frame
+        self._watch: Watch | None = None
 
     def read(self, operand: p.Operand) -> Tensor | None:
         frame = self._frame
@@ -115,6 +129,11 @@ class WholeLeaf(Leaf):
     def scalar(self, scalar: p.Scalar) -> Tensor:
         return self._frame.entry(scalar, self.index)
 
+    def lifted(self, scalar: p.Scalar, formula: Formula) -> Tensor:
+        with nullcontext() if self._watch is None else self._watch.pausing():
+            self._frame.lift(scalar, formula)
+            return self.scalar(scalar)
+
     def flag(self, flag: p.Scalar) -> Tensor | bool:
         # At the root, a leaf without a gradient has no update, so no stage gets this far with it.
         if not (flag.stage and flag in self.scalars):
@@ -127,8 +146,11 @@ class WholeLeaf(Leaf):
 
     def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
         if not self.form.shard or torch.compiler.is_compiling():
-            return method(g, x)
+            return on_trial(stage, self.index, method, g, x)
+        self._watch = Watch(
+            g.shape, torch.empty(self.form.real_shape, dtype=g.dtype, device="meta")
+        )
         try:
-            return on_shard(stage, method, g, x, self.form.real_shape)
+            return on_shard(self._watch, partial(on_trial, stage, self.index, method), g, x)
         except NotElementwise:
             raise whole_leaves_only(stage, self.path, "sharded") from None

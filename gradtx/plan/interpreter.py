@@ -6,6 +6,7 @@ It serves `tx.update`, under grad, vmap and compile too. The engine is tested ag
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,8 +18,9 @@ from gradtx.core.hyper import as_scalar
 from gradtx.core.maths import Sum
 from gradtx.core.torch_private import is_transformed
 from gradtx.plan import plan as p
-from gradtx.plan.arguments import input_value, missing_input
+from gradtx.plan.arguments import numbers_for, trees_for
 from gradtx.plan.frame import Frame, PerLeaf
+from gradtx.plan.mistakes import on_trial, warn_of_unread
 from gradtx.plan.scalars import ScalarValues, StageScalars, held_value, per_label
 from gradtx.plan.state import State, copy_containers
 from gradtx.plan.whole import apply, probe, reduce
@@ -40,23 +42,11 @@ def load(plan: p.Plan, on: p.StagePlan, state: State) -> ScalarValues:
     return scalars
 
 
-def inputs_for(on: p.StagePlan, inputs: Mapping[str, Any]) -> dict[p.Scalar, float | Tensor]:
-    """A stage's inputs at this step."""
-    stage = on.stage
-    for name, required in stage.rule._takes().items() if stage.rule._whole_tree else ():
-        if required and name not in inputs:
-            raise missing_input(stage, name)
-    return {
-        p.Scalar(stage.name, name, "given"): input_value(stage, name, inputs)
-        for name in stage.rule.inputs
-    }
-
-
 def given(
     plan: p.Plan, on: p.StagePlan, state: State, inputs: Mapping[str, Any]
 ) -> dict[p.Scalar, float | Tensor]:
     """The scalars of a stage that come from Python: inputs, tensors and users' schedules."""
-    stage, values = on.stage, inputs_for(on, inputs)
+    stage, values = on.stage, numbers_for(on.stage, inputs)
     for name in on.called:
         value = per_label(stage, name, state.get(stage.name, {}), plan.device)
         values[p.Scalar(stage.name, name, "given")] = value
@@ -70,7 +60,7 @@ def _store(on: p.StagePlan, scalars: ScalarValues, state: State) -> None:
             continue
         own = state.get(on.stage.name, {})
         home = own.get(held.name, {}) if held.per == "leaf" else own
-        if held.per == "stage" and held.name in on.stage.rule.reports:
+        if held.per == "stage" and held.name in on.stage.reports.values():
             value = value.clone()  # A reported hyperparameter may be the caller's own tensor.
         for key, part in zip(
             held.keys, [value] if held.per == "stage" else value.unbind(), strict=True
@@ -85,10 +75,7 @@ def _like(value: Tensor, old: Tensor) -> Tensor:
 
 
 def _known(
-    scalars: ScalarValues,
-    params: Sequence[Tensor],
-    grads: Sequence[Tensor | None],
-    foreseen: p.Known | None,
+    scalars: ScalarValues, sources: Sequence[Tensor | None], foreseen: p.Known | None
 ) -> p.Known:
     def known(scalar: p.Scalar) -> Sequence[float] | None:
         if is_transformed() or scalar not in scalars:
@@ -98,7 +85,7 @@ def _known(
             numbers = value.reshape(-1).tolist()
         if scalar.role == "flag" and numbers and not all(numbers) and torch.is_grad_enabled():
             # What a shut gate emits must stay in the graph of all that it could have depended on.
-            tensors = [*scalars.values(), *params, *[g for g in grads if g is not None]]
+            tensors = [*scalars.values(), *[t for t in sources if t is not None]]
             return None if any([tensor.requires_grad for tensor in tensors]) else numbers
         return numbers
 
@@ -123,8 +110,13 @@ class _Update:
         self.state = copy_containers(state)
         self._scalars: ScalarValues = {}
         self._stats: dict[str, Sum] = {}
-        known = _known(self._scalars, params, grads, foreseen)
+        trees: dict[p.Given, dict[int, Tensor]] = {}
+        for on in plan.stages.values():
+            trees.update(trees_for(plan, on.stage, inputs, params, grads))
+        sources = [*params, *grads, *[t for tree in trees.values() for t in tree.values()]]
+        known = _known(self._scalars, sources, foreseen)
         self._frame = Frame(plan, params, state, self._scalars, inputs, known)
+        self._frame.streams.update(trees.items())
         if any([g is None for g in grads]):
             flags = [g is not None for g in grads]
             self._scalars[p.present("")] = tensor_on(plan.device, flags, torch.bool)
@@ -146,8 +138,13 @@ class _Update:
         else:
             if step.action == "prepare":
                 self._enter(step.on)
-            scalars = StageScalars(self._plan, step.on, self._scalars)
+            stage = step.on.stage
+            scalars = StageScalars(
+                self._plan, step.on, self._scalars, partial(on_trial, stage, None)
+            )
             scalars.run(step, self._stats, self._frame.params)
+            if step.action == "derive" and stage.watches:
+                warn_of_unread(stage, self._scalars, ())
 
     def _enter(self, on: p.StagePlan) -> None:
         """Fetch what a stage reads, and keep the updates so far if a later stage taps them."""

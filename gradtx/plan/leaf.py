@@ -14,20 +14,20 @@ from torch import Tensor
 from gradtx.core import storage
 from gradtx.core.form import cast, working_dtype
 from gradtx.core.maths import Sum
-from gradtx.core.noise import positions
-from gradtx.core.storage import OFFSET, SCALE
+from gradtx.core.noise import normal, positions, uniform
+from gradtx.core.storage import SCALE
+from gradtx.core.view import View
+from gradtx.plan.lift import Formula, Lifting, is_numeric
 from gradtx.plan.plan import PARAM, POSITION, Operand, Plan, Role, Scalar, Slot, StagePlan
-from gradtx.plan.scalars import AFTER_MEASURE, BEFORE_MEASURE, named
+from gradtx.plan.scalars import AFTER_MEASURE, BEFORE_MEASURE, OFFSET, key_name, named
 from gradtx.plan.stage import Stage
-from gradtx.plan.view import View
 
 T = TypeVar("T")
 
 
 def operand_dtype(scalar: Scalar, dtype: torch.dtype, leaf: torch.dtype) -> torch.dtype:
     """The dtype in which a leaf gets a scalar: its own for numbers, while flags and keys stay."""
-    numeric = dtype.is_floating_point or scalar.name in ("count", "step")
-    return working_dtype(leaf) if numeric else dtype
+    return working_dtype(leaf) if is_numeric(scalar, dtype) else dtype
 
 
 def fitted(stage: Stage, name: str, path: str | None, value: object, like: Tensor) -> Tensor:
@@ -57,6 +57,10 @@ class Leaf:
         """This leaf's entry of a scalar, in its `operand_dtype`."""
         raise NotImplementedError
 
+    def lifted(self, scalar: Scalar, formula: Formula) -> Tensor:
+        """The same for a scalar that a formula gives."""
+        raise NotImplementedError
+
     def flag(self, flag: Scalar) -> Tensor | bool:
         """This leaf's entry of a flag, as a bool where that is known on the host."""
         raise NotImplementedError
@@ -67,6 +71,10 @@ class Leaf:
     def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
         """Call one of a rule's methods."""
         return method(g, x)
+
+    def own_path(self) -> str:
+        """The path, for a rule to read."""
+        return self.path
 
     def across(self, values: Tensor, width: int, by_max: bool) -> Tensor:
         return storage.across(values, width, by_max)
@@ -103,31 +111,64 @@ class Leaf:
         offset = self.scalar(Scalar(stage.name, OFFSET, "derived"))
         return storage.dither(offset, self.positions(like))
 
-    def view(self, on: StagePlan, roles: tuple[Role, ...] = AFTER_MEASURE) -> View:
-        """The `x` of a rule's methods."""
+    def _sampler(self, stage: Stage, kind: str) -> Callable[[int], Tensor]:
+        """`x.normal` or `x.uniform`."""
+        position = self.positions(self.stored(PARAM))
+        keys = [
+            [self.scalar(Scalar(stage.name, key_name(draw, n), "prepared")) for n in (0, 1)]
+            for draw in range(stage.draws)
+        ]
+
+        def sample(draw: int = 0) -> Tensor:
+            if draw >= len(keys):
+                raise ValueError(f"{stage.name} calls x.{kind}({draw}); declare draws = {draw + 1}")
+            if kind == "normal":
+                return normal(keys[draw], position, self.dtype)
+            return uniform(keys[draw][0], position, self.dtype)
+
+        return sample
+
+    def view(
+        self,
+        on: StagePlan,
+        roles: tuple[Role, ...] = AFTER_MEASURE,
+        lifting: Lifting | None = None,
+    ) -> View:
+        """The `x` of a rule's methods. `lifting` is told of the scalars that they read."""
         stage = on.stage
 
-        def lookup(name: str) -> Tensor | None:
+        def lookup(name: str) -> object:
             if name in on.slots and self.path in on.slots[name]:
                 return self._slot(stage, name)
             scalar = self.named(stage, name, roles)
             if scalar is not None:
-                return self.scalar(scalar)
-            if name == "dither" and self.named(stage, OFFSET, roles) is not None:
-                return self._dither(stage, self.stored(PARAM))
+                entry = self.scalar(scalar)
+                on_host = name in stage.branches_on
+                return entry if lifting is None or on_host else lifting.noted(scalar, entry)
+            if name in ("normal", "uniform"):
+                return self._sampler(stage, name)
             if name not in on.operands:
-                return None
+                return self.own_path() if name == "path" else None
             if on.operands[name] == POSITION:
                 return self.positions(self.stored(PARAM))
             value = self.read(on.operands[name])
             return self.zeros() if value is None else cast(value, self.dtype)
 
-        return View(stage, lookup)
+        return stage.view(lookup)
+
+    def _run(
+        self, on: StagePlan, method: Callable[[Tensor, View], T], g: Tensor, roles: tuple[Role, ...]
+    ) -> T:
+        if self.dtype is torch.float64 and torch.compiler.is_compiling():  # Nothing to gain.
+            return self.call(on.stage, method, g, self.view(on, roles))
+        lifting = Lifting(self.lifted, copies=not on.stage.vouched)
+        with lifting:
+            return self.call(on.stage, method, g, lifting.outside(self.view(on, roles, lifting)))
 
     def measure(self, on: StagePlan, update: Tensor) -> dict[str, tuple[Sum, Tensor]]:
         """Each of a stage's statistics, with the terms that this leaf adds to it."""
         stage = on.stage
-        stats = self.call(stage, stage.rule.measure, update, self.view(on, BEFORE_MEASURE))
+        stats = self._run(on, stage.rule.measure, update, BEFORE_MEASURE)
 
         def pair_sums(values: Tensor) -> Tensor:
             return self.across(values, 2, False)
@@ -140,7 +181,7 @@ class Leaf:
         stage = on.stage
         if self.flag(on.works) is False:
             return self.zeros(), {}
-        result: Any = self.call(stage, stage.rule.apply, update, self.view(on))
+        result: Any = self._run(on, stage.rule.apply, update, AFTER_MEASURE)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise TypeError(f"{stage.name}.apply must return (update, {{slot: tensor}})")
         slots: dict[str, Tensor] = {}
@@ -162,5 +203,5 @@ class Leaf:
 
     def finished(self, on: StagePlan, result: object, entered: Tensor) -> Tensor:
         """The update that a stage returned, checked, and zeros where the stage lets none pass."""
-        like = entered[0] if on.stage.rule._batched else entered
+        like = entered[0] if on.stage.per_example else entered
         return self.gated(on.passes, fitted(on.stage, "update", self.path, result, like))

@@ -51,7 +51,7 @@ def _lower(
         on = planned[stage.name] = _stage_plan(route, stage, planned, included, overridden)
         extent = _extent(stage)
         steps.append(p.Scalars(on, "prepare"))
-        if stage.rule._measures():
+        if stage.measures:
             shared = getattr(stage.rule, "process_group", None) is not None or any(
                 [leaves.forms[i].shard for i in stage.members]
             )
@@ -60,7 +60,7 @@ def _lower(
         steps.append(p.Scalars(on, "derive"))
         if stage.name in previews and _source(stage.hypers["lr"]) == "traced":
             steps.append(p.Scalars(on, "preview"))
-        steps.append(p.Map(on, extent))
+        steps += [] if stage.watches else [p.Map(on, extent)]
     return p.Plan(
         (*steps, p.Commit()),
         planned,
@@ -76,7 +76,7 @@ def _lower(
 
 def _extent(stage: Stage) -> p.Extent:
     if not stage.rule.elementwise:
-        return "tree" if stage.rule._whole_tree else "leaves"
+        return "tree" if stage.tree_rule else "leaves"
     return "blocks" if stage.storage is torch.int8 else "elements"
 
 
@@ -109,10 +109,10 @@ def _stage_plan(
     included: set[int] | None,
     overridden: Mapping[tuple[str, str], p.Override],
 ) -> p.StagePlan:
-    forms = {} if stage.rule._whole_tree else expected(route, stage)
+    forms = {} if stage.tree_rule else expected(route, stage)
     slots = {k: v for k, v in forms.items() if isinstance(v, dict) and k not in stage.tallies}
-    operands: dict[str, p.Operand] = {"param": p.PARAM}
-    operands |= {"position": p.POSITION} if stage.rule._positional else {}
+    operands: dict[str, p.Operand] = {"param": p.PARAM, "position": p.POSITION}
+    operands |= {name: p.Given(stage.name, name) for name in stage.inputs_of("tree")}
     for name, index in stage.taps.items():
         operands[name] = p.STORED if index == PATTERN else p.Updates(index)
 
@@ -127,14 +127,10 @@ def _stage_plan(
     gate = earlier[stage.level].places if stage.level else None
     in_gate = tuple(stage.members if gate is None else [gate[i] for i in stage.members])
     works = p.live(stage.level) if stage.missing_is_zero else p.active(stage.level)
+    hypers = stage.hypers.items()
     return p.StagePlan(
         stage,
-        tuple(
-            [
-                _hyperparameter(k, v, overridden.get((stage.name, k)))
-                for k, v in stage.hypers.items()
-            ]
-        ),
+        tuple([_hyperparameter(k, v, overridden.get((stage.name, k))) for k, v in hypers]),
         _held(route, stage),
         operands,
         slots,

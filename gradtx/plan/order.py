@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
-from gradtx.plan.stage import COUNTER, Stage
+from gradtx.core.declarations import AFTER_RATE
+from gradtx.plan.stage import Stage, declared
+
+# A stage in one of these roles may follow another that counts on the step being final.
+_KEEPS_STEP = ("final", "fallback", "neutral")
 
 
 class Order:
@@ -10,57 +14,93 @@ class Order:
 
     def __init__(self, paths: list[str]) -> None:
         self._paths = paths
+        # Each has, for some leaves, the first stage that has done a thing to them.
         self.rates: dict[int, Stage] = {}
         self._first: dict[int, Stage] = {}
         self._sealed: dict[int, Stage] = {}
         self._finishing: dict[int, Stage] = {}
         self._averaging: dict[int, Stage] = {}
         self._constraining: dict[int, Stage] = {}
+        self._reshaping: dict[int, Stage] = {}
+        self._flipping: dict[int, Stage] = {}
+        # The penalties that came after a flip, with no change of sign since.
+        self._reversed: dict[int, Stage] = {}
 
     def seal(self, gate: Stage) -> None:
         """Let no later stage have the gate's leaves."""
-        self._sealed.update({i: gate for i in gate.chosen})
+        self._sealed.update({i: gate for i in gate.chosen if i not in self._sealed})
 
     def check(self, stage: Stage) -> None:
         """Raise if a stage may not come next. Otherwise note it."""
-        rule, role = stage.rule, stage.rule._placement()
-        if rule._batched:
-            for _, earlier in _meetings(stage, self._first):
-                raise ValueError(
-                    f"{stage.name} takes per-example gradients, so it goes before {earlier.name}"
-                )
-        if not (rule._keeps_step or stage.idle):
-            final = _meetings(stage, self._averaging)
-            final += _meetings(stage, self._constraining) if role in (None, "signed") else []
-            for i, earlier in final:
-                raise ValueError(
-                    f"{stage.name} would change the step of {self._paths[i]!r} after "
-                    f"{earlier.name} has taken it as final; move it before {earlier.name}, or "
-                    "inside it"
-                )
-        for i, gate in _meetings(stage, self._sealed):
-            raise ValueError(
-                f"{stage.name} comes after {gate.name} for {self._paths[i]!r}, so it would step on "
-                f"the zeros that {gate.name} emits when idle; move it inside {gate.name}"
-            )
-        self._check_against_rates(stage, role)
+        role = stage.role
+        self._check_incoming(stage)
+        self._check_final(stage)
+        self._check_against_rates(stage)
+        if role == "penalty" and not stage.idle:
+            self._reversed.update({i: stage for i, _ in _meetings(stage, self._flipping)})
+        elif role in ("rate", "flip", "signed"):
+            self._reversed = _without(self._reversed, stage.chosen)
+        fills = declared(stage.rule, "missing_is_zero") and not stage.watches
         for record, applies in (
             (self.rates, role == "rate"),
-            (self._first, stage.name != COUNTER),
-            (self._finishing, role == "finish"),
-            (self._averaging, rule._evaluates()),
-            (self._constraining, rule._constrains),
+            (self._first, not stage.hidden),
+            (self._finishing, role in AFTER_RATE),
+            (self._averaging, stage.rule.evaluates),
+            (self._constraining, role == "constraint"),
+            (self._reshaping, (fills or role in ("clip", "penalty", "rate")) and not stage.idle),
+            (self._flipping, role == "flip"),
         ):
             if applies:
                 record.update({i: stage for i in stage.chosen if i not in record})
 
-    def _check_against_rates(self, stage: Stage, role: str | None) -> None:
+    def doubts(self) -> list[str]:
+        """What looks wrong in the whole chain, if its updates are added to the parameters."""
+        return [
+            f"{penalty.name} comes after {self._flipping[i].name} has flipped the sign for "
+            f"{self._paths[i]!r}, so it pushes the wrong way: a decay grows the weights; move it "
+            f"before {self._flipping[i].name}"
+            for i, penalty in list(self._reversed.items())[:1]
+        ]
+
+    def _check_incoming(self, stage: Stage) -> None:
+        """Whether what comes in is what the stage takes."""
+        for _, earlier in _meetings(stage, self._first) if stage.per_example else ():
+            raise ValueError(
+                f"{stage.name} takes per-example gradients, so it goes before {earlier.name}"
+            )
+        for _, earlier in _meetings(stage, self._reshaping) if stage.role == "replace" else ():
+            raise ValueError(
+                f"{earlier.name} comes before {stage.name}, which replaces the gradient, so its "
+                f"work would be lost; move it inside {stage.name}'s optimizer"
+            )
+        if stage.role == "fallback":
+            gate = stage.taps.get("grad")
+            self._sealed = {i: one for i, one in self._sealed.items() if one.index != gate}
+        for i, earlier in [] if stage.watches else _meetings(stage, self._sealed):
+            raise ValueError(
+                f"{stage.name} comes after {earlier.name} for {self._paths[i]!r}, so it would step "
+                f"on the zeros that {earlier.name} emits when idle; move it inside {earlier.name}"
+            )
+
+    def _check_final(self, stage: Stage) -> None:
+        if stage.role in _KEEPS_STEP or stage.idle or stage.watches:
+            return
+        final = _meetings(stage, self._averaging)
+        if stage.role not in (*AFTER_RATE, "rate", "penalty"):
+            final += _meetings(stage, self._constraining)
+        for i, earlier in final:
+            raise ValueError(
+                f"{stage.name} would change the step of {self._paths[i]!r} after {earlier.name} "
+                f"has taken it as final; move it before {earlier.name}, or inside it"
+            )
+
+    def _check_against_rates(self, stage: Stage) -> None:
+        role = stage.role
         for i, rate in _meetings(stage, self.rates) if role in ("rate", "penalty") else ():
             if role == "rate":
                 raise ValueError(
                     f"{self._paths[i]!r} has two learning rates, from {rate.name} and "
-                    f"{stage.name}, and their signs would cancel; keep one. Presets such as adam "
-                    "include theirs"
+                    f"{stage.name}, and their signs would cancel; keep one. Presets include theirs"
                 )
             raise ValueError(
                 f"{stage.name} comes after {rate.name} for {self._paths[i]!r}, so it would push "
@@ -72,6 +112,16 @@ class Order:
                 f"{earlier.name} works on finished updates, but {stage.name} comes after it for "
                 f"{self._paths[i]!r}; move it after the learning rate"
             )
+        for i in [i for i in stage.members if i not in self.rates] if "rate" in stage.needs else ():
+            raise ValueError(
+                f"{stage.name} needs the learning rate of {self._paths[i]!r}; move it after the "
+                "stage that has it"
+            )
+
+
+def _without(record: dict[int, Stage], leaves: list[int]) -> dict[int, Stage]:
+    gone = set(leaves) if record else ()
+    return {i: stage for i, stage in record.items() if i not in gone}
 
 
 def _meetings(stage: Stage, earlier: dict[int, Stage]) -> list[tuple[int, Stage]]:

@@ -56,7 +56,7 @@ def _moves(leaves: Leaves, stage: Stage, held: dict[str, Any]) -> Iterator[Move]
         chosen = tensor.is_cpu or any(
             tensor.device == leaves.forms[i].device for i in stage.members
         )
-        if leaves_moved or not (stage.rule._places_state and chosen):
+        if leaves_moved or not (stage.tree_rule and stage.tree_rule.places_state and chosen):
             yield Move(stage.name, key, None, device)
 
 

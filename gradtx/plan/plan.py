@@ -21,6 +21,7 @@ Role: TypeAlias = Literal[
     "part",  # Each leaf's part of a statistic.
     "measured",  # A statistic.
     "derived",  # What `derive` returned.
+    "lifted",  # Arithmetic on scalars alone, taken out of `measure` or `apply`.
     "flag",  # See `live`, `present` and `active`.
     "next",  # A tally or shared value, as the next state will have it.
     "preview",  # A hyperparameter's value at the next step.
@@ -74,6 +75,16 @@ class Updates(NamedTuple):
     before: int
 
 
+class Given(NamedTuple):
+    """Refers to a leaf's part of a stage's input that is a tree."""
+
+    stage: str
+    name: str
+
+    def __repr__(self) -> str:
+        return f"input {self.name}"
+
+
 class OfLeaf(NamedTuple):
     """Refers to a tensor that comes with a leaf."""
 
@@ -86,7 +97,7 @@ class OfLeaf(NamedTuple):
 PARAM, GRADIENT = OfLeaf("param"), OfLeaf("gradient")
 #: Each element's index in row-major order; and 1 where a sparse gradient stores an element.
 POSITION, STORED = OfLeaf("position"), OfLeaf("pattern")
-Operand: TypeAlias = "Slot | Updates | OfLeaf"
+Operand: TypeAlias = "Slot | Updates | Given | OfLeaf"
 
 
 class Held(NamedTuple):
@@ -144,7 +155,7 @@ class StagePlan(NamedTuple):
     @property
     def listens(self) -> bool:
         """Whether any of its scalars come from Python."""
-        return bool(self.called or self.stage.rule._takes())
+        return bool(self.called or self.stage.inputs)
 
     @property
     def called(self) -> list[str]:

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
-from gradtx.core.rule import BaseRule
-from gradtx.core.select import assign, by_param_group, clean_selector, label, select
+from gradtx.core.rule import BaseRule, defines
+from gradtx.core.select import (
+    assign,
+    by_param_group,
+    clean_selector,
+    clean_selectors,
+    label,
+    select,
+)
 from gradtx.core.tree import Leaves, is_trainable, listing
 from gradtx.plan.order import Order
-from gradtx.plan.stage import Scope, Stage, whole_leaves_only
+from gradtx.plan.stage import Scope, Stage, declared, whole_leaves_only
 
 T = TypeVar("T")
 
@@ -30,8 +38,6 @@ class Route:
     def __init__(self, tx: Routable, leaves: Leaves) -> None:
         self.leaves = leaves
         self.stages: list[Stage] = []
-        #: The index of the first stage that gets the true gradients.
-        self.entrance = 0
         self.frozen: set[int] = set()
         #: The leaves of each labelled branch of a partition.
         self.branches: dict[str, list[int]] = {}
@@ -62,28 +68,92 @@ class Route:
     def unfrozen(self, members: list[int]) -> list[int]:
         return [i for i in members if i not in self.frozen] if self.frozen else members
 
-    def add(self, rule: BaseRule, scope: Scope, opens: bool = False) -> Stage:
-        """Append a stage."""
-        name = ":".join((*scope.branch, type(rule).__name__))
-        self._repeats[name] = self._repeats.get(name, 0) + 1
-        if self._repeats[name] > 1:
-            name = f"{name}_{self._repeats[name]}"
-        stage = Stage(name, len(self.stages), rule, scope, opens)
-        stage.offered = self.unfrozen(scope.members)
-        stage.chosen = select(getattr(rule, "mask", None), self.leaves, stage.offered)
-        for field, clean in rule._cleaners:
-            if clean is clean_selector and field != "mask":
-                stage.picked[field] = set(select(getattr(rule, field), self.leaves, stage.chosen))
-        if stage.labelled:
-            self._label(stage)
-        stage.members = [i for i in stage.chosen if i not in self.leaves.dormant]
+    def add(
+        self,
+        rule: BaseRule,
+        scope: Scope,
+        *,
+        opens: bool = False,
+        follows: int | None = None,
+        hidden: bool = False,
+    ) -> Stage:
+        """Append a stage.
+
+        Args:
+            opens: It is a gate.
+            follows: The index of the stage whose input it reads as `x.grad`.
+            hidden: It goes in front of the user's chain.
+        """
+        stage = Stage(self._name(rule, scope), len(self.stages), rule, scope, opens)
+        stage.hidden = hidden
+        self._choose(stage, scope)
+        self._tap(stage, follows)
         self._order.check(stage)
         for i in stage.members:
             self._accept(stage, i)
+        self._find_constants(stage)
         self.stages.append(stage)
-        stage.missing_is_zero = rule._missing_is_zero or not self._filled.isdisjoint(stage.chosen)
-        self._filled.update(stage.chosen if stage.missing_is_zero and not opens else ())
+        fills = declared(rule, "missing_is_zero")
+        stage.missing_is_zero = fills or not self._filled.isdisjoint(stage.chosen)
+        if stage.missing_is_zero and not (opens or stage.watches):
+            self._filled.update(stage.chosen)
         return stage
+
+    def _name(self, rule: BaseRule, scope: Scope) -> str:
+        name = ":".join((*scope.branch, type(rule).__name__))
+        repeats = self._repeats[name] = self._repeats.get(name, 0) + 1
+        return f"{name}_{repeats}" if repeats > 1 else name
+
+    def _choose(self, stage: Stage, scope: Scope) -> None:
+        rule, paths, forms = stage.rule, self.leaves.paths, self.leaves.forms
+        stage.offered = self.unfrozen(scope.members)
+        if defines(rule, "covers"):
+            stage.offered = [i for i in stage.offered if rule.covers(paths[i], forms[i].example())]
+        stage.chosen = select(getattr(rule, "mask", None), self.leaves, stage.offered)
+        if stage.labelled:
+            self._label(stage)
+        stage.members = [i for i in stage.chosen if i not in self.leaves.dormant]
+
+    def _tap(self, stage: Stage, follows: int | None) -> None:
+        if follows is not None:
+            stage.taps["grad"] = follows
+        if "raw_grad" in stage.needs:
+            stage.taps["raw_grad"] = len([other for other in self.stages if other.hidden])
+        if "pattern" in stage.needs:
+            # Behind a gate that gathers gradients, the last one's pattern is not that of them all.
+            gates = [other for other in self.stages if other.name in stage.gates]
+            gathered = any([declared(gate.rule, "missing_is_zero") for gate in gates])
+            stage.taps["pattern"] = stage.index if gathered else PATTERN
+
+    def _find_constants(self, stage: Stage) -> None:
+        rule, leaves, members = stage.rule, self.leaves, stage.members
+        for field, clean in rule._cleaners:
+            if clean is clean_selector and field != "mask":
+                picked = set(select(getattr(rule, field), leaves, stage.chosen))
+                stage.constants[field] = [i in picked for i in members]
+            elif clean is clean_selectors:
+                picks = [set(select(one, leaves, stage.chosen)) for one in getattr(rule, field)]
+                stage.constants[field] = [
+                    [*[i in picked for picked in picks], True].index(True) for i in members
+                ]
+        if not defines(rule, "constants"):
+            return
+        found = [rule.constants(leaves.paths[i], leaves.forms[i].example()) for i in members]
+        for i, own in zip(members, found, strict=True):
+            numbers = all([isinstance(value, (int, float)) for value in own.values()])
+            if not numbers or list(own) != list(found[0]):
+                raise TypeError(
+                    f"{stage.name} needs plain numbers under the same names for every leaf; for "
+                    f"{leaves.paths[i]!r} it got {dict(own)}"
+                )
+            for name, value in own.items():
+                number = value if isinstance(value, bool) else float(value)
+                stage.constants.setdefault(name, []).append(number)
+
+    def warn_of_doubts(self) -> None:
+        """For a chain whose updates are added to the parameters as they are."""
+        for doubt in self._order.doubts():
+            warnings.warn(doubt, stacklevel=3)
 
     def seal(self, gate: Stage) -> None:
         """Let no later stage have the gate's leaves."""
@@ -132,7 +202,7 @@ class Route:
     def _accept(self, stage: Stage, i: int) -> None:
         rule, path, form = stage.rule, self.leaves.paths[i], self.leaves.forms[i]
         sharded = form.shard is not None
-        if not (rule.elementwise or rule._whole_tree) and (sharded or form.dtype.is_complex):
+        if not (rule.elementwise or stage.tree_rule) and (sharded or form.dtype.is_complex):
             raise whole_leaves_only(stage, path, "complex" if form.dtype.is_complex else "sharded")
         if stage.storage is torch.int8 and sharded:
             raise ValueError(
@@ -156,7 +226,8 @@ class Route:
                 raise ValueError(f"only={name!r} names no branch; the branches are {known}")
         included = {i for name in names for i in self.branches[name]}
         for stage in self.stages:
-            if stage.rule._missing_is_zero and len({i in included for i in stage.members}) > 1:
+            fills = declared(stage.rule, "missing_is_zero") and not stage.watches
+            if fills and len({i in included for i in stage.members}) > 1:
                 raise ValueError(
                     f"only={only!r} would split the leaves of {stage.name}; put one in each branch "
                     "of the partition instead"

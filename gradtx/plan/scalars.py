@@ -7,7 +7,7 @@ does not grow with the model.
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -15,10 +15,11 @@ from torch import Tensor
 
 from gradtx.core.device import moved, tensor_on
 from gradtx.core.form import cast
-from gradtx.core.hyper import is_fixed
+from gradtx.core.hyper import is_fixed, seed_now
 from gradtx.core.maths import Sum
-from gradtx.core.noise import key_for, salt_of
-from gradtx.core.storage import OFFSET
+from gradtx.core.noise import STORAGE_STREAM, keys_for, salt_of
+from gradtx.core.storage import dither_offset
+from gradtx.core.view import View
 from gradtx.plan import ranks
 from gradtx.plan.plan import (
     Held,
@@ -34,12 +35,20 @@ from gradtx.plan.plan import (
 )
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import resolve, scalar_dtype
-from gradtx.plan.view import View
 
 ScalarValues: TypeAlias = "MutableMapping[Scalar, Tensor]"
 #: The roles under which `x.name` is looked up: in `measure`, and after it.
 BEFORE_MEASURE: tuple[Role, ...] = ("prepared",)
 AFTER_MEASURE: tuple[Role, ...] = ("derived", "measured", "prepared")
+#: Among a stage's scalars: the offset of the dither for its stored slots.
+OFFSET = "dither offset"
+#: Calls one of a rule's methods on scalars.
+Caller: TypeAlias = "Callable[[Callable[[View], Any], View], Mapping[str, Tensor]]"
+
+
+def key_name(draw: int, n: int) -> str:
+    """Among a stage's scalars: one of the two keys of a random draw."""
+    return f"key {n} of draw {draw}"
 
 
 def named(
@@ -90,8 +99,15 @@ def _gated(flag: Tensor | None, value: Tensor, old: Tensor) -> Tensor:
 class StageScalars:
     """One stage's scalar work. Each public method adds its results to `scalars`."""
 
-    def __init__(self, plan: Plan, on: StagePlan, scalars: ScalarValues) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        on: StagePlan,
+        scalars: ScalarValues,
+        call: Caller = lambda method, x: method(x),
+    ) -> None:
         self._plan, self._on, self._stage, self._scalars = plan, on, on.stage, scalars
+        self._call = call
 
     def _get(self, name: str, role: Role) -> Tensor:
         return self._scalars[Scalar(self._stage.name, name, role)]
@@ -171,6 +187,13 @@ class StageScalars:
         value = value.to(torch.float64).expand(len(self._stage.members))
         return self._spread(self._over_labels(value, False))
 
+    def _is_flipped(self) -> bool:
+        """Whether the stages between `x.grad` and this one have changed the sign."""
+        start = self._stage.taps.get("grad", 0)
+        stages = [on.stage for on in self._plan.stages.values()]
+        roles = [stage.role for stage in stages if start <= stage.index < self._stage.index]
+        return ("rate" in roles) != ("flip" in roles)
+
     def _lookup(self, name: str) -> Any:
         plan, stage = self._plan, self._stage
         found = named(self._scalars, stage.name, name, AFTER_MEASURE)
@@ -181,8 +204,8 @@ class StageScalars:
         if name == "size":
             sizes = [math.prod(plan.forms[i].real_shape) for i in stage.members]
             return self._vector(sizes).to(torch.float64)
-        if name in stage.picked:
-            return self._vector([i in stage.picked[name] for i in stage.members], torch.bool)
+        if name == "flipped":
+            return torch.full((), self._is_flipped(), dtype=torch.bool, device=plan.device)
         if name == "salt":
             return self._vector(
                 [salt_of(plan.paths[i], plan.forms[i].shard) for i in stage.members]
@@ -194,13 +217,15 @@ class StageScalars:
             return self._vector([True] * len(stage.members), torch.bool) if flags is None else flags
         return self._sum_over_members if name == "total" else None
 
-    def _keep(self, method: str, role: Role, results: Mapping[str, Tensor]) -> None:
+    def _results(self, method: str, role: Role) -> dict[str, Tensor]:
+        """Run one of the rule's methods, and keep what it returns."""
+        stage = self._stage
+        results = dict(self._call(getattr(stage.rule, method), stage.view(self._lookup)))
         for name, value in results.items():
             if not isinstance(value, Tensor):
-                raise TypeError(
-                    f"{self._stage.name}.{method} must return tensors; {name!r} is {value!r}"
-                )
+                raise TypeError(f"{stage.name}.{method} must return tensors; {name!r} is {value!r}")
             self._set(name, role, value)
+        return results
 
     def run(
         self, step: Scalars, stats: Mapping[str, Sum], params: Sequence[Tensor] | None = None
@@ -213,19 +238,32 @@ class StageScalars:
 
     def prepare(self) -> None:
         """Show the stage its hyperparameters, inputs and state, and run its `prepare`."""
-        stage, rule = self._stage, self._stage.rule
+        stage = self._stage
         for hyper in self._on.hyperparameters:
             self._set(hyper.name, "prepared", self._hyperparameter(hyper))
-        for name, default in rule.inputs.items():
-            value = self._get(name, "given")
+        for name, numbers in stage.constants.items():
+            self._set(name, "prepared", self._vector(numbers, scalar_dtype([*numbers, False][0])))
+        for name in stage.inputs_of("number"):
+            value, default = self._get(name, "given"), stage.inputs[name].default
             self._set(name, "prepared", value != 0 if isinstance(default, bool) else value)
         for name in stage.tallies:
             value = self._get(name, "held")
             # Also for leaves that sit this step out: a count of 0 would put NaN in derivatives.
             self._set(name, "prepared", value + 1 if name == "count" else value)
-        for name in [*rule.shared(), *(["step"] if rule.clocked else [])]:
-            self._set(name, "prepared", self._spread(self._get(name, "held")))
-        self._keep("prepare", "prepared", rule.prepare(View(stage, self._lookup)))
+        for name in [*stage.own_shared, *(["step"] if stage.shows_step else [])]:
+            self._set(name, "prepared", self._shared(name))
+        for draw in range(stage.draws):
+            clock = self._get("count" if stage.rule.counts else "step", "prepared")
+            keys = keys_for(self._get("seed", "prepared"), clock, self._lookup("salt"), draw)
+            for n, key in enumerate(keys):
+                self._set(key_name(draw, n), "prepared", key)
+        self._results("prepare", "prepared")
+
+    def _shared(self, name: str) -> Tensor:
+        value = self._spread(self._get(name, "held"))
+        if name == "seed":
+            return seed_now(getattr(self._stage.rule, "seed", None), value)
+        return seed_now(self._stage.shared[name], value) if name == "storage_seed" else value
 
     def total(self, stats: Mapping[str, Sum], params: Sequence[Tensor] | None = None) -> None:
         """Turn the leaves' parts into statistics. With `params`, those of other ranks too."""
@@ -245,12 +283,11 @@ class StageScalars:
     def derive(self) -> None:
         """Run the stage's `derive`, and work out its next tallies, shared values and flags."""
         stage = self._stage
-        derived = dict(stage.rule.derive(View(stage, self._lookup)))
-        self._keep("derive", "derived", derived)
+        derived = self._results("derive", "derived")
         if stage.storage is not None:
-            seed, step = [self._spread(self._get(k, "held")) for k in ("storage_seed", "step")]
-            key = key_for(seed, step, self._lookup("salt"), stream=2)
-            self._set(OFFSET, "derived", (key & 0xFFFF).to(torch.int32))
+            seed, step = self._shared("storage_seed"), self._shared("step")
+            offset = dither_offset(seed, step, self._lookup("salt"), STORAGE_STREAM)
+            self._set(OFFSET, "derived", offset)
 
         tallies = [name for name in stage.tallies if name in derived or name == "count"]
         working = self._flag(self._on.works) if tallies else None
@@ -261,6 +298,8 @@ class StageScalars:
         self._advance_shared(derived, outer)
 
         if stage.opens:
+            if "open" not in derived:
+                raise ValueError(f"{stage.name} is a gate, so its derive must return 'open'")
             opened = _both(outer, derived["open"])
             self._scalars[live(stage.name)] = self._scalars[active(stage.name)] = opened
             flags = derived["present"] if "present" in derived else self._flag(present(stage.level))
@@ -280,7 +319,7 @@ class StageScalars:
                 # Also a label with no leaves here: another rank may load this clock, and have some.
                 tick = opened if self._plan.included is None else ticking
                 self._set(name, "next", old + (1 if tick is None else tick))
-            elif name in derived or name in stage.rule.reports:
+            elif name in derived or name in stage.reports.values():
                 source = named(self._scalars, stage.name, name, AFTER_MEASURE)
                 if source is None:
                     raise ValueError(f"{stage.name} reports {name!r}, which it never computes")

@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable, Mapping
+from typing import Any, get_args
 
 import torch
 
-from gradtx.core.hyper import is_scheduled, is_zero
-from gradtx.core.rule import BaseRule
+from gradtx.core.declarations import Input, Need, Role
+from gradtx.core.hyper import Seed, Spec, is_scheduled, is_zero
+from gradtx.core.record import is_vouched
+from gradtx.core.rule import BaseRule, BaseTreeRule, defines
+from gradtx.core.tree import listing
+from gradtx.core.view import Lookup, View
 
-#: The stage that the adapter puts first, which only counts gradients.
-COUNTER = "_step"
+
+def declared(rule: BaseRule, name: str) -> Any:
+    """One of a rule's declarations. A field of that name is the rule's own business."""
+    return getattr(BaseRule, name) if name in rule._fields else getattr(rule, name)
+
+
+def _as_input(declaration: Input | float | None) -> Input:
+    if isinstance(declaration, Input):
+        return declaration
+    return Input() if declaration is None else Input(declaration)
 
 
 class Scope:
@@ -21,7 +34,7 @@ class Scope:
         members: list[int],
         branch: tuple[str, ...] = (),
         gates: tuple[str, ...] = (),
-        storage: tuple[torch.dtype, int] | None = None,
+        storage: tuple[torch.dtype, Seed] | None = None,
     ) -> None:
         self.members, self.branch, self.gates, self.storage = members, branch, gates, storage
 
@@ -31,7 +44,7 @@ class Scope:
     def behind(self, gate: Stage) -> Scope:
         return Scope(self.members, self.branch, (*self.gates, gate.name), self.storage)
 
-    def stored_as(self, dtype: torch.dtype, seed: int) -> Scope:
+    def stored_as(self, dtype: torch.dtype, seed: Seed) -> Scope:
         return Scope(self.members, self.branch, self.gates, (dtype, seed))
 
 
@@ -43,6 +56,8 @@ class Stage:
         self.branch, self.gates = scope.branch, scope.gates
         #: The innermost gate around the stage, or "".
         self.level = scope.gates[-1] if scope.gates else ""
+        #: It is not of the user's chain: whoever runs that has put it in front.
+        self.hidden = False
         #: The leaves that reach the stage; those that its mask picks; those of them in training.
         self.offered: list[int] = []
         self.chosen: list[int] = []
@@ -54,35 +69,98 @@ class Stage:
         self.taps: dict[str, int] = {}
         #: It works on leaves without a gradient too: by its nature, or after a stage that does.
         self.missing_is_zero = False
-        #: The leaves that each further selector field picks.
-        self.picked: dict[str, set[int]] = {}
+        #: Numbers that routing has found, each with a value for every member.
+        self.constants: dict[str, list[float | int | bool]] = {}
+        self._read_declarations()
+        self._read_hyperparameters()
+        self._lay_out_state(scope.storage if self.has_slots else None)
 
+    def _read_declarations(self) -> None:
+        rule = self.rule
+        self.role: Role | None = declared(rule, "role")
+        self.needs: tuple[Need, ...] = tuple(declared(rule, "needs"))
+        self.branches_on: tuple[str, ...] = tuple(declared(rule, "branches_on"))
+        self.draws: int = declared(rule, "draws")
+        self.inputs = {name: _as_input(one) for name, one in rule.inputs.items()}
+        #: The scalar that each of its metrics shows.
+        reports = rule.reports
+        self.reports = dict(reports) if isinstance(reports, Mapping) else {k: k for k in reports}
+        self.tree_rule = rule if isinstance(rule, BaseTreeRule) else None
+        self.per_example = isinstance(rule, BaseTreeRule) and rule.per_example
+        self.has_slots, self.measures = defines(rule, "slots"), defines(rule, "measure")
+        #: It leaves the updates as they are, so it has no map.
+        self.watches = not (self.opens or self.tree_rule is not None or defines(rule, "apply"))
+        self.vouched = is_vouched(type(rule))
+
+        for what, given, known in (
+            ("role", [] if self.role is None else [self.role], get_args(Role)),
+            ("need", self.needs, get_args(Need)),
+        ):
+            for word in [word for word in given if word not in known]:
+                raise ValueError(f"{self.name} has the {what} {word!r}; use {listing(known, 20)}")
+        if self.role == "rate" and "lr" not in rule._specs:
+            raise ValueError(f"{self.name} has the role 'rate', but no field lr; subclass Descent")
+
+    def _read_hyperparameters(self) -> None:
         #: The hyperparameters as given, with a tuple's parts as `betas.0`, `betas.1`.
         self.hypers: dict[str, Any] = {}
-        for key, spec in rule._specs.items():
-            value = getattr(rule, key)
-            parts = (
-                {key: value}
-                if spec.size is None
-                else {f"{key}.{i}": v for i, v in enumerate(value)}
-            )
-            self.hypers.update(parts)
-        values = [getattr(rule, name) for name in rule._specs]
-        stored = scope.storage if rule._has_slots() else None
+        #: A hyperparameter of 0 turns the stage off.
+        self.idle = False
+        for key, spec in self.rule._specs.items():
+            value = getattr(self.rule, key)
+            self.idle = self.idle or (spec.off and is_zero(value))
+            if spec.size is None:
+                self.hypers[key] = value
+            else:
+                self.hypers.update({f"{key}.{i}": part for i, part in enumerate(value)})
+        self.labelled = getattr(self.rule, "labels", None) is not None
+
+    def _lay_out_state(self, stored: tuple[torch.dtype, Seed] | None) -> None:
+        rule = self.rule
         #: The dtype in which its slots are stored, if not that of the arithmetic.
         self.storage = None if stored is None else stored[0]
-        ticks = rule.clocked or rule._role == "rate" or stored is not None
-        self.clocked = ticks or is_scheduled(tuple(values))
-        #: A hyperparameter of 0 turns the stage off.
-        self.idle = any(s.off and is_zero(getattr(rule, k)) for k, s in rule._specs.items())
-        self.labelled = getattr(rule, "labels", None) is not None
+        #: Whether the rule reads `x.step`; and whether anything does.
+        self.shows_step = rule.clocked or (self.draws > 0 and not rule.counts)
+        ticks = self.shows_step or self.role == "rate" or stored is not None
+        self.clocked = ticks or is_scheduled(tuple(self.hypers.values()))
+        #: The shared values that `x` shows as the state has them.
+        self.own_shared = {**({"seed": getattr(rule, "seed", 0)} if self.draws else {})}
+        self.own_shared.update(rule.shared())
         self.tallies = {**({"count": 0} if rule.counts else {}), **rule.tallies()}
         self.shared: dict[str, Any] = {
             **({"step": 0} if self.clocked else {}),
-            **{name: 0.0 for name in rule.reports},
+            **{name: 0.0 for name in self.reports.values()},
             **({} if stored is None else {"storage_seed": stored[1]}),
-            **rule.shared(),
+            **self.own_shared,
         }
+        self.refuse_namesakes(())
+
+    def refuse_namesakes(self, slots: Iterable[str]) -> None:
+        """Raise if `x` would have two things under one name."""
+        kinds: dict[str, Iterable[str]] = {
+            "a hyperparameter": self.rule._specs,
+            "an input": self.inputs,
+            "a tally": self.tallies,
+            "a shared value": self.own_shared,
+            "the leaf itself": ["param"],
+            "the incoming gradient": self.taps,
+            "a slot": slots,
+        }
+        seen: dict[str, str] = {}
+        for kind, names in kinds.items():
+            for name in names:
+                if name in seen:
+                    raise ValueError(
+                        f"{self.name}: x.{name} would be both {seen[name]} and {kind}; rename one"
+                    )
+                seen[name] = kind
+
+    def inputs_of(self, kind: str) -> list[str]:
+        """The names of its inputs of one kind."""
+        return [name for name, one in self.inputs.items() if one.kind == kind]
+
+    def view(self, lookup: Lookup) -> View:
+        return View(self.name, self.rule._specs, lookup)
 
     def given(self, name: str, leaf: int) -> Any:
         """The field `name` as the chain gives it to one leaf."""
@@ -93,17 +171,21 @@ class Stage:
         """The hyperparameter `name` for one label, with None as the number that it stands for."""
         given = self.hypers[name]
         value = given[label] if isinstance(given, dict) else given
-        return self.rule._specs[name.partition(".")[0]].none if value is None else value
+        return self.spec(name).none if value is None else value
+
+    def spec(self, name: str) -> Spec:
+        """What the hyperparameter `name`, or the tuple that it is part of, may hold."""
+        return self.rule._specs[name.partition(".")[0]]
 
     def is_scalar(self, key: str, per_leaf: bool) -> bool:
         """Whether an entry of its state is part of the scalar work, rather than of its own."""
         if per_leaf:
             return key in self.tallies
-        return not self.rule._whole_tree or key in self.shared
+        return self.tree_rule is None or key in self.shared
 
     def outcome(self) -> tuple[object, ...]:
         """What selectors decided for this stage."""
-        return self.offered, self.chosen, self.labels, self.label_of, self.picked
+        return self.offered, self.chosen, self.labels, self.label_of, self.constants
 
 
 def whole_leaves_only(stage: Stage, path: str, kind: str) -> ValueError:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
 
 import torch
@@ -13,12 +13,13 @@ from gradtx.core.device import moved
 from gradtx.core.form import LeafForm, is_sharded, sharded_like, to_local, working, working_dtype
 from gradtx.core.hyper import Adaptive, as_scalar, is_fixed, is_zero, value_at
 from gradtx.core.noise import positions
+from gradtx.core.rule import BaseTreeRule
 from gradtx.core.storage import SCALE, blocks_for, dither, encode, per_block
-from gradtx.core.tree import Leaves, listing
+from gradtx.core.tree import Flat, Leaves, listing
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage, key_of, whole_leaves_only
 
-State: TypeAlias = "dict[str, dict[str, Any]]"
+State: TypeAlias = dict[str, dict[str, Any]]
 #: A tensor's shape and dtype.
 Form: TypeAlias = "tuple[tuple[int, ...], torch.dtype]"
 
@@ -63,7 +64,7 @@ def resolve(
     if not (isinstance(value, Adaptive) or callable(value)):
         return as_scalar(value, device)
     step = as_scalar(held[key_of("step", group)], device)
-    step = step + stage.rule._ahead if stage.rule._ahead else step
+    step = step + stage.spec(name).ahead if stage.spec(name).ahead else step
     if isinstance(value, Adaptive):
         memory = {k: moved(held[key_of(f"{name}_{k}", group)], device) for k in value.start()}
         return value.at(step, memory)
@@ -79,18 +80,24 @@ def initial_shared(stage: Stage, leaves: Leaves) -> dict[str, Any]:
     }
     for _, adaptive, keys in adaptives(stage, stage.labels):
         held.update({keys[k]: _start(first, leaves) for k, first in adaptive.start().items()})
-    for name in stage.rule.reports:
+    for name in stage.reports.values():
         for group in stage.labels if name in stage.hypers else ():
             first = resolve(stage, name, group, held, leaves.device)
             held[key_of(name, group)] = _start(first.detach(), leaves)
     return held
 
 
+def _slots(stage: Stage, param: Tensor) -> Mapping[str, float | Tensor]:
+    slots = stage.rule.slots(param)
+    stage.refuse_namesakes(slots)
+    return slots
+
+
 def initial_slots(stage: Stage, path: str, param: Tensor) -> dict[str, Tensor]:
     """One leaf's slots at their first values."""
     values = working(param)
     slots = {}
-    for name, first in stage.rule.slots(values).items():
+    for name, first in _slots(stage, values).items():
         if stage.storage is not None and is_zero(first):  # Spare a model's worth of rounding.
             slots[name] = sharded_like(torch.zeros_like(values, dtype=stage.storage), param)
             if stage.storage is torch.int8:
@@ -114,16 +121,41 @@ def initial_slots(stage: Stage, path: str, param: Tensor) -> dict[str, Tensor]:
     return slots
 
 
+def initial_of_tree(rule: BaseTreeRule, params: Flat) -> dict[str, Any]:
+    """A copy of the first state of a rule that takes whole trees."""
+    wide = {k: p.to(torch.promote_types(p.dtype, torch.float32)) for k, p in params.items()}
+    held: dict[str, Any] = {}
+    for name, entry in rule.start(wide).items():
+        if isinstance(entry, Tensor):
+            held[name] = entry.clone()
+        elif not is_per_leaf(entry, params):
+            raise TypeError(
+                f"{rule!r}: the slot {name!r} must be a tensor or {{path: tensor}}, with paths "
+                f"among {listing(list(params))}; got {entry!r}"
+            )
+        elif entry:
+            held[name] = {path: tensor.clone() for path, tensor in entry.items()}
+    return held
+
+
+def is_per_leaf(entry: object, params: Flat) -> bool:
+    """Whether an entry of a state has a tensor for each of some leaves."""
+    return isinstance(entry, Mapping) and all(
+        [path in params and isinstance(tensor, Tensor) for path, tensor in entry.items()]
+    )
+
+
 def initial_per_leaf(route: Route, stage: Stage, members: list[int]) -> dict[str, Any]:
     """The rest of a stage's first state, for these leaves."""
     leaves = route.leaves
     held: dict[str, Any] = {}
-    if stage.rule._whole_tree:
-        return stage.rule._init_tree({leaves.paths[i]: leaves.tensors[i] for i in members})
+    if stage.tree_rule:
+        params = {leaves.paths[i]: leaves.tensors[i] for i in members}
+        return initial_of_tree(stage.tree_rule, params)
     for name, first in stage.tallies.items() if members else ():
         start = _start(first, leaves)
         held[name] = {leaves.paths[i]: start.clone() for i in members}
-    for i in members if stage.rule._has_slots() else ():
+    for i in members if stage.has_slots else ():
         path = leaves.paths[i]
         for name, tensor in initial_slots(stage, path, leaves.tensors[i]).items():
             held.setdefault(name, {})[path] = tensor
@@ -156,12 +188,12 @@ def form_of(tensor: Tensor) -> Form:
 
 def slot_forms(stage: Stage, leaf: LeafForm) -> dict[str, Form]:
     """The shape and dtype of each of a leaf's slots, without making them."""
-    if not stage.rule._has_slots():
+    if not stage.has_slots:
         return {}
     shape, dtype = leaf.real_shape, working_dtype(leaf.dtype)
     probe = torch.empty(shape, dtype=dtype, device="meta")
     forms = {}
-    for name, first in stage.rule.slots(probe).items():
+    for name, first in _slots(stage, probe).items():
         if not isinstance(first, Tensor) or (first.ndim == 0 and shape):
             forms[name] = (shape, dtype)
         else:
@@ -219,7 +251,13 @@ def _compare(held: Any, forms: Any, where: str, problems: list[str]) -> None:
             isinstance(entry := held[key], Tensor) and (entry.shape, entry.dtype) == form
         ):
             _compare(entry, form, f"{where}[{key!r}]", problems)
-    problems.extend([f"{where}[{key!r}] is not expected" for key in held if key not in forms])
+    extra = [key for key in held if key not in forms and not _is_empty(held[key])]
+    problems.extend([f"{where}[{key!r}] is not expected" for key in extra])
+
+
+def _is_empty(entry: object) -> bool:
+    """Whether it has no tensor, as when the leaves of a stage have all been left out."""
+    return isinstance(entry, dict) and all([_is_empty(part) for part in entry.values()])
 
 
 def check(route: Route, state: Any, stages: list[Stage] | None = None) -> list[Stage]:
@@ -229,7 +267,7 @@ def check(route: Route, state: Any, stages: list[Stage] | None = None) -> list[S
     stages = route.running(state) if stages is None else stages
     forms: dict[str, Any] = {}
     for stage in stages:
-        if stage.rule._whole_tree:
+        if stage.tree_rule:
             wanted = _expected_of_tree_rule(route, stage, state.get(stage.name, {}))
         else:
             wanted = expected(route, stage)

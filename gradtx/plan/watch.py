@@ -12,8 +12,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradtx.core.torch_private import Spy
-from gradtx.plan.stage import Stage
-from gradtx.plan.view import View
+from gradtx.core.view import Lookup, View
 
 T = TypeVar("T")
 
@@ -74,15 +73,15 @@ class Watch(TorchFunctionMode):
         finally:
             self.paused = before
 
-    def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
+    def call(self, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
         """Watch a rule's method, but not the work of fetching what it reads from `x`."""
 
-        def lookup(name: str) -> Any:
+        def unwatched(lookup: Lookup, name: str) -> Any:
             with self.pausing():
-                return x._lookup(name)
+                return lookup(name)
 
         with self:
-            return method(g, View(stage, lookup))
+            return method(g, x._through(unwatched))
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
@@ -97,11 +96,8 @@ class Watch(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
 
-def on_shard(
-    stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View, shape: Sequence[int]
-) -> T:
-    """Call a rule's method on a shard of a leaf of this shape, or raise `NotElementwise`."""
-    watch = Watch(g.shape, torch.empty(shape, dtype=g.dtype, device="meta"))
+def on_shard(watch: Watch, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
+    """Call a rule's method on a shard of a leaf, or raise `NotElementwise`."""
 
     def checked(op: Any, args: Any, kwargs: Any) -> Any:
         if not (watch.paused or is_pointwise(op, args)) and any(t.ndim for t in tensors_in(args)):
@@ -109,4 +105,4 @@ def on_shard(
         return op(*args, **kwargs)
 
     with Spy(checked):
-        return watch.call(stage, method, g, x)
+        return watch.call(method, g, x)

@@ -14,12 +14,15 @@ from gradtx.core.device import moved
 from gradtx.core.form import from_local, sharded_like, to_local
 from gradtx.core.maths import Sum
 from gradtx.core.storage import SCALE, per_block
+from gradtx.core.tree import listing
+from gradtx.core.view import View
 from gradtx.plan import plan as p
+from gradtx.plan.arguments import objects_for
 from gradtx.plan.frame import Frame, WholeLeaf
 from gradtx.plan.leaf import fitted, operand_dtype
+from gradtx.plan.mistakes import warn_of_unread
 from gradtx.plan.scalars import AFTER_MEASURE, BEFORE_MEASURE, named
 from gradtx.plan.stage import Stage
-from gradtx.plan.view import View
 
 T = TypeVar("T")
 _probed: WeakKeyDictionary[Stage, dict[str, Sum]] = WeakKeyDictionary()
@@ -64,6 +67,7 @@ def probe(plan: p.Plan, on: p.StagePlan, scalars: Mapping[p.Scalar, Tensor]) -> 
 def _probe(plan: p.Plan, on: p.StagePlan, scalars: Mapping[p.Scalar, Tensor]) -> dict[str, Sum]:
     stage = on.stage
     stats: dict[str, Sum] = {}
+    path = plan.paths[stage.members[0]] if stage.members else ""
     shapes: list[tuple[int, ...]] = []  # Not a set: under torch.compile, sizes can't be hashed.
     for i in stage.members:
         shapes += [] if plan.forms[i].real_shape in shapes else [plan.forms[i].real_shape]
@@ -79,9 +83,11 @@ def _probe(plan: p.Plan, on: p.StagePlan, scalars: Mapping[p.Scalar, Tensor]) ->
                 return leaf.new_ones(
                     (), dtype=operand_dtype(scalar, scalars[scalar].dtype, leaf.dtype)
                 )
-            return leaf if name in on.operands else None
+            if name in ("normal", "uniform"):
+                return lambda draw=0: leaf
+            return leaf if name in on.operands else path if name == "path" else None
 
-        stats.update(stage.rule.measure(leaf, View(stage, lookup)))
+        stats.update(stage.rule.measure(leaf, stage.view(lookup)))
     return stats
 
 
@@ -120,7 +126,7 @@ def apply(frame: Frame, on: p.StagePlan) -> tuple[dict[int, Tensor], dict[str, A
     """The updates that a stage gives, by leaf, and the entries of its state that change."""
     if frame.is_shut(on):  # The gate has emitted zeros.
         return {leaf.index: update for leaf, update in _busy(frame, on)}, {}
-    work = _apply_to_tree if on.stage.rule._whole_tree else _apply_to_each
+    work = _apply_to_tree if on.stage.tree_rule else _apply_to_each
     return _full_precision(frame.plan.device_types, lambda: work(frame, on))
 
 
@@ -136,54 +142,76 @@ def _apply_to_each(frame: Frame, on: p.StagePlan) -> tuple[dict[int, Tensor], di
             elif value is entered or value is param:  # The caller may go on to overwrite those.
                 value = value.clone()
             changed.setdefault(name, {})[leaf.path] = sharded_like(value, param)
+    if updates:
+        warn_of_unread(on.stage, frame.scalars, frame.names.values())
     return updates, changed
 
 
-def _apply_to_tree(frame: Frame, on: p.StagePlan) -> tuple[dict[int, Tensor], dict[str, Any]]:
-    stage, rule = on.stage, on.stage.rule
-    busy = _busy(frame, on)
-    if not busy:
-        return {}, {}
-    leaves = {leaf.path: leaf for leaf, _ in busy}
-    grads = {leaf.path: from_local(g, frame.params[leaf.index]) for leaf, g in busy}
-    params = {k: frame.params[leaf.index].to(grads[k].dtype) for k, leaf in leaves.items()}
-    held = frame.state.get(stage.name, {})
-    state = {
-        name: {k: t for k, t in entry.items() if k in leaves} if isinstance(entry, dict) else entry
-        for name, entry in held.items()
-    }
+def _tree_view(frame: Frame, on: p.StagePlan, busy: Mapping[str, WholeLeaf]) -> View:
+    """The `x` of `update_tree`. What has a tensor for each leaf is a flat dict there."""
+    stage, plan = on.stage, frame.plan
+    objects = objects_for(plan, stage, frame.inputs)
 
     def lookup(name: str) -> Any:
-        if name in stage.taps:
+        if name == "inputs":
+            return objects
+        if name == "params":
+            return {plan.paths[i]: _widened(frame.params[i]) for i in stage.members}
+        if name in on.operands:
             return {
-                k: from_local(getattr(leaf.view(on), name), params[k]) for k, leaf in leaves.items()
+                path: from_local(getattr(leaf.view(on), name), frame.params[leaf.index])
+                for path, leaf in busy.items()
             }
         scalar = named(frame.scalars, stage.name, name, AFTER_MEASURE)
         if scalar is None:
-            return None
+            return objects.get(name)
         return frame.on_host(scalar) if frame.branches_on(scalar) else frame.scalars[scalar]
 
-    inputs = {name: frame.inputs[name] for name in rule._takes() if name in frame.inputs}
-    results, after = rule._update_tree(grads, state, params, {**inputs, "x": View(stage, lookup)})
+    return stage.view(lookup)
+
+
+def _widened(param: Tensor) -> Tensor:
+    return param.to(torch.promote_types(param.dtype, torch.float32))
+
+
+def _apply_to_tree(frame: Frame, on: p.StagePlan) -> tuple[dict[int, Tensor], dict[str, Any]]:
+    stage, rule = on.stage, on.stage.tree_rule
+    busy = _busy(frame, on)
+    if not busy or rule is None:
+        return {}, {}
+    leaves = {leaf.path: leaf for leaf, _ in busy}
+    grads = {leaf.path: from_local(g, frame.params[leaf.index]) for leaf, g in busy}
+    params = {path: _widened(frame.params[leaf.index]) for path, leaf in leaves.items()}
+    held = frame.state.get(stage.name, {})
+    state = {name: dict(e) if isinstance(e, dict) else e for name, e in held.items()}
+    results, after = rule.update_tree(grads, state, params, _tree_view(frame, on, leaves))
+    added = [name for name in after if name not in held and after[name] != {}]
+    if added:
+        raise ValueError(f"{rule!r}: update returned {listing(added)}, which init did not")
+
     updates = {}
     for leaf, entered in busy:
-        result = results.get(leaf.path)
-        result = to_local(result) if isinstance(result, Tensor) else result
-        updates[leaf.index] = leaf.finished(on, result, entered)
+        result = results.get(leaf.path, "nothing")
+        if result is None:
+            result = leaf.zeros()
+        updates[leaf.index] = leaf.finished(
+            on, to_local(result) if isinstance(result, Tensor) else result, entered
+        )
 
     gate = p.live(stage.level)  # If the host knows it, it is open.
     live = frame.scalars.get(gate) if stage.level and frame.numbers(gate) is None else None
     changed: dict[str, Any] = {}
-    for name, entry in [item for item in held.items() if item[0] not in stage.shared]:
+    for name in [name for name in held if name in after and name not in stage.shared]:
+        entry = held[name]
         if not isinstance(entry, dict):
-            value = fitted(stage, name, None, after.get(name), entry)
+            value = fitted(stage, name, None, after[name], entry)
             if live is not None:
                 value = torch.where(moved(live, entry.device), value, entry)
             changed[name] = value
             continue
         changed[name] = {}
         for path in [path for path in entry if path in leaves]:
-            value = fitted(stage, name, path, after.get(name, {}).get(path), entry[path])
+            value = fitted(stage, name, path, after[name].get(path), entry[path])
             value = value.clone() if value is grads[path] or value is params[path] else value
             changed[name][path] = leaves[path].gated(on.works, value, entry[path])
     return updates, changed

@@ -7,9 +7,9 @@ from typing import Any
 
 from torch import Tensor
 
+from gradtx.api.routing import chain
 from gradtx.combine.averaging import schedule_free
-from gradtx.combine.routing import chain
-from gradtx.core.hyper import Hyper
+from gradtx.core.hyper import NO_SEED, Hyper, Seed
 from gradtx.core.select import Selector
 from gradtx.presets.preset import Stages, preset
 from gradtx.schedules.polynomial import linear_schedule
@@ -207,7 +207,7 @@ def dpsgd(
     lr: Hyper,
     l2_norm_clip: Hyper,
     noise_multiplier: Hyper,
-    seed: int = 0,
+    seed: Seed = NO_SEED,
     momentum: Hyper | None = None,
     nesterov: bool = False,
     weight_decay: Hyper = 0.0,

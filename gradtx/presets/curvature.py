@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradtx.api.transform import Transform, clean_transform
-from gradtx.core.hyper import Hyper, is_zero
+from gradtx.core.hyper import Hyper, Seed, is_zero
 from gradtx.core.select import Selector
 from gradtx.presets.preset import Stages, decayed, preset
 from gradtx.transforms.lbfgs import scale_by_lbfgs
@@ -56,7 +56,7 @@ def sophia(
     clip_threshold: Hyper | None = 1.0,
     update_interval: int = 10,
     hessian_diagonal_fn: Estimator = None,
-    seed: int = 0,
+    seed: Seed = 0,
 ) -> Stages:
     """`optax.contrib.sophia`: `scale_by_sophia`, decoupled decay on `mask`, and the learning rate.
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from gradtx.combine.routing import chain, partition
+from gradtx.api.routing import chain, partition
 from gradtx.core.hyper import Hyper
+from gradtx.core.record import vouch_for
 from gradtx.core.select import Selector, clean_selector, label
 from gradtx.presets.preset import Stages, ascent, preset
 from gradtx.transforms.adam import scale_by_adam
@@ -49,6 +50,7 @@ def adafactor(
     return [ascent(maximize), rule, add_decayed_weights(weight_decay, mask), scale_by_lr(lr)]
 
 
+@vouch_for
 def _is_matrix(path: str, leaf: Tensor) -> bool:
     return leaf.ndim == 2
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from gradtx.core.hyper import Hyper
+from gradtx.core.hyper import Hyper, Seed
 from gradtx.core.select import Selector
 from gradtx.presets.preset import Stages, preset
 from gradtx.transforms.adam import scale_by_adam
@@ -255,7 +255,7 @@ def noisy_sgd(
     lr: Hyper,
     eta: Hyper = 0.01,
     gamma: Hyper = 0.55,
-    seed: int = 0,
+    seed: Seed = 0,
     weight_decay: Hyper = 0.0,
     mask: Selector = None,
 ) -> Stages:

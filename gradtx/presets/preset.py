@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping, MutableSequence, Sequence
 from typing import ParamSpec
 
+from gradtx.api.routing import chain
 from gradtx.api.transform import Transform
-from gradtx.combine.routing import chain
 from gradtx.core.hyper import Hyper
 from gradtx.core.select import Selector
+from gradtx.core.spelling import keyword_hints
 from gradtx.transforms.penalties import add_decayed_weights
 from gradtx.transforms.scaling import scale
 
@@ -17,19 +19,25 @@ P = ParamSpec("P")
 Stages = Sequence[Transform | None]
 
 #: Every preset, by name.
-PRESETS: dict[str, Callable[..., chain]] = {}
+PRESETS: dict[str, Callable[..., Transform]] = {}
 
 
-def preset(stages: Callable[P, Stages]) -> Callable[P, chain]:
+def preset(stages: Callable[P, Stages]) -> Callable[P, Transform]:
     """Chain the stages that a function lists, less any `None`. The chain prints as the call."""
 
+    signature = inspect.signature(stages)
+    keywords = list(signature.parameters)
+
     @functools.wraps(stages)
-    def build(*args: P.args, **kwargs: P.kwargs) -> chain:
+    def build(*args: P.args, **kwargs: P.kwargs) -> Transform:
+        if hints := keyword_hints(kwargs, keywords):
+            raise TypeError(f"{stages.__name__} takes {', '.join(keywords)}{hints}")
         tx = chain(*[stage for stage in stages(*args, **kwargs) if stage is not None])
         given = tuple([_kept(a) for a in args]), {k: _kept(v) for k, v in kwargs.items()}
         object.__setattr__(tx, "_call", (stages.__name__, *given))
         return tx
 
+    build.__signature__ = signature.replace(return_annotation="Transform")  # type: ignore[attr-defined]
     PRESETS[stages.__name__] = build
     return build
 

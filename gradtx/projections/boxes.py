@@ -9,9 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gradtx.core.device import moved
-from gradtx.core.form import is_sharded, sharded_like, working, working_dtype
-from gradtx.core.torch_private import is_transformed
+from gradtx.kit import is_sharded, is_transformed, moved, sharded_like, working, working_dtype
 from gradtx.projections.point import Point
 
 T = TypeVar("T")

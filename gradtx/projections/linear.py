@@ -8,9 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from gradtx.core.form import is_sharded
-from gradtx.core.hyper import ANY
-from gradtx.core.maths import safe_div
+from gradtx.kit import ANY, is_sharded, safe_div
 from gradtx.projections.point import Point
 
 T = TypeVar("T")

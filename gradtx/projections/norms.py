@@ -7,9 +7,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from gradtx.core.device import moved, scalar_device
-from gradtx.core.form import from_local, working
-from gradtx.core.maths import safe_div, safe_sqrt
+from gradtx.kit import from_local, moved, safe_div, safe_sqrt, scalar_device, working
 from gradtx.projections.point import Point
 
 T = TypeVar("T")

@@ -9,10 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.device import CPU, moved, scalar_device
-from gradtx.core.form import cast, is_sharded
-from gradtx.core.hyper import Spec, as_scalar
-from gradtx.core.tree import flatten, flatten_tensors, is_trainable, listing
+from gradtx.kit import (
+    CPU,
+    as_scalar,
+    cast,
+    checked,
+    flatten,
+    flatten_tensors,
+    is_sharded,
+    is_trainable,
+    listing,
+    moved,
+    scalar_device,
+)
 
 
 class Point:
@@ -44,7 +53,7 @@ class Point:
         where = f"{self.name}: {what}"
         if not isinstance(value, (Real, Tensor)):
             raise TypeError(f"{where} must be a number or a 0-d tensor; got {value!r}")
-        return as_scalar(Spec(within).clean(value, where), self.device, where)
+        return as_scalar(checked(value, within, where), self.device, where)
 
     def paired(self, tree: Any, what: str) -> dict[str, Any]:
         """The leaves of an argument that is a tree, under this tree's paths."""

@@ -8,14 +8,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from typing_extensions import Self
 
-from gradtx.api.custom import Flat, TreeRule
-from gradtx.core.form import from_local, to_local
-from gradtx.core.hyper import Adaptive, Schedule
-from gradtx.core.record import call_text
-from gradtx.core.select import Selector, selector_field
-from gradtx.core.tree import flatten
+from gradtx.kit import (
+    Adaptive,
+    Flat,
+    ScheduleRecord,
+    Selector,
+    TreeRule,
+    View,
+    call_text,
+    flatten,
+    from_local,
+    selector_field,
+    to_local,
+)
 
 
 def _copied(value: Any) -> Any:
@@ -44,11 +50,13 @@ def _check_call(projection: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 def _resolved(value: Any, params: Flat, step: Any) -> Any:
     """An argument as the projection gets it on this step."""
-    if isinstance(value, Schedule):
+    if isinstance(value, ScheduleRecord):
         return value(step)
     flat, _ = flatten(value, "an argument of project_params")
     if all(path in flat for path in params) and "" not in flat:
-        return {k: flat[k](step) if isinstance(flat[k], Schedule) else flat[k] for k in params}
+        return {
+            k: flat[k](step) if isinstance(flat[k], ScheduleRecord) else flat[k] for k in params
+        }
     return value
 
 
@@ -83,10 +91,9 @@ class project_params(TreeRule):
     kwargs: dict[str, Any]
     mask: Selector = selector_field()
 
-    _role = "finish"
-    _constrains = True
+    role = "constraint"
     # A norm or a sum over only the leaves with a gradient would describe another set.
-    _missing_is_zero = True
+    missing_is_zero = True
 
     def __init__(
         self, projection: Callable[..., Any], *args: Any, mask: Selector = None, **kwargs: Any
@@ -105,20 +112,16 @@ class project_params(TreeRule):
         rest = call_text("", self.args, kwargs)[1:-1]
         return f"project_params({name}, {rest})" if rest else f"project_params({name})"
 
-    def _replace(self, **changes: Any) -> Self:
-        new = {**{name: getattr(self, name) for name in self._fields}, **changes}
-        return type(self)(new["projection"], *new["args"], mask=new["mask"], **new["kwargs"])
-
-    def start(self, params: Flat) -> Any:
+    def start(self, params: Flat) -> Flat:
         arguments, _ = flatten((self.args, self.kwargs), "the arguments of project_params")
-        if not any(isinstance(value, Schedule) for value in arguments.values()):
+        if not any(isinstance(value, ScheduleRecord) for value in arguments.values()):
             return {}
         device = next(iter(params.values())).device if params else "cpu"
         return {"step": torch.zeros((), dtype=torch.int64, device=device)}
 
-    def _update_tree(
-        self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
-    ) -> tuple[Any, Any]:
+    def update_tree(
+        self, grads: Flat, state: dict[str, Any], params: Flat, x: View
+    ) -> tuple[Flat, Flat]:
         step = state.get("step")
         args = [_resolved(value, params, step) for value in self.args]
         kwargs = {name: _resolved(value, params, step) for name, value in self.kwargs.items()}

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
+from gradtx.api.routing import chain, masked, partition
 from gradtx.api.transform import Transform
 from gradtx.combine.insert import insert_after_clipping
-from gradtx.combine.routing import chain, masked, partition
 from gradtx.core.hyper import Hyper
 from gradtx.core.record import Record, call_text
 from gradtx.core.select import Labels, Selector, by_param_group, has_label, label

@@ -8,8 +8,9 @@ from typing import Any
 from torch import Tensor
 
 from gradtx.adapter.optimizer import Optimizer
+from gradtx.api.routing import chain
 from gradtx.api.transform import Transform
-from gradtx.combine.routing import chain
+from gradtx.core.record import vouch_for
 from gradtx.engine.choice import Fused
 from gradtx.presets.torch_optim import adam, adamw, sgd
 from gradtx.recipes.flags import number, numbers, truth, word
@@ -20,6 +21,7 @@ from gradtx.transforms.clipping import clip_by_global_norm
 logger = logging.getLogger("gradtx.recipes")
 
 
+@vouch_for
 def _not_a_bias(path: str, leaf: Tensor) -> bool:
     return "bias" not in path
 

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradtx.adapter.optimizer import Optimizer
+from gradtx.api.routing import partition
 from gradtx.api.transform import Transform
 from gradtx.combine.averaging import lookahead
-from gradtx.combine.routing import partition
 from gradtx.core.record import Record
 from gradtx.core.select import label, weight_decay_mask
 from gradtx.engine.choice import Fused

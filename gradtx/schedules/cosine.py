@@ -7,13 +7,13 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtx.core.hyper import ANY, Hyper, Schedule, hyper, whole
-from gradtx.core.record import cleaned
+from gradtx.core.hyper import ANY, Hyper, ScheduleRecord, hyper, whole
+from gradtx.core.record import cleaned, required
 from gradtx.schedules.piecewise import join_schedules
 from gradtx.schedules.stretch import after_warmup, cosine_between, listed, progress
 
 
-class cosine_decay_schedule(Schedule):
+class cosine_decay_schedule(ScheduleRecord):
     """Falls along half a cosine from `init_value` to `alpha * init_value`, and stays there.
 
     Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", 2017.
@@ -22,8 +22,8 @@ class cosine_decay_schedule(Schedule):
     0.5
     """
 
-    init_value: Hyper = hyper(within=ANY)
-    decay_steps: int = whole()
+    init_value: Hyper = required(hyper(within=ANY))
+    decay_steps: int = required(whole())
     alpha: Hyper = hyper(0.0, ANY)
     exponent: Hyper = hyper(1.0)
 
@@ -32,7 +32,7 @@ class cosine_decay_schedule(Schedule):
         return cosine_between(x.init_value, x.alpha * x.init_value, done, x.exponent)
 
 
-class warmup_cosine_decay_schedule(Schedule):
+class warmup_cosine_decay_schedule(ScheduleRecord):
     """Rises in a line to `peak_value`, then falls along half a cosine to `end_value`.
 
     `decay_steps` is the length of the whole schedule, warm-up included.
@@ -41,10 +41,10 @@ class warmup_cosine_decay_schedule(Schedule):
     0.5
     """
 
-    init_value: Hyper = hyper(within=ANY)
-    peak_value: Hyper = hyper(within=ANY)
-    warmup_steps: int = whole(least=0)
-    decay_steps: int = whole()
+    init_value: Hyper = required(hyper(within=ANY))
+    peak_value: Hyper = required(hyper(within=ANY))
+    warmup_steps: int = required(whole(least=0))
+    decay_steps: int = required(whole())
     end_value: Hyper = hyper(0.0, ANY)
     exponent: Hyper = hyper(1.0)
 
@@ -71,7 +71,7 @@ def _clean_cycles(value: Any, where: str) -> tuple[dict[str, Any], ...]:
     return tuple(dict(cycle) for cycle in cycles)
 
 
-class sgdr_schedule(Schedule):
+class sgdr_schedule(ScheduleRecord):
     """Warm restarts: one `warmup_cosine_decay_schedule` after another, each given as a dict.
 
     Loshchilov and Hutter, "SGDR: Stochastic Gradient Descent with Warm Restarts", 2017.
@@ -81,7 +81,7 @@ class sgdr_schedule(Schedule):
     0.5
     """
 
-    cosine_kwargs: Sequence[Mapping[str, Any]] = cleaned(_clean_cycles)
+    cosine_kwargs: Sequence[Mapping[str, Any]] = required(cleaned(_clean_cycles))
 
     def validate(self) -> None:
         cycles, starts = [], [0]

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.hyper import ANY, Hyper, Schedule, flag, hyper, whole
+from gradtx.core.hyper import ANY, Hyper, ScheduleRecord, flag, hyper, whole
+from gradtx.core.record import required
 from gradtx.schedules.stretch import after_warmup, steps
 
 
@@ -32,7 +33,7 @@ def _decayed(
     return torch.where(past, x.end_value, start * rate ** torch.where(past, 0.0, periods))
 
 
-class exponential_decay(Schedule):
+class exponential_decay(ScheduleRecord):
     """Changes by a factor of `decay_rate` every `transition_steps`.
 
         init_value * decay_rate^(max(step - transition_begin, 0) / transition_steps)
@@ -45,9 +46,9 @@ class exponential_decay(Schedule):
     0.25
     """
 
-    init_value: Hyper = hyper(within=ANY)
-    transition_steps: int = steps()
-    decay_rate: Hyper = hyper()
+    init_value: Hyper = required(hyper(within=ANY))
+    transition_steps: int = required(steps())
+    decay_rate: Hyper = required(hyper())
     transition_begin: int = steps(0)
     staircase: bool = flag()
     end_value: Hyper | None = hyper(None, ANY, none=math.nan)
@@ -56,7 +57,7 @@ class exponential_decay(Schedule):
         return _decayed(self, x.init_value, step, x)
 
 
-class warmup_exponential_decay_schedule(Schedule):
+class warmup_exponential_decay_schedule(ScheduleRecord):
     """Rises in a line to `peak_value`, then follows `exponential_decay`.
 
     `transition_begin` counts from the end of the warm-up.
@@ -65,11 +66,11 @@ class warmup_exponential_decay_schedule(Schedule):
     0.25
     """
 
-    init_value: Hyper = hyper(within=ANY)
-    peak_value: Hyper = hyper(within=ANY)
-    warmup_steps: int = whole(least=0)
-    transition_steps: int = steps()
-    decay_rate: Hyper = hyper()
+    init_value: Hyper = required(hyper(within=ANY))
+    peak_value: Hyper = required(hyper(within=ANY))
+    warmup_steps: int = required(whole(least=0))
+    transition_steps: int = required(steps())
+    decay_rate: Hyper = required(hyper())
     transition_begin: int = steps(0)
     staircase: bool = flag()
     end_value: Hyper | None = hyper(None, ANY, none=math.nan)

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from gradtx.core.hyper import ANY, Hyper, Schedule, hyper, whole
-from gradtx.core.record import cleaned
+from gradtx.core.hyper import ANY, Hyper, ScheduleRecord, hyper, whole
+from gradtx.core.record import cleaned, required
 from gradtx.schedules.piecewise import interpolated
 
 
@@ -19,7 +19,7 @@ def _clean_share(value: Any, where: str) -> float:
     return float(value)
 
 
-class linear_onecycle_schedule(Schedule):
+class linear_onecycle_schedule(ScheduleRecord):
     """Three lines: from `peak_value / div_factor` to the peak, back, and down by a last factor.
 
     They end at the shares `pct_start`, `pct_final` and 1 of `transition_steps`. As in Optax, where
@@ -30,8 +30,8 @@ class linear_onecycle_schedule(Schedule):
     1.0
     """
 
-    transition_steps: int = whole()
-    peak_value: Hyper = hyper(within=ANY)
+    transition_steps: int = required(whole())
+    peak_value: Hyper = required(hyper(within=ANY))
     pct_start: float = cleaned(_clean_share, 0.3)
     pct_final: float = cleaned(_clean_share, 0.85)
     div_factor: Hyper = hyper(25.0, "(0, inf)")
@@ -53,7 +53,7 @@ class linear_onecycle_schedule(Schedule):
         return interpolated("linear", step, x.peak_value / x.div_factor, scales)
 
 
-class cosine_onecycle_schedule(Schedule):
+class cosine_onecycle_schedule(ScheduleRecord):
     """Half a cosine from `peak_value / div_factor` to the peak, and half a cosine down.
 
     It peaks at the share `pct_start` of `transition_steps`, and ends at its first value over
@@ -64,8 +64,8 @@ class cosine_onecycle_schedule(Schedule):
     1.0
     """
 
-    transition_steps: int = whole()
-    peak_value: Hyper = hyper(within=ANY)
+    transition_steps: int = required(whole())
+    peak_value: Hyper = required(hyper(within=ANY))
     pct_start: float = cleaned(_clean_share, 0.3)
     div_factor: Hyper = hyper(25.0, "(0, inf)")
     final_div_factor: Hyper = hyper(1e4, "(0, inf]")

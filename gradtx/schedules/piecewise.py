@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.hyper import ANY, Adaptive, Hyper, Schedule, Spec, hyper, value_at
-from gradtx.core.record import cleaned
+from gradtx.core.hyper import ANY, Adaptive, Hyper, ScheduleRecord, Spec, hyper, value_at
+from gradtx.core.record import cleaned, required
 from gradtx.schedules.stretch import as_steps, cosine_between, listed, progress
 
 _SCALE, _VALUE = Spec(), Spec(ANY)
@@ -73,14 +73,14 @@ def interpolated(kind: str, step: Tensor, start: Tensor, scales: Mapping[int, An
     return torch.where(step < begin, value, start)
 
 
-class piecewise_constant_schedule(Schedule):
+class piecewise_constant_schedule(ScheduleRecord):
     """`init_value` times the scale of every boundary reached so far, as in torch's `MultiStepLR`.
 
     >>> float(gtx.piecewise_constant_schedule(1.0, {10: 0.5, 20: 0.5})(20))
     0.25
     """
 
-    init_value: Hyper = hyper(within=ANY)
+    init_value: Hyper = required(hyper(within=ANY))
     boundaries_and_scales: Mapping[int, Hyper] | None = cleaned(_clean_scales, None)
 
     def at(self, step: Tensor, x: Any) -> Tensor:
@@ -90,15 +90,15 @@ class piecewise_constant_schedule(Schedule):
         return value
 
 
-class piecewise_interpolate_schedule(Schedule):
+class piecewise_interpolate_schedule(ScheduleRecord):
     """Meets `piecewise_constant_schedule` at each boundary, by way of lines or half cosines.
 
     >>> float(gtx.piecewise_interpolate_schedule("linear", 1.0, {10: 3.0, 20: 0.5})(5))
     2.0
     """
 
-    interpolate_type: str = cleaned(_clean_kind)
-    init_value: Hyper = hyper(within=ANY)
+    interpolate_type: str = required(cleaned(_clean_kind))
+    init_value: Hyper = required(hyper(within=ANY))
     boundaries_and_scales: Mapping[int, Hyper] | None = cleaned(_clean_scales, None)
 
     def at(self, step: Tensor, x: Any) -> Tensor:
@@ -106,7 +106,7 @@ class piecewise_interpolate_schedule(Schedule):
         return interpolated(self.interpolate_type, step, x.init_value, scales)
 
 
-class join_schedules(Schedule):
+class join_schedules(ScheduleRecord):
     """One schedule after another. Each takes over at its boundary, and counts from 0 there.
 
     A number or 0-d tensor stands for a constant schedule.
@@ -115,8 +115,8 @@ class join_schedules(Schedule):
     0.75
     """
 
-    schedules: Sequence[Hyper] = cleaned(_clean_schedules)
-    boundaries: Sequence[int] = cleaned(_clean_boundaries)
+    schedules: Sequence[Hyper] = required(cleaned(_clean_schedules))
+    boundaries: Sequence[int] = required(cleaned(_clean_boundaries))
 
     def validate(self) -> None:
         if len(self.boundaries) != len(self.schedules) - 1:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyper import Adaptive, Hyper, as_scalar, choice, hyper, value_at, whole
+from gradtx.core.record import required
 
 
 class reduce_on_plateau(Adaptive):
@@ -26,7 +27,7 @@ class reduce_on_plateau(Adaptive):
     tensor([-0.5000])
     """
 
-    lr: Hyper = hyper()
+    lr: Hyper = required(hyper())
     _: KW_ONLY
     factor: Hyper = hyper(0.1, "(0, 1)")
     patience: int = whole(10, least=0)

@@ -7,24 +7,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.hyper import ANY, Hyper, Schedule, hyper, whole
+from gradtx.core.hyper import ANY, Hyper, ScheduleRecord, hyper, whole
+from gradtx.core.record import required
 from gradtx.schedules.stretch import power, progress, steps
 
 
-class constant_schedule(Schedule):
+class constant_schedule(ScheduleRecord):
     """The same value at every step. Wherever a schedule goes, the plain number does too.
 
     >>> float(gtx.constant_schedule(0.5)(7))
     0.5
     """
 
-    value: Hyper = hyper(within=ANY)
+    value: Hyper = required(hyper(within=ANY))
 
     def at(self, step: Tensor, x: Any) -> Tensor:
         return x.value  # type: ignore[no-any-return]
 
 
-class linear_schedule(Schedule):
+class linear_schedule(ScheduleRecord):
     """Goes in a straight line from `init_value` to `end_value`, and stays there.
 
     As in Optax, it stays at `init_value` if `transition_steps` is 0 or less, and a negative
@@ -34,9 +35,9 @@ class linear_schedule(Schedule):
     0.75
     """
 
-    init_value: Hyper = hyper(within=ANY)
-    end_value: Hyper = hyper(within=ANY)
-    transition_steps: int = steps()
+    init_value: Hyper = required(hyper(within=ANY))
+    end_value: Hyper = required(hyper(within=ANY))
+    transition_steps: int = required(steps())
     transition_begin: int = steps(0)
 
     def at(self, step: Tensor, x: Any) -> Tensor:
@@ -44,7 +45,7 @@ class linear_schedule(Schedule):
         return x.init_value * (1 - done) + x.end_value * done  # type: ignore[no-any-return]
 
 
-class polynomial_schedule(Schedule):
+class polynomial_schedule(ScheduleRecord):
     """Goes from `init_value` to `end_value` along a power of the steps left, and stays there.
 
         end_value + (init_value - end_value) * (1 - done)^power
@@ -55,10 +56,10 @@ class polynomial_schedule(Schedule):
     0.25
     """
 
-    init_value: Hyper = hyper(within=ANY)
-    end_value: Hyper = hyper(within=ANY)
-    power: Hyper = hyper()
-    transition_steps: int = steps()
+    init_value: Hyper = required(hyper(within=ANY))
+    end_value: Hyper = required(hyper(within=ANY))
+    power: Hyper = required(hyper())
+    transition_steps: int = required(steps())
     transition_begin: int = steps(0)
 
     def at(self, step: Tensor, x: Any) -> Tensor:
@@ -66,7 +67,7 @@ class polynomial_schedule(Schedule):
         return torch.lerp(x.end_value, x.init_value, power(left, x.power))
 
 
-class noam_schedule(Schedule):
+class noam_schedule(ScheduleRecord):
     """The Transformer's rate: a linear warm-up, then the inverse square root of the step.
 
         scale / sqrt(model_dim) * min(t^-0.5, t * warmup_steps^-1.5),  t = 1, 2, ...
@@ -77,8 +78,8 @@ class noam_schedule(Schedule):
     0.125
     """
 
-    model_dim: int = whole()
-    warmup_steps: int = whole()
+    model_dim: int = required(whole())
+    warmup_steps: int = required(whole())
     scale: Hyper = hyper(1.0)
 
     def at(self, step: Tensor, x: Any) -> Tensor:

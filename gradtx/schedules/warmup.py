@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.hyper import ANY, Hyper, Schedule, choice, hyper, whole
+from gradtx.core.hyper import ANY, Hyper, ScheduleRecord, choice, hyper, whole
 from gradtx.core.maths import safe_sqrt
+from gradtx.core.record import required
 from gradtx.schedules.stretch import after_warmup, cosine_between, progress
 
 
-class warmup_constant_schedule(Schedule):
+class warmup_constant_schedule(ScheduleRecord):
     """Rises in a line to `peak_value`, and stays there.
 
     With no `warmup_steps` it starts at `peak_value`. Optax's would stay at `init_value` for good.
@@ -21,15 +22,15 @@ class warmup_constant_schedule(Schedule):
     0.25
     """
 
-    init_value: Hyper = hyper(within=ANY)
-    peak_value: Hyper = hyper(within=ANY)
-    warmup_steps: int = whole(least=0)
+    init_value: Hyper = required(hyper(within=ANY))
+    peak_value: Hyper = required(hyper(within=ANY))
+    warmup_steps: int = required(whole(least=0))
 
     def at(self, step: Tensor, x: Any) -> Tensor:
         return after_warmup(step, x, self.warmup_steps, x.peak_value)
 
 
-class warmup_stable_decay_schedule(Schedule):
+class warmup_stable_decay_schedule(ScheduleRecord):
     """Rises in a line to `peak_value`, holds it, then falls to `end_value` and stays there.
 
     The three counts are the lengths of the three phases. As `done` goes from 0 to 1 in the last,
@@ -41,12 +42,12 @@ class warmup_stable_decay_schedule(Schedule):
     0.5
     """
 
-    init_value: Hyper = hyper(within=ANY)
-    peak_value: Hyper = hyper(within=ANY)
-    warmup_steps: int = whole(least=0)
-    stable_steps: int = whole(least=0)
+    init_value: Hyper = required(hyper(within=ANY))
+    peak_value: Hyper = required(hyper(within=ANY))
+    warmup_steps: int = required(whole(least=0))
+    stable_steps: int = required(whole(least=0))
     # Not `decay_steps`, which in the cosine schedules is the length of all the phases together.
-    cooldown_steps: int = whole()
+    cooldown_steps: int = required(whole())
     end_value: Hyper = hyper(0.0, ANY)
     decay_type: str = choice("linear", "cosine", "1-sqrt")
 
@@ -60,7 +61,7 @@ class warmup_stable_decay_schedule(Schedule):
         return after_warmup(step, x, self.warmup_steps, falling)
 
 
-class inverse_sqrt_schedule(Schedule):
+class inverse_sqrt_schedule(ScheduleRecord):
     """Rises in a line to `peak_value`, then falls as the inverse square root of the step.
 
         peak_value / sqrt(1 + (step - warmup_steps) / timescale)
@@ -72,9 +73,9 @@ class inverse_sqrt_schedule(Schedule):
     0.5
     """
 
-    init_value: Hyper = hyper(within=ANY)
-    peak_value: Hyper = hyper(within=ANY)
-    warmup_steps: int = whole(least=0)
+    init_value: Hyper = required(hyper(within=ANY))
+    peak_value: Hyper = required(hyper(within=ANY))
+    warmup_steps: int = required(whole(least=0))
     timescale: int | None = whole(None)
 
     def at(self, step: Tensor, x: Any) -> Tensor:

@@ -4,14 +4,22 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any
 
 from torch import Tensor
 
-from gradtx.api.rule import Descent, Rule
-from gradtx.core.hyper import Hyper, flag, hyper, is_zero
-from gradtx.core.maths import safe_div, safe_pow, safe_sqrt
-from gradtx.core.rule import Step
+from gradtx.kit import (
+    Descent,
+    Hyper,
+    Rule,
+    Step,
+    View,
+    flag,
+    hyper,
+    is_zero,
+    safe_div,
+    safe_pow,
+    safe_sqrt,
+)
 
 
 class scale_by_rss(Rule):
@@ -37,15 +45,12 @@ class scale_by_rss(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"sum": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        start = x.initial_accumulator_value * (x.count == 1)
-        return {"start": start, "gain": 1 / (1 + (x.count - 1) * x.lr_decay)}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        total = x.sum + x.start + g * g
+    def apply(self, g: Tensor, x: View) -> Step:
+        total = x.sum + x.initial_accumulator_value * (x.count == 1) + g * g
         size = safe_sqrt(total + x.eps) if self.eps_in_sqrt else safe_sqrt(total) + x.eps
         # With an eps of 0, the rows that a sparse gradient lacks would be 0 / 0.
-        return (safe_div(g, size) if is_zero(self.eps) else g / size) * x.gain, {"sum": total}
+        u = safe_div(g, size) if is_zero(self.eps) else g / size
+        return u / (1 + (x.count - 1) * x.lr_decay), {"sum": total}
 
 
 class scale_by_madgrad(Descent):
@@ -67,10 +72,8 @@ class scale_by_madgrad(Descent):
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         return {"s": 0.0, "v": 0.0, "origin": param}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"w": (x.lr + x.eps) * x.count.sqrt(), "pace": 1 - x.momentum}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        s, v = x.s + g * x.w, x.v + g * g * x.w
+    def apply(self, g: Tensor, x: View) -> Step:
+        w = (x.lr + x.eps) * x.count.sqrt()
+        s, v = x.s + w * g, x.v + w * g * g
         target = x.origin - s / (safe_pow(v, 1 / 3) + x.eps)
-        return (target - x.param) * x.pace, {"s": s, "v": v}
+        return (1 - x.momentum) * (target - x.param), {"s": s, "v": v}

@@ -4,36 +4,34 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.hyper import Hyper, flag, hyper, is_zero
-from gradtx.core.maths import safe_sqrt
-from gradtx.core.rule import Step
+from gradtx.kit import Hyper, Rule, Step, View, flag, hyper, is_zero, safe_sqrt
 
 
-def moment_weights(x: Any) -> dict[str, Tensor]:
-    """For the nth beta: `wn`, the weight of a new value, and `cn`, the bias correction."""
-    weights = {f"w{n}": 1 - beta for n, beta in enumerate(x.betas, 1)}
-    return {**weights, **{f"c{n}": 1 - beta**x.count for n, beta in enumerate(x.betas, 1)}}
+def debiased(moment: Tensor, beta: Tensor, count: Tensor) -> Tensor:
+    """A moment that started at 0, as if it had not."""
+    return moment / (1 - beta**count)
 
 
-def adam_scalars(x: Any, count: Tensor) -> dict[str, Tensor]:
-    """Adam's weights, with both bias corrections moved into `gain` and `floor`."""
+def adam_direction(m: Tensor, v: Tensor, count: Tensor, x: View) -> Tensor:
+    """Plain Adam's direction from its moments, for rules that take it in another basis."""
     b1, b2 = x.betas
-    c1, c2 = 1 - b1**count, 1 - b2**count
-    root = c2.sqrt()
-    return {
-        "w1": 1 - b1,
-        "w2": 1 - b2,
-        "c1": c1,
-        "c2": c2,
-        "gain": root / c1,
-        "floor": x.eps * root,
-    }
+    return debiased(m, b1, count) / (safe_sqrt(debiased(v, b2, count)) + x.eps)
+
+
+def adam_step(g: Tensor, x: View) -> Step:
+    """The same from the gradient, with the next moments."""
+    b1, b2 = x.betas
+    m, v = x.m.lerp(g, 1 - b1), x.v.lerp(g * g, 1 - b2)
+    return adam_direction(m, v, x.count, x), {"m": m, "v": v}
+
+
+def looking_ahead(m: Tensor, g: Tensor, b1: Tensor, count: Tensor) -> Tensor:
+    """Nesterov's first moment, corrected for bias."""
+    return b1 * debiased(m, b1, count + 1) + (1 - b1) * debiased(g, b1, count)
 
 
 class scale_by_adam(Rule):
@@ -60,37 +58,26 @@ class scale_by_adam(Rule):
     nesterov: bool = flag()
 
     counts = True
-    _torch_flags = ("amsgrad",)
-    _torch_slots: ClassVar = {"m": "exp_avg", "v": "exp_avg_sq", "v_max": "max_exp_avg_sq"}
-
-    @property
-    def _torch_class(self) -> str | None:  # type: ignore[override]
-        plain = is_zero(self.eps_root) and not (self.nesterov or self.max_after_correction)
-        return "Adam" if plain else None
 
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0, **({"v_max": 0.0} if self.amsgrad else {})}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        scalars, b1 = adam_scalars(x, x.count), x.betas[0]
-        if self.nesterov:
-            scalars["ahead"] = b1 * scalars["c1"] / (1 - b1 ** (x.count + 1))
-        return scalars
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        m, v = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2)
+    def apply(self, g: Tensor, x: View) -> Step:
+        (b1, b2), t = x.betas, x.count
+        m, v = x.m.lerp(g, 1 - b1), x.v.lerp(g * g, 1 - b2)
         slots = {"m": m, "v": v}
-        if self.amsgrad:
-            slots["v_max"] = x.v_max.maximum(v / x.c2 if self.max_after_correction else v)
-            v = slots["v_max"] * x.c2 if self.max_after_correction else slots["v_max"]
-        if self.nesterov:
-            m = m * x.ahead + g * x.w1
-        v = v if is_zero(self.eps_root) else v + x.eps_root * x.c2
-        return m / (safe_sqrt(v) + x.floor) * x.gain, slots
+        m_hat = looking_ahead(m, g, b1, t) if self.nesterov else m / (1 - b1**t)
+        if self.amsgrad and not self.max_after_correction:
+            v = slots["v_max"] = x.v_max.maximum(v)
+        v_hat = v / (1 - b2**t)
+        if self.amsgrad and self.max_after_correction:
+            v_hat = slots["v_max"] = x.v_max.maximum(v_hat)
+        if not is_zero(self.eps_root):
+            v_hat = v_hat + x.eps_root
+        return m_hat / (safe_sqrt(v_hat) + self._eps(x)), slots
 
-
-#: Plain Adam's step, for rules that take it in another basis, from `adam_scalars`.
-adam_step = scale_by_adam().apply
+    def _eps(self, x: View) -> Tensor:
+        return x.eps
 
 
 class scale_by_radam(Rule):
@@ -117,20 +104,17 @@ class scale_by_radam(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def apply(self, g: Tensor, x: View) -> Step:
         (b1, b2), t = x.betas, x.count
-        most = 2 / (1 - b2) - 1
-        rho = most - 2 * t * b2**t / (1 - b2**t)
-        trusted, root = rho > x.threshold, (1 - b2**t).sqrt()
-        rho, most = torch.where(trusted, rho, 5.0), torch.where(trusted, most, 5.0)
-        r = ((rho - 4) * (rho - 2) * most / ((most - 4) * (most - 2) * rho)).sqrt()
-        floor = x.eps * root if self.eps_after_correction else x.eps
-        return {
-            **{"w1": 1 - b1, "w2": 1 - b2, "adaptive": trusted.to(t.dtype)},
-            "gain": torch.where(trusted, r * root, 1.0) / (1 - b1**t),
-            "floor": torch.where(trusted, floor, 1.0),
-        }
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        m, v = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2)
-        return m / (x.floor + safe_sqrt(v) * x.adaptive) * x.gain, {"m": m, "v": v}
+        m, v = x.m.lerp(g, 1 - b1), x.v.lerp(g * g, 1 - b2)
+        rho_max = 2 / (1 - b2) - 1
+        rho = rho_max - 2 * t * b2**t / (1 - b2**t)
+        trusted = rho > x.threshold
+        # Where r is not used, any values do that keep it and its derivatives finite.
+        rho, rho_max = torch.where(trusted, rho, 5.0), torch.where(trusted, rho_max, 5.0)
+        r = ((rho - 4) * (rho - 2) * rho_max / ((rho_max - 4) * (rho_max - 2) * rho)).sqrt()
+        root = (1 - b2**t).sqrt()
+        eps = x.eps * root if self.eps_after_correction else x.eps
+        # Until v is trusted this is 1, without a choice for each element.
+        size = safe_sqrt(v) * trusted.to(g.dtype) + torch.where(trusted, eps, 1.0)
+        return m / (1 - b1**t) * torch.where(trusted, r * root, 1.0) / size, {"m": m, "v": v}

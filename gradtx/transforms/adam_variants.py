@@ -9,14 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.hyper import Hyper, flag, hyper
-from gradtx.core.maths import Sum, safe_sqrt
-from gradtx.core.rule import Step
-from gradtx.core.select import Selector, selector_field
-from gradtx.plan.route import PATTERN, Route
-from gradtx.plan.stage import Scope
-from gradtx.transforms.adam import moment_weights, scale_by_adam
+from gradtx.kit import (
+    Hyper,
+    Rule,
+    Selector,
+    Step,
+    Sum,
+    View,
+    flag,
+    hyper,
+    safe_sqrt,
+    selector_field,
+    vouch_for,
+)
+from gradtx.transforms.adam import debiased, looking_ahead, scale_by_adam
 
 
 class scale_by_adamax(Rule):
@@ -37,12 +43,10 @@ class scale_by_adamax(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"w1": 1 - x.betas[0], "gain": 1 / (1 - x.betas[0] ** x.count)}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        m, v = x.m.lerp(g, x.w1), (x.v * x.betas[1]).maximum(g.abs() + x.eps)
-        return m / v * x.gain, {"m": m, "v": v}
+    def apply(self, g: Tensor, x: View) -> Step:
+        b1, b2 = x.betas
+        m, v = x.m.lerp(g, 1 - b1), (b2 * x.v).maximum(g.abs() + x.eps)
+        return debiased(m, b1, x.count) / v, {"m": m, "v": v}
 
 
 class scale_by_nadam(Rule):
@@ -68,19 +72,16 @@ class scale_by_nadam(Rule):
     def tallies(self) -> Mapping[str, float]:
         return {"product": 1.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        (b1, b2), t = x.betas, x.count
+    def derive(self, x: View) -> dict[str, Tensor]:
+        b1, t = x.betas[0], x.count
         mu, mu_next = [b1 * (1 - 0.96 ** (n * x.momentum_decay) / 2) for n in (t, t + 1)]
-        product, root = x.product * mu, (1 - b2**t).sqrt()
-        return {
-            **{"w1": 1 - b1, "w2": 1 - b2, "product": product, "floor": x.eps * root},
-            "of_m": root * mu_next / (1 - product * mu_next),
-            "of_g": root * (1 - mu) / (1 - product),
-        }
+        return {"mu": mu, "mu_next": mu_next, "product": x.product * mu}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
-        m, v = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2)
-        return (m * x.of_m + g * x.of_g) / (safe_sqrt(v) + x.floor), {"m": m, "v": v}
+    def apply(self, g: Tensor, x: View) -> Step:
+        b1, b2 = x.betas
+        m, v = x.m.lerp(g, 1 - b1), x.v.lerp(g * g, 1 - b2)
+        m_hat = x.mu_next / (1 - x.product * x.mu_next) * m + (1 - x.mu) / (1 - x.product) * g
+        return m_hat / (safe_sqrt(debiased(v, b2, x.count)) + x.eps), {"m": m, "v": v}
 
 
 class scale_by_sparse_adam(scale_by_adam):
@@ -94,21 +95,13 @@ class scale_by_sparse_adam(scale_by_adam):
     """
 
     sparse = True
-    _torch_class = None
+    needs = ("pattern",)
 
-    def _route(self, route: Route, scope: Scope) -> None:
-        stage = route.add(self, scope)
-        # Behind `accumulate`, the last gradient's pattern is not the window's.
-        summed = any(
-            other.name in scope.gates and other.rule._missing_is_zero for other in route.stages
-        )
-        stage.taps["stored"] = stage.index if summed else PATTERN
+    def _eps(self, x: View) -> Tensor:
+        return x.eps / (1 - x.betas[1] ** x.count).sqrt()
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {**super().derive(x), "floor": x.eps}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        touched, (u, slots) = (g != 0) | (x.stored != 0), super().apply(g, x)
+    def apply(self, g: Tensor, x: View) -> Step:
+        touched, (u, slots) = (g != 0) | (x.pattern != 0), super().apply(g, x)
         slots = {name: torch.where(touched, new, getattr(x, name)) for name, new in slots.items()}
         return torch.where(touched, u, 0.0), slots
 
@@ -134,15 +127,12 @@ class scale_by_belief(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        scalars = moment_weights(x)
-        return {**scalars, "ahead": x.betas[0] * scalars["c1"] / (1 - x.betas[0] ** (x.count + 1))}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        m = x.m.lerp(g, x.w1)
-        v = x.v.lerp((g - m) * (g - m), x.w2) + x.eps_root
-        top = m * x.ahead + g * x.w1 if self.nesterov else m
-        return top / x.c1 / (safe_sqrt(v / x.c2) + x.eps), {"m": m, "v": v}
+    def apply(self, g: Tensor, x: View) -> Step:
+        (b1, b2), t = x.betas, x.count
+        m = x.m.lerp(g, 1 - b1)
+        v = x.v.lerp((g - m) ** 2, 1 - b2) + x.eps_root
+        m_hat = looking_ahead(m, g, b1, t) if self.nesterov else debiased(m, b1, t)
+        return m_hat / (safe_sqrt(debiased(v, b2, t)) + x.eps), {"m": m, "v": v}
 
 
 class scale_by_acprop(Rule):
@@ -166,14 +156,11 @@ class scale_by_acprop(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        c2 = 1 - x.betas[1] ** (x.count - 1).clamp(min=1)
-        return {**moment_weights(x), "c2": c2, "first": x.count == 1}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        v = x.v.lerp((g - x.m) * (g - x.m), x.w2) + x.eps_root
-        u = g / (safe_sqrt(torch.where(x.first, 1.0, x.v / x.c2)) + x.eps)
-        return u, {"m": x.m.lerp(g, x.w1), "v": v}
+    def apply(self, g: Tensor, x: View) -> Step:
+        (b1, b2), t = x.betas, x.count
+        v_hat = torch.where(t == 1, 1.0, debiased(x.v, b2, (t - 1).clamp(min=1)))
+        v = x.v.lerp((g - x.m) ** 2, 1 - b2) + x.eps_root
+        return g / (safe_sqrt(v_hat) + x.eps), {"m": x.m.lerp(g, 1 - b1), "v": v}
 
 
 class scale_by_yogi(Rule):
@@ -196,15 +183,15 @@ class scale_by_yogi(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {**moment_weights(x), "start": x.initial_accumulator_value * (x.count == 1)}
+    def apply(self, g: Tensor, x: View) -> Step:
+        (b1, b2), t, square = x.betas, x.count, g * g
+        m, v = x.m.lerp(g, 1 - b1), x.v + x.initial_accumulator_value * (t == 1)
+        v = v - (1 - b2) * (v - square).sign() * square
+        u = debiased(m, b1, t) / (safe_sqrt(debiased(v, b2, t) + x.eps_root) + x.eps)
+        return u, {"m": m, "v": v}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
-        m, v, square = x.m.lerp(g, x.w1), x.v + x.start, g * g
-        v = v - (v - square).sign() * square * x.w2
-        return m / x.c1 / (safe_sqrt(v / x.c2 + x.eps_root) + x.eps), {"m": m, "v": v}
 
-
+@vouch_for
 def fourth_root(step: Tensor) -> Tensor:
     return step**0.25
 
@@ -233,16 +220,18 @@ class scale_by_adopt(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        first, (b1, b2) = x.count == 1, x.betas
-        limit = torch.zeros_like(x.count) + self.clip_value_fn(x.count - 1)
-        return {"w1": (1 - b1) * ~first, "w2": torch.where(first, 1.0, 1 - b2), "limit": limit}
+    def derive(self, x: View) -> dict[str, Tensor]:
+        if not self.use_clipping:
+            return {}
+        return {"limit": torch.zeros_like(x.count) + self.clip_value_fn(x.count - 1)}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
+        first, (b1, b2) = x.count == 1, x.betas
+        w1, w2 = torch.where(first, 0.0, 1 - b1), torch.where(first, 1.0, 1 - b2)
         ratio = g / safe_sqrt(x.v).maximum(x.eps)
         ratio = ratio.minimum(x.limit).maximum(-x.limit) if self.use_clipping else ratio
-        m = x.m.lerp(ratio, x.w1)
-        return m.lerp(ratio, x.w1) if self.nesterov else m, {"m": m, "v": x.v.lerp(g * g, x.w2)}
+        m = x.m.lerp(ratio, w1)
+        return m.lerp(ratio, w1) if self.nesterov else m, {"m": m, "v": x.v.lerp(g * g, w2)}
 
 
 class scale_by_novograd(Rule):
@@ -270,17 +259,13 @@ class scale_by_novograd(Rule):
     def tallies(self) -> Mapping[str, float]:
         return {"v": 0.0}
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         return {"square": Sum(g * g, per_leaf=True)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        v = torch.where(x.count == 1, x.square, x.square + x.betas[1] * (x.v - x.square))
-        return {
-            "v": v,
-            "size": safe_sqrt(v + x.eps_root) + x.eps,
-            "decay": x.weight_decay * x.decay_mask,
-        }
+    def derive(self, x: View) -> dict[str, Tensor]:
+        return {"v": torch.where(x.count == 1, x.square, x.square.lerp(x.v, x.betas[1]))}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
-        m = x.m * x.betas[0] + g / x.size + x.param * x.decay
+    def apply(self, g: Tensor, x: View) -> Step:
+        normalised = g / (safe_sqrt(x.v + x.eps_root) + x.eps)
+        m = x.betas[0] * x.m + normalised + x.weight_decay * x.decay_mask * x.param
         return m, {"m": m}

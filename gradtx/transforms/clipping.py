@@ -11,12 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.hyper import Hyper, hyper
-from gradtx.core.maths import Norm
-from gradtx.core.record import cleaned
-from gradtx.core.rule import Step
-from gradtx.core.select import Labels, labels_field
+from gradtx.kit import Hyper, Labels, Norm, Rule, Step, View, cleaned, hyper, labels_field, required
 
 
 def _clean_norm_type(value: Any, where: str) -> float:
@@ -33,7 +28,9 @@ def shrink_to(limit: Tensor, size: Tensor) -> Tensor:
 
 
 class _ClipByNorm(Rule):
-    max_norm: Hyper | Mapping[str, Hyper | None] | None = hyper(within="[0, inf]", none=math.inf)
+    max_norm: Hyper | Mapping[str, Hyper | None] | None = required(
+        hyper(within="[0, inf]", none=math.inf)
+    )
     _: KW_ONLY
     norm_type: float = cleaned(_clean_norm_type, 2.0)
     eps: Hyper = hyper(1e-6)
@@ -41,15 +38,15 @@ class _ClipByNorm(Rule):
 
     reports = ("grad_norm",)
     sparse = True
-    _clips = True
+    role = "clip"
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Norm]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Norm]:
         return {"grad_norm": Norm(g, self.norm_type)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"factor": shrink_to(x.max_norm, x.grad_norm + x.eps)}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.factor, {}
 
 
@@ -74,7 +71,7 @@ class clip_by_group_norm(_ClipByNorm):
     >>> tx = gtx.clip_by_group_norm({"backbone": 1.0, "head": None}, parts)
     """
 
-    labels: Labels = labels_field()
+    labels: Labels = required(labels_field())
 
     def validate(self) -> None:
         if self.labels is None:
@@ -87,12 +84,12 @@ class clip(Rule):
     >>> tx = gtx.chain(gtx.clip(1.0), gtx.sgd(0.1))
     """
 
-    max_delta: Hyper = hyper(within="[0, inf]")
+    max_delta: Hyper = required(hyper(within="[0, inf]"))
 
     sparse = True
-    _clips = True
+    role = "clip"
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g.minimum(x.max_delta).maximum(-x.max_delta), {}
 
 
@@ -104,18 +101,18 @@ class clip_by_block_rms(Rule):
     >>> tx = gtx.chain(gtx.scale_by_adam(), gtx.clip_by_block_rms(1.0), gtx.scale_by_lr(1e-3))
     """
 
-    threshold: Hyper = hyper(within="[0, inf]")
+    threshold: Hyper = required(hyper(within="[0, inf]"))
 
     sparse = True
-    _clips = True
+    role = "clip"
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Norm]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Norm]:
         return {"norm": Norm(g, per_leaf=True)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"factor": shrink_to(x.threshold, x.norm / x.size.clamp(min=1).sqrt())}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.factor, {}
 
 
@@ -126,7 +123,7 @@ class zero_nans(Rule):
     """
 
     sparse = True
-    _clips = True
+    role = "clip"
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return torch.where(g.isnan(), 0.0, g), {}

@@ -9,13 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Descent, Rule
-from gradtx.core.hyper import Hyper, flag, hyper
-from gradtx.core.maths import Norm, Sum, safe_div, safe_sqrt
-from gradtx.core.record import cleaned
-from gradtx.core.rule import Step
-from gradtx.core.select import Selector, selector_field
-from gradtx.transforms.adam import moment_weights
+from gradtx.kit import (
+    Descent,
+    Hyper,
+    Norm,
+    Rule,
+    Selector,
+    Step,
+    Sum,
+    View,
+    cleaned,
+    flag,
+    hyper,
+    safe_div,
+    safe_sqrt,
+    selector_field,
+)
 
 
 def _clean_init_step(value: Any, where: str) -> tuple[str, float]:
@@ -48,10 +57,10 @@ class scale_by_dog(Rule):
     def shared(self) -> Mapping[str, float]:
         return {"farthest": 0.0, "squares": 0.0}
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         return {"square": Sum(g * g), "distance": Norm(x.param - x.origin), "start": Norm(x.origin)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         kind, value = self.init_step
         least = value * {"heuristic": 1 + x.start, "distance": 1, "learning_rate": 0}[kind]
         farthest = torch.where(x.farthest == 0, least, x.farthest).maximum(x.distance)
@@ -60,7 +69,7 @@ class scale_by_dog(Rule):
         factor = torch.where(x.step == 0, value, factor) if kind == "learning_rate" else factor
         return {"farthest": farthest, "squares": squares, "factor": factor}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.factor, {}
 
 
@@ -84,18 +93,24 @@ class scale_by_dowg(Rule):
     def shared(self) -> Mapping[str, float]:
         return {"farthest": 0.0, "v": 0.0}
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         moved = x.param - x.origin
         return {"square": Sum(g * g), "moved": Sum(moved * moved)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         least = x.eps if self.init_estim_sq_dist is None else x.init_estim_sq_dist
         farthest = torch.where(x.farthest == 0, least, x.farthest).maximum(x.moved)
         v = x.v + farthest * x.square
         return {"farthest": farthest, "v": v, "factor": safe_div(farthest, safe_sqrt(v) + x.eps)}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.factor, {}
+
+
+def moment_weights(x: View) -> dict[str, Tensor]:
+    """For the nth beta: `wn`, the weight of a new value, and `cn`, the bias correction."""
+    weights = {f"w{n}": 1 - beta for n, beta in enumerate(x.betas, 1)}
+    return {**weights, **{f"c{n}": 1 - beta**x.count for n, beta in enumerate(x.betas, 1)}}
 
 
 class _EstimatesDistance(Descent):
@@ -113,7 +128,7 @@ class _EstimatesDistance(Descent):
     def shared(self) -> Mapping[str, float]:
         return {"estim_lr": 0.0, "numerator": 0.0}
 
-    def prepare(self, x: Any) -> dict[str, Tensor]:
+    def prepare(self, x: View) -> dict[str, Tensor]:
         weights, d = moment_weights(x), torch.where(x.estim_lr == 0, x.estim_lr0, x.estim_lr)
         pace = d * x.lr * weights["c2"].sqrt() / weights["c1"]
         return {**weights, "d": d, "pace": pace, "decay": x.weight_decay * x.decay_mask}
@@ -134,18 +149,18 @@ class scale_by_dadapt_adamw(_EstimatesDistance):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0, "s": 0.0}
 
-    def prepare(self, x: Any) -> dict[str, Tensor]:
+    def prepare(self, x: View) -> dict[str, Tensor]:
         return {**super().prepare(x), "w3": 1 - safe_sqrt(x.betas[1])}
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         along = g * x.s / (safe_sqrt(x.v) + x.eps) * x.pace
         return {"along": Sum(along), "length": Norm(x.s.lerp(g * x.pace, x.w3), 1)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         r = x.numerator.lerp(x.along, x.w3)
         return {"numerator": r, "estim_lr": x.d.maximum(safe_div(r, x.w3 * x.length))}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         m, v, s = x.m.lerp(g * x.pace, x.w1), x.v.lerp(g * g, x.w2), x.s.lerp(g * x.pace, x.w3)
         return -m / (safe_sqrt(v) + x.eps) - x.param * x.decay * x.pace, {"m": m, "v": v, "s": s}
 
@@ -171,25 +186,23 @@ class scale_by_prodigy(_EstimatesDistance):
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         return {"m": 0.0, "v": 0.0, "s": 0.0, "origin": param}
 
-    def prepare(self, x: Any) -> dict[str, Tensor]:
+    def prepare(self, x: View) -> dict[str, Tensor]:
         known = super().prepare(x)
-        growth, b3 = (
-            known["d"] / x.estim_lr0,
-            safe_sqrt(x.betas[1]) if self.beta3 is None else x.beta3,
-        )
+        growth = known["d"] / x.estim_lr0
+        b3 = safe_sqrt(x.betas[1]) if self.beta3 is None else x.beta3
         into_s = growth * known["d" if self.safeguard_warmup else "pace"]
         return {**known, "b3": b3, "into_s": into_s, "into_r": growth * known["pace"]}
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         along = g * (x.origin - x.param) * x.into_r
         return {"along": Sum(along), "length": Norm(x.s * x.b3 + g * x.into_s, 1)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         r = x.b3 * x.numerator + x.along
         d = x.d.maximum(x.estim_lr_coef * safe_div(r, x.length))
         return {"numerator": r, "estim_lr": d, "floor": d * x.eps}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         m, v = x.m.lerp(g * x.d, x.w1), x.v.lerp((g * x.d) * (g * x.d), x.w2)
         u = (m / (safe_sqrt(v) + x.floor) + x.param * x.decay) * -x.pace
         return u, {"m": m, "v": v, "s": x.s * x.b3 + g * x.into_s}
@@ -213,7 +226,7 @@ class scale_by_cocob(Descent):
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         return {"largest": 0.0, "sizes": 0.0, "reward": 0.0, "sum": 0.0, "origin": param}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         g, moved = g * x.lr, x.param - x.origin
         largest, sizes = x.largest.maximum(x.eps).maximum(g.abs()), x.sizes + g.abs()
         reward, total = (x.reward - g * moved).clamp(min=0), x.sum - g

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.hyper import Hyper, hyper
-from gradtx.core.maths import safe_sqrt
-from gradtx.core.rule import Step
-from gradtx.transforms.adam import moment_weights
+from gradtx.kit import Hyper, Rule, Step, View, hyper, safe_sqrt
+from gradtx.transforms.adam import debiased
 
 
 class scale_by_adan(Rule):
@@ -35,14 +31,13 @@ class scale_by_adan(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0, "n": 0.0, "last": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {**moment_weights(x), "first": x.count == 1}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        change = torch.where(x.first, 0.0, g - x.last)
-        m, v, ahead = x.m.lerp(g, x.w1), x.v.lerp(change, x.w2), g + change * x.w2
-        n = x.n.lerp(ahead * ahead, x.w3)
-        u = (m / x.c1 + v / x.c2 * x.w2) / (safe_sqrt(n / x.c3 + x.eps_root) + x.eps)
+    def apply(self, g: Tensor, x: View) -> Step:
+        (b1, b2, b3), t = x.betas, x.count
+        change = torch.where(t == 1, 0.0, g - x.last)
+        m, v = x.m.lerp(g, 1 - b1), x.v.lerp(change, 1 - b2)
+        n = x.n.lerp((g + (1 - b2) * change) ** 2, 1 - b3)
+        top = debiased(m, b1, t) + (1 - b2) * debiased(v, b2, t)
+        u = top / (safe_sqrt(debiased(n, b3, t) + x.eps_root) + x.eps)
         return u, {"m": m, "v": v, "n": n, "last": g}
 
 
@@ -66,12 +61,11 @@ class scale_by_ademamix(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0, "slow": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return moment_weights(x)
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        m, v, slow = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2), x.slow.lerp(g, x.w3)
-        u = (m / x.c1 + slow * x.alpha) / (safe_sqrt(v / x.c2 + x.eps_root) + x.eps)
+    def apply(self, g: Tensor, x: View) -> Step:
+        (b1, b2, b3), t = x.betas, x.count
+        m, v, slow = x.m.lerp(g, 1 - b1), x.v.lerp(g * g, 1 - b2), x.slow.lerp(g, 1 - b3)
+        top = debiased(m, b1, t) + x.alpha * slow
+        u = top / (safe_sqrt(debiased(v, b2, t) + x.eps_root) + x.eps)
         return u, {"m": m, "v": v, "slow": slow}
 
 
@@ -96,9 +90,8 @@ class scale_by_simplified_ademamix(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return moment_weights(x)
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        m, v = g + x.m * x.betas[0], x.v.lerp(g * g, x.w2)
-        return (m + g * x.alpha) / (safe_sqrt(v / x.c2 + x.eps_root) + x.eps), {"m": m, "v": v}
+    def apply(self, g: Tensor, x: View) -> Step:
+        b1, b2 = x.betas
+        m, v = b1 * x.m + g, x.v.lerp(g * g, 1 - b2)
+        u = (m + x.alpha * g) / (safe_sqrt(debiased(v, b2, x.count) + x.eps_root) + x.eps)
+        return u, {"m": m, "v": v}

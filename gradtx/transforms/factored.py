@@ -4,15 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.hyper import Hyper, choice, hyper, whole
-from gradtx.core.maths import safe_sqrt
-from gradtx.core.rule import Step
+from gradtx.kit import Hyper, Rule, Step, View, choice, hyper, required, safe_sqrt, whole
 
 
 def _rms(values: Tensor) -> Tensor:
@@ -38,7 +34,7 @@ class scale_by_adafactor(Rule):
     >>> tx = gtx.chain(gtx.scale_by_adafactor(1e-2), gtx.scale_by_lr(1e-2))
     """
 
-    lr: Hyper = hyper(group=True)
+    lr: Hyper = required(hyper(group=True))
     beta2_decay: Hyper = hyper(-0.8, "(-inf, 0]", group=True)
     eps: tuple[Hyper | None, Hyper] = hyper((None, 1e-3), size=2, none=-1.0)
     d: Hyper = hyper(1.0, "[1, inf)", group=True)
@@ -70,10 +66,10 @@ class scale_by_adafactor(Rule):
             for name, gone in (("rows", axes[1]), ("columns", axes[0]))
         }
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"w": x.count**x.beta2_decay, "cap": 1 / (x.lr * x.count.sqrt()).clamp(min=1.0)}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         if not g.numel():
             return g, {}
         eps1, eps2 = x.eps
@@ -116,10 +112,10 @@ class scale_by_sm3(Rule):
             return {"m": 0.0, "v": 0.0}
         return {"m": 0.0, **{f"axis{k}": param.new_zeros(n) for k, n in enumerate(param.shape)}}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"w1": 1 - x.momentum, "w2": torch.where(x.beta2 == 1, 1.0, 1 - x.beta2)}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         if not g.numel():
             return g, {}
         if g.ndim < 2:

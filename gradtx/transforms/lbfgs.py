@@ -7,11 +7,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.api.custom import Flat, TreeRule
-from gradtx.core.device import moved, scalar_device
-from gradtx.core.form import is_sharded, to_local, working_dtype
-from gradtx.core.hyper import flag, whole
-from gradtx.core.maths import safe_div
+from gradtx.kit import (
+    Flat,
+    TreeRule,
+    View,
+    flag,
+    is_sharded,
+    moved,
+    safe_div,
+    scalar_device,
+    to_local,
+    whole,
+    working_dtype,
+)
 
 
 def dot(a: Flat, b: Flat) -> Tensor:
@@ -71,8 +79,8 @@ class scale_by_lbfgs(WholeVectorRule):
             "y": {k: p.new_zeros((self.memory_size, *p.shape)) for k, p in leaves},
         }
 
-    def _update_tree(
-        self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
+    def update_tree(
+        self, grads: Flat, state: dict[str, Any], params: Flat, x: View
     ) -> tuple[Flat, dict[str, Any]]:
         count = state["count"]
         follows = {k: state["seen"][k] == moved(count, g.device) for k, g in grads.items()}

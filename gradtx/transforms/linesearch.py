@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 
-from gradtx.api.custom import Flat
-from gradtx.core.device import scalar_device
-from gradtx.core.hyper import Hyper, as_scalar, choice, hyper, whole
-from gradtx.core.objective import VALUE_FN, Objective
-from gradtx.core.torch_private import is_transformed
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Scope
+from gradtx.kit import (
+    Flat,
+    Hyper,
+    Input,
+    Objective,
+    View,
+    as_scalar,
+    choice,
+    hyper,
+    hyperparameters_of,
+    is_transformed,
+    required,
+    scalar_device,
+    whole,
+)
 from gradtx.transforms.lbfgs import WholeVectorRule, dot
 
 
@@ -54,13 +61,9 @@ def _excess(amount: float) -> float:
 class _LineSearch(WholeVectorRule):
     """Scales finished updates by a step size that `_search` finds, in Python floats."""
 
-    _role = "finish"
-
-    def _takes(self) -> Mapping[str, bool]:
-        return {VALUE_FN: True, "loss": False}
-
-    def _route(self, route: Route, scope: Scope) -> None:
-        route.add(self, scope).taps["grad"] = route.entrance
+    role = "finish"
+    needs = ("raw_grad",)
+    inputs: ClassVar = {"value_fn": Input(kind="object"), "loss": Input(None, "object")}
 
     def start(self, params: Flat) -> dict[str, Any]:
         if not params:
@@ -71,20 +74,20 @@ class _LineSearch(WholeVectorRule):
             "trials": like.new_zeros((), dtype=torch.int64),
         }
 
-    def _search(self, line: _Line, origin: _Point, last: float, x: Any) -> float:
+    def _search(self, line: _Line, origin: _Point, last: float, x: SimpleNamespace) -> float:
         """The step size, given the last one."""
         raise NotImplementedError
 
-    def _update_tree(
-        self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
+    def update_tree(
+        self, grads: Flat, state: dict[str, Any], params: Flat, x: View
     ) -> tuple[Flat, dict[str, Any]]:
-        name, x, objective = type(self).__name__, inputs["x"], inputs[VALUE_FN]
+        name, objective, loss = type(self).__name__, x.value_fn, x.inputs["loss"]
         if is_transformed():
             raise RuntimeError(
                 f"{name} cannot run under torch.func or torch.compile, since it branches on the "
                 "loss; use a fixed rate there, as in lbfgs(lr, linesearch=None)"
             )
-        hypers = {key: getattr(x, key) for key in self._specs}
+        hypers = {key: getattr(x, key) for key in hyperparameters_of(self)}
         read = [*grads.values(), *params.values(), *hypers.values()]
         if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in read):
             raise RuntimeError(
@@ -92,9 +95,9 @@ class _LineSearch(WholeVectorRule):
                 "under torch.no_grad(), or use a fixed rate"
             )
         with torch.no_grad():
-            loss = objective.value(params) if inputs.get("loss") is None else inputs["loss"]
+            loss = objective.value(params) if loss is None else loss
             value = float(as_scalar(loss, state["step_size"].device, "the loss").detach())
-            origin = _Point(0.0, value, float(dot(x.grad, grads)))
+            origin = _Point(0.0, value, float(dot(x.raw_grad, grads)))
             line = _Line(objective, params, grads)
             numbers = SimpleNamespace(**{key: float(one.detach()) for key, one in hypers.items()})
             # A search that failed leaves 0, from which no later one could grow.
@@ -102,7 +105,7 @@ class _LineSearch(WholeVectorRule):
         # 0 times an update that is not finite would still be NaN.
         updates = {path: u * t if t else torch.zeros_like(u) for path, u in grads.items()}
         found = {"step_size": t, "trials": line.trials}
-        return updates, {**state, **{k: torch.full_like(state[k], v) for k, v in found.items()}}
+        return updates, {k: torch.full_like(state[k], v) for k, v in found.items()}
 
 
 class scale_by_backtracking_linesearch(_LineSearch):
@@ -119,7 +122,7 @@ class scale_by_backtracking_linesearch(_LineSearch):
     >>> tx = gtx.chain(gtx.sgd(1.0), gtx.scale_by_backtracking_linesearch(15))
     """
 
-    max_backtracking_steps: int = whole(least=0)
+    max_backtracking_steps: int = required(whole(least=0))
     slope_rtol: Hyper = hyper(1e-4)
     decrease_factor: Hyper = hyper(0.8, "(0, 1)")
     increase_factor: Hyper = hyper(1.5, "(0, inf]")
@@ -127,7 +130,7 @@ class scale_by_backtracking_linesearch(_LineSearch):
     atol: Hyper = hyper(0.0)
     rtol: Hyper = hyper(0.0)
 
-    def _search(self, line: _Line, origin: _Point, last: float, x: Any) -> float:
+    def _search(self, line: _Line, origin: _Point, last: float, x: SimpleNamespace) -> float:
         t: float = min(x.increase_factor * last, x.max_learning_rate)
         for cuts in range(self.max_backtracking_steps + 1):
             t *= x.decrease_factor if cuts else 1.0
@@ -184,7 +187,7 @@ class scale_by_zoom_linesearch(_LineSearch):
     >>> tx = gtx.chain(gtx.sgd(1.0), gtx.scale_by_zoom_linesearch(20))
     """
 
-    max_linesearch_steps: int = whole()
+    max_linesearch_steps: int = required(whole())
     max_learning_rate: Hyper | None = hyper(None, "(0, inf]", none=math.inf)
     tol: Hyper = hyper(0.0)
     increase_factor: Hyper = hyper(2.0, "[1, inf)")
@@ -194,7 +197,7 @@ class scale_by_zoom_linesearch(_LineSearch):
     stepsize_precision: Hyper = hyper(1e-5)
     initial_guess_strategy: str = choice("keep", "one")
 
-    def _errors(self, origin: _Point, point: _Point, x: Any) -> tuple[float, float]:
+    def _errors(self, origin: _Point, point: _Point, x: SimpleNamespace) -> tuple[float, float]:
         """By how much the point fails each of the two conditions."""
         rise = point.value - origin.value
         decrease = _excess(rise - x.slope_rtol * point.t * origin.slope)
@@ -205,7 +208,7 @@ class scale_by_zoom_linesearch(_LineSearch):
             decrease = math.inf if math.isnan(point.slope) else decrease
         return decrease, _excess(abs(point.slope) - x.curv_rtol * abs(origin.slope))
 
-    def _search(self, line: _Line, origin: _Point, last: float, x: Any) -> float:
+    def _search(self, line: _Line, origin: _Point, last: float, x: SimpleNamespace) -> float:
         t = last if self.initial_guess_strategy == "keep" else 1.0
         # `low` is the end of the interval with the lower loss; `high` is None until there is one.
         low = third = safe = origin

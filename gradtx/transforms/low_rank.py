@@ -9,12 +9,19 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.device import moved, scalar_device
-from gradtx.core.hyper import ANY, Hyper, hyper, whole
-from gradtx.core.rule import Step
-from gradtx.core.torch_private import is_transformed
-from gradtx.transforms.adam import adam_scalars, adam_step
+from gradtx.kit import (
+    ANY,
+    Hyper,
+    Rule,
+    Step,
+    View,
+    hyper,
+    is_transformed,
+    moved,
+    scalar_device,
+    whole,
+)
+from gradtx.transforms.adam import adam_step
 
 
 class _NoDerivative(torch.autograd.Function):
@@ -56,7 +63,7 @@ def decomposed(rule: Rule, matrix: Tensor, decompose: Callable[[Tensor], Tensor]
 
 
 def when(due: Tensor, renew: Callable[[], Tensor], otherwise: Callable[[], Tensor]) -> Tensor:
-    """One of two results, by a flag among the rule's `_branches`. Only that one is computed."""
+    """One of two results, by a flag among the rule's `branches_on`. Only that one is computed."""
     if due.is_cpu and not is_transformed():
         return renew() if due else otherwise()
     renewed = renew()
@@ -86,7 +93,7 @@ class scale_by_galore(Rule):
 
     elementwise = False
     counts = True
-    _branches = ("due",)
+    branches_on = ("due",)
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         if param.ndim != 2 or not param.numel():
@@ -97,10 +104,10 @@ class scale_by_galore(Rule):
         # The basis is P^T, the order in which LAPACK returns it.
         return {"m": moment, "v": moment, "basis": param.new_zeros(rank, long)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {**adam_scalars(x, x.count), "due": (x.count - 1) % self.update_proj_gap == 0}
+    def derive(self, x: View) -> dict[str, Tensor]:
+        return {"due": (x.count - 1) % self.update_proj_gap == 0}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         if g.ndim != 2 or not g.numel():
             return adam_step(g, x)
         wide = g.shape[0] < g.shape[1]

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Descent, Rule
-from gradtx.core.hyper import Hyper, flag, hyper, is_fixed
-from gradtx.core.rule import Step
+from gradtx.kit import Descent, Hyper, Rule, Step, View, flag, hyper, is_fixed, required
 
 
 class trace(Rule):
@@ -25,16 +22,13 @@ class trace(Rule):
     >>> tx = gtx.chain(gtx.trace(0.9, nesterov=True), gtx.scale_by_lr(0.1))
     """
 
-    momentum: Hyper = hyper(group=True, off=True)
+    momentum: Hyper = required(hyper(group=True, off=True))
     _: KW_ONLY
     nesterov: bool = flag()
     dampening: Hyper = hyper(0.0, "[0, 1]", group=True)
 
     counts = True
     sparse = True
-    _torch_class = "SGD"
-    _torch_flags = ("nesterov",)
-    _torch_slots: ClassVar = {"buffer": "momentum_buffer"}
 
     def validate(self) -> None:
         if self.nesterov and is_fixed(self.dampening) and self.dampening != 0:
@@ -43,11 +37,9 @@ class trace(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"buffer": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"take": torch.where((x.count == 1) | (x.momentum == 0), 1.0, 1 - x.dampening)}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        buffer = x.buffer * x.momentum + g * x.take
+    def apply(self, g: Tensor, x: View) -> Step:
+        undamped = (x.count == 1) | (x.momentum == 0)
+        buffer = x.momentum * x.buffer + torch.where(undamped, 1.0, 1 - x.dampening) * g
         return g + buffer * x.momentum if self.nesterov else buffer, {"buffer": buffer}
 
 
@@ -59,7 +51,7 @@ class ema(Rule):
     >>> tx = gtx.chain(gtx.ema(0.9), gtx.scale_by_lr(0.1))
     """
 
-    decay: Hyper = hyper(within="[0, 1)")
+    decay: Hyper = required(hyper(within="[0, 1)"))
     debias: bool = flag(True)
 
     counts = True
@@ -68,12 +60,9 @@ class ema(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"w": 1 - x.decay, "gain": 1 / (1 - x.decay**x.count)}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        m = x.m.lerp(g, x.w)
-        return m * x.gain if self.debias else m, {"m": m}
+    def apply(self, g: Tensor, x: View) -> Step:
+        m = x.m.lerp(g, 1 - x.decay)
+        return m / (1 - x.decay**x.count) if self.debias else m, {"m": m}
 
 
 class scale_by_optimistic_gradient(Rule):
@@ -92,11 +81,8 @@ class scale_by_optimistic_gradient(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"last": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"lean": x.beta * (x.count > 1)}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        return g * x.alpha + (g - x.last) * x.lean, {"last": g}
+    def apply(self, g: Tensor, x: View) -> Step:
+        return x.alpha * g + x.beta * (x.count > 1) * (g - x.last), {"last": g}
 
 
 class scale_by_asgd(Descent):
@@ -122,16 +108,16 @@ class scale_by_asgd(Descent):
     def tallies(self) -> Mapping[str, float]:
         return {"eta": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {
             "factor": -torch.where(x.count == 1, x.lr, x.eta),
             "eta": x.lr / (1 + x.lambd * x.lr * x.count) ** x.alpha,
             "w": 1 / (x.count - 1 - x.t0).clamp(min=1),
         }
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         u = (g + x.param * x.lambd) * x.factor
         return u, {"average": x.average.lerp(x.param + u, x.w)}
 
-    def evaluated(self, x: Any) -> Tensor:
+    def evaluated(self, x: View) -> Tensor:
         return x.average

@@ -9,10 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.hyper import ANY, Hyper, choice, flag, hyper, whole
-from gradtx.core.maths import safe_sqrt
-from gradtx.core.rule import Step
+from gradtx.kit import ANY, Hyper, Rule, Step, View, choice, flag, hyper, safe_sqrt, whole
 
 NS_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 
@@ -63,13 +60,10 @@ class scale_by_muon(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"w": 1 - x.momentum}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         if not g.numel():
             return g, {}
-        m = x.m.lerp(g, x.w)
+        m = x.m.lerp(g, 1 - x.momentum)
         direction = g.lerp(m, x.momentum) if self.nesterov else m
         rows, columns = g.shape
         # The Gram matrix is taken on the shorter side.
@@ -81,7 +75,7 @@ class scale_by_muon(Rule):
             return update * (0.2 * max(rows, columns) ** 0.5), {"m": m}
         return update * max(1.0, rows / columns) ** 0.5, {"m": m}
 
-    def _orthogonalized(self, matrix: Tensor, x: Any) -> Tensor:
+    def _orthogonalized(self, matrix: Tensor, x: View) -> Tensor:
         plain = all(isinstance(value, (int, float)) for value in self.ns_coefficients)
         a, b, c = self.ns_coefficients if plain else x.ns_coefficients
         y = matrix.to(self.ns_dtype or matrix.dtype)

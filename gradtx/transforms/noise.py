@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.api.custom import Flat, TreeRule
-from gradtx.api.rule import Rule
-from gradtx.core.device import moved
-from gradtx.core.form import is_sharded
-from gradtx.core.hyper import Hyper, hyper, whole
-from gradtx.core.maths import safe_sqrt
-from gradtx.core.noise import key_for, normal, positions, salt_of
-from gradtx.core.rule import Step
+from gradtx.kit import (
+    Flat,
+    Hyper,
+    Noise,
+    Rule,
+    Seed,
+    Step,
+    TreeRule,
+    View,
+    hyper,
+    is_sharded,
+    moved,
+    required,
+    safe_sqrt,
+    seed_field,
+    seed_now,
+)
 from gradtx.transforms.clipping import shrink_to
 
 
@@ -27,22 +35,15 @@ class add_noise(Rule):
     >>> tx = gtx.chain(gtx.add_noise(0.01, 0.55, seed=1), gtx.sgd(0.1))
     """
 
-    eta: Hyper = hyper()
-    gamma: Hyper = hyper()
-    seed: int = whole(0, least=0)
+    eta: Hyper = required(hyper())
+    gamma: Hyper = required(hyper())
+    seed: Seed = seed_field()
 
     counts = True
-    _positional = True
+    draws = 1
 
-    def shared(self) -> Mapping[str, int]:
-        return {"seed": self.seed}
-
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        keys = {f"key{n}": key_for(x.seed, x.count, x.salt, n) for n in (0, 1)}
-        return {**keys, "deviation": safe_sqrt(x.eta / x.count**x.gamma)}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        return g + normal((x.key0, x.key1), x.position, g.dtype) * x.deviation, {}
+    def apply(self, g: Tensor, x: View) -> Step:
+        return g + safe_sqrt(x.eta / x.count**x.gamma) * x.normal(), {}
 
 
 class clip_per_example(TreeRule):
@@ -57,10 +58,10 @@ class clip_per_example(TreeRule):
     tensor([0.3000, 0.5000])
     """
 
-    l2_norm_clip: Hyper = hyper()
+    l2_norm_clip: Hyper = required(hyper())
 
-    _batched = True
-    _clips = True
+    role = "clip"
+    per_example = True
 
     def accept(self, path: str, param: Tensor) -> None:
         if is_sharded(param) or param.is_complex():
@@ -68,45 +69,48 @@ class clip_per_example(TreeRule):
                 f"{type(self).__name__} cannot serve {path!r}, a sharded or complex leaf"
             )
 
-    def _update_tree(
-        self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
-    ) -> tuple[Any, Any]:
+    def update_tree(
+        self, grads: Flat, state: dict[str, Any], params: Flat, x: View
+    ) -> tuple[Flat, Flat]:
         squares = [g.square().reshape(len(g), params[k].numel()).sum(1) for k, g in grads.items()]
-        limit = inputs["x"].l2_norm_clip
+        limit = x.l2_norm_clip
         squares = [moved(square, limit.device, torch.float64) for square in squares]
         norms = safe_sqrt(torch.stack(squares).sum(0))
         shares = shrink_to(limit, norms) / len(norms)
         means = {
             k: torch.tensordot(moved(shares, g.device, g.dtype), g, 1) for k, g in grads.items()
         }
-        return means, state
+        return means, {}
 
 
 class differentially_private_aggregate(clip_per_example):
     """`clip_per_example`, plus noise of deviation `l2_norm_clip * noise_multiplier` on the sum.
 
     The noise comes from a seed in the state, by a hash that is not cryptographic. Whoever knows
-    the seed can remove it. Abadi et al., "Deep Learning with Differential Privacy", 2016.
+    the seed can remove it, so give each run and client a secret one.
+    Abadi et al., "Deep Learning with Differential Privacy", 2016.
 
     >>> tx = gtx.chain(gtx.differentially_private_aggregate(1.0, 1.1, seed=7), gtx.sgd(0.1))
     """
 
-    noise_multiplier: Hyper = hyper()
-    seed: int = whole(0, least=0)
+    noise_multiplier: Hyper = required(hyper())
+    seed: Seed = seed_field(secret=True)
 
-    def start(self, params: Flat) -> Any:
+    def start(self, params: Flat) -> Flat:
         like = next(iter(params.values()), torch.empty(0, dtype=torch.int64, device="cpu"))
-        firsts = {"seed": self.seed, "draws": 0}
-        return {name: like.new_full((), first, dtype=torch.int64) for name, first in firsts.items()}
+        zero = like.new_zeros((), dtype=torch.int64)
+        seed = moved(self.seed, zero.device) if isinstance(self.seed, Tensor) else self.seed
+        return {"seed": zero + seed, "draws": zero}
 
-    def _update_tree(
-        self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
-    ) -> tuple[Any, Any]:
-        means, x = super()._update_tree(grads, state, params, inputs)[0], inputs["x"]
+    def update_tree(
+        self, grads: Flat, state: dict[str, Any], params: Flat, x: View
+    ) -> tuple[Flat, Flat]:
+        means, seed = (
+            super().update_tree(grads, state, params, x)[0],
+            seed_now(self.seed, state["seed"]),
+        )
         for path, mean in means.items():
-            seed, draws = [moved(state[name], mean.device) for name in ("seed", "draws")]
-            a, b = [key_for(seed, draws, salt_of(path, None), n) for n in (0, 1)]
             deviation = x.l2_norm_clip * x.noise_multiplier / len(grads[path])
-            drawn = normal((a, b), positions(mean), mean.dtype)
+            drawn = Noise(seed, state["draws"], path, mean).normal()
             means[path] = mean + drawn * moved(deviation, mean.device, mean.dtype)
-        return means, {**state, "draws": state["draws"] + 1}
+        return means, {"draws": state["draws"] + 1}

@@ -9,14 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.form import is_blank, is_sharded, placed_like
-from gradtx.core.hyper import Hyper, flag, hyper
-from gradtx.core.rule import Step
-from gradtx.core.select import Selector, selector_field
-from gradtx.core.weights import by_path
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Scope
+from gradtx.kit import (
+    Hyper,
+    Role,
+    Rule,
+    Selector,
+    Step,
+    View,
+    copied_like,
+    flag,
+    hyper,
+    required,
+    selector_field,
+)
 
 
 class add_decayed_weights(Rule):
@@ -30,15 +35,16 @@ class add_decayed_weights(Rule):
     >>> tx = gtx.chain(gtx.scale_by_adam(), decay, gtx.scale_by_lr(1e-3))
     """
 
-    weight_decay: Hyper = hyper(group=True, off=True)
+    weight_decay: Hyper = required(hyper(group=True, off=True))
     mask: Selector = selector_field()
     _: KW_ONLY
     after_lr: bool = flag()
 
-    def _placement(self) -> str:
+    @property
+    def role(self) -> Role:  # type: ignore[override]
         return "finish" if self.after_lr else "penalty"
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         pull = x.param * x.weight_decay
         return g - pull if self.after_lr else g + pull, {}
 
@@ -54,11 +60,11 @@ class add_proximal_term(Rule):
     >>> state = tx.observe(tx.init({"w": torch.ones(2)}), anchor={"w": torch.zeros(2)})
     """
 
-    mu: Hyper = hyper(off=True)
+    mu: Hyper = required(hyper(off=True))
 
     events = ("anchor",)
     sparse = True
-    _role = "penalty"
+    role = "penalty"
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:
         return {"anchor": param}
@@ -66,11 +72,8 @@ class add_proximal_term(Rule):
     def shared(self) -> Mapping[str, bool]:
         return {"on": True}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"pull": x.mu * x.on}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        return g + (x.param - x.anchor) * x.pull, {}
+    def apply(self, g: Tensor, x: View) -> Step:
+        return g + x.mu * x.on * (x.param - x.anchor), {}
 
     def hear(self, state: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
         old, on = state.get("anchor", {}), events["anchor"] is not None
@@ -78,23 +81,8 @@ class add_proximal_term(Rule):
         if old and not on:
             changed["anchor"] = dict.fromkeys(old)
         elif old:
-            given = by_path(events["anchor"], list(old), "the anchor")
-            changed["anchor"] = {path: _copy_as(path, given[path], old[path]) for path in old}
+            changed["anchor"] = copied_like(events["anchor"], old, "the anchor")
         return changed
-
-
-def _copy_as(path: str, given: Tensor, old: Tensor) -> Tensor:
-    given = torch.view_as_real(given.resolve_conj()) if given.is_complex() else given
-    if given.shape != old.shape:
-        raise ValueError(
-            f"the anchor of {path!r} has shape {tuple(given.shape)}, but the parameter has shape "
-            f"{tuple(old.shape)}"
-        )
-    if is_sharded(given) or is_sharded(old):
-        given = placed_like(given, old)
-    given = given.to(old.device, old.dtype)
-    # With the old strides, on which a compiled step depends.
-    return given.clone() if is_blank(old) else torch.zeros_like(old) + given
 
 
 class keep_params_nonnegative(Rule):
@@ -105,10 +93,9 @@ class keep_params_nonnegative(Rule):
 
     mask: Selector = selector_field()
 
-    _role = "finish"
-    _constrains = True
+    role = "constraint"
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return torch.where(x.param + g < 0, -x.param, g), {}
 
 
@@ -121,22 +108,15 @@ class l1_proximal_step(Rule):
     >>> tx = gtx.chain(gtx.sgd(0.1), gtx.l1_proximal_step(1e-3, gtx.weight_decay_mask()))
     """
 
-    strength: Hyper = hyper(off=True)
+    strength: Hyper = required(hyper(off=True))
     mask: Selector = selector_field()
 
-    _role = "finish"
-    _constrains = True
+    role = "constraint"
+    needs = ("rate",)
 
-    def _route(self, route: Route, scope: Scope) -> None:
-        for i in [i for i in route.add(self, scope).members if i not in route.rates]:
-            raise ValueError(
-                f"l1_proximal_step needs the learning rate of {route.leaves.paths[i]!r}; move it "
-                "after the stage that has it"
-            )
-
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"reach": x.rate * x.strength}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         moved = x.param + g
         return torch.where(moved.abs() > x.reach, g - moved.sign() * x.reach, -x.param), {}

@@ -10,12 +10,22 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Descent
-from gradtx.core.hyper import ANY, Hyper, choice, flag, hyper
-from gradtx.core.maths import Sum, safe_div, safe_sqrt
-from gradtx.core.rule import Step
-from gradtx.core.select import Selector, selector_field
-from gradtx.transforms.adam import moment_weights
+from gradtx.kit import (
+    ANY,
+    Descent,
+    Hyper,
+    Selector,
+    Step,
+    Sum,
+    View,
+    choice,
+    flag,
+    hyper,
+    safe_div,
+    safe_sqrt,
+    selector_field,
+)
+from gradtx.transforms.distance import moment_weights
 
 # A squared norm below this gives no step.
 _TINY = 2.0**-52
@@ -45,14 +55,14 @@ class scale_by_polyak(Descent):
     inputs: ClassVar = {"loss": None}
     sparse = True
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         return {"square": Sum(g * g)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         gap = (x.loss - x.f_min).clamp(min=0 if self.variant == "sps+" else -math.inf)
         return {"factor": -_ratio(gap, x.square + x.eps).minimum(x.lr)}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.factor, {}
 
 
@@ -70,16 +80,16 @@ class _Momo(Descent):
     def shared(self) -> Mapping[str, float]:
         return {"mean_loss": 0.0, "mean_inner": 0.0, "above_bound": 0.0}
 
-    def moments(self, g: Tensor, x: Any) -> Step:
+    def moments(self, g: Tensor, x: View) -> Step:
         """The direction, and the slots, among them the mean gradient `m`."""
         raise NotImplementedError
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Sum]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         direction, slots = self.moments(g, x)
         m = slots["m"]
         return {"inner": Sum(g * x.param), "at": Sum(m * x.param), "square": Sum(m * direction)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         loss, inner = x.mean_loss.lerp(x.loss, x.w1), x.mean_inner.lerp(x.inner, x.w1)
         grow, bound = 1 + x.lr * x.weight_decay, x.lower_bound + x.above_bound
         model = grow * (loss - inner) + x.at
@@ -93,7 +103,7 @@ class _Momo(Descent):
             scalars["above_bound"] = (reached - x.lower_bound).clamp(min=0)
         return {**scalars, "of_p": (1 / grow - 1) * x.decay_mask}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         direction, slots = self.moments(g, x)
         return direction * x.of_m + x.param * x.of_p, slots
 
@@ -114,10 +124,10 @@ class scale_by_momo(_Momo):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0}
 
-    def prepare(self, x: Any) -> dict[str, Tensor]:
+    def prepare(self, x: View) -> dict[str, Tensor]:
         return {"w1": torch.where(x.step == 0, 1.0, 1 - x.beta), "c1": torch.ones_like(x.step)}
 
-    def moments(self, g: Tensor, x: Any) -> Step:
+    def moments(self, g: Tensor, x: View) -> Step:
         m = x.m.lerp(g, x.w1)
         return m, {"m": m}
 
@@ -138,10 +148,10 @@ class scale_by_momo_adam(_Momo):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
-    def prepare(self, x: Any) -> dict[str, Tensor]:
+    def prepare(self, x: View) -> dict[str, Tensor]:
         # The model of the loss spans all leaves, so its correction goes by the stage's own count.
         return {**moment_weights(x), "c1": 1 - x.betas[0] ** (x.step + 1)}
 
-    def moments(self, g: Tensor, x: Any) -> Step:
+    def moments(self, g: Tensor, x: View) -> Step:
         m, v = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2)
         return m / (safe_sqrt(v / x.c2) + x.eps), {"m": m, "v": v}

@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any
 
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.hyper import Hyper, flag, hyper, is_zero
-from gradtx.core.maths import safe_sqrt
-from gradtx.core.rule import Step
+from gradtx.kit import Hyper, Rule, Step, View, flag, hyper, is_zero, safe_sqrt
+from gradtx.transforms.adam import debiased
 
 
 class scale_by_rms(Rule):
@@ -40,22 +37,17 @@ class scale_by_rms(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"v": 0.0, **({"m": 0.0} if self.centered else {})}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        scalars = {"w": 1 - x.alpha}
-        if self.bias_correction:
-            scalars["correction"] = 1 / (1 - x.alpha**x.count)
-        if not is_zero(self.initial_scale):
-            scalars["start"] = x.initial_scale * (x.count == 1)
-        return scalars
+    def apply(self, g: Tensor, x: View) -> Step:
+        def corrected(moment: Tensor) -> Tensor:
+            return debiased(moment, x.alpha, x.count) if self.bias_correction else moment
 
-    def apply(self, g: Tensor, x: Any) -> Step:
-        v = (x.v if is_zero(self.initial_scale) else x.v + x.start).lerp(g * g, x.w)
-        slots = {"v": v}
-        v = v * x.correction if self.bias_correction else v
+        v = x.v if is_zero(self.initial_scale) else x.v + x.initial_scale * (x.count == 1)
+        slots = {"v": v.lerp(g * g, 1 - x.alpha)}
+        v = corrected(slots["v"])
         if self.centered:
-            m = slots["m"] = x.m.lerp(g, x.w)
-            m = m * x.correction if self.bias_correction else m
-            v = (v - m * m).clamp(min=0)  # Rounding can take a variance of 0 below it.
+            slots["m"] = x.m.lerp(g, 1 - x.alpha)
+            # Rounding can take a variance of 0 below it.
+            v = (v - corrected(slots["m"]) ** 2).clamp(min=0)
         return g / (safe_sqrt(v + x.eps) if self.eps_in_sqrt else safe_sqrt(v) + x.eps), slots
 
 
@@ -77,10 +69,7 @@ class scale_by_adadelta(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"v": 0.0, "d": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"w": 1 - x.rho}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        v = x.v.lerp(g * g, x.w)
+    def apply(self, g: Tensor, x: View) -> Step:
+        v = x.v.lerp(g * g, 1 - x.rho)
         u = g * safe_sqrt((x.d + x.eps) / (v + x.eps))
-        return u, {"v": v, "d": x.d.lerp(u * u, x.w)}
+        return u, {"v": v, "d": x.d.lerp(u * u, 1 - x.rho)}

@@ -2,21 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
+from numbers import Real
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.hyper import ANY, Hyper, hyper
-from gradtx.core.maths import Norm, safe_div
-from gradtx.core.record import cleaned
-from gradtx.core.rule import Step
-from gradtx.core.select import Labels, Selector, clean_selector, labels_field, select
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Scope
+from gradtx.kit import (
+    ANY,
+    Hyper,
+    Labels,
+    Norm,
+    Role,
+    Rule,
+    Selector,
+    Step,
+    View,
+    hyper,
+    labels_field,
+    required,
+    safe_div,
+    selectors_field,
+)
 
 
 class scale_by_lr(Rule):
@@ -28,18 +37,21 @@ class scale_by_lr(Rule):
     >>> tx = gtx.scale_by_lr({"head": 1e-3, "body": 1e-5}, towers)
     """
 
-    lr: Hyper | Mapping[str, Hyper] = hyper(group=True)
+    lr: Hyper | Mapping[str, Hyper] = required(hyper(group=True))
     labels: Labels = labels_field(None)
 
     reports = ("lr",)
     sparse = True
-    _role = "rate"
+    role = "rate"
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"factor": -x.lr}
+    def apply(self, g: Tensor, x: View) -> Step:
+        return g * -x.lr, {}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
-        return g * x.factor, {}
+
+def _role_of_factor(factor: Hyper) -> Role | None:
+    if not isinstance(factor, (int, float)) or factor == 0:
+        return "signed"
+    return "flip" if factor < 0 else None
 
 
 class scale(Rule):
@@ -48,14 +60,15 @@ class scale(Rule):
     >>> tx = gtx.chain(gtx.scale(-1.0), gtx.adam(1e-3))
     """
 
-    step_size: Hyper = hyper(within=ANY)
+    step_size: Hyper = required(hyper(within=ANY))
 
     sparse = True
 
-    def _placement(self) -> str | None:
-        return None if isinstance(self.step_size, (int, float)) and self.step_size > 0 else "signed"
+    @property
+    def role(self) -> Role | None:  # type: ignore[override]
+        return _role_of_factor(self.step_size)
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.step_size, {}
 
 
@@ -65,21 +78,51 @@ class scale_by_schedule(Rule):
     >>> tx = gtx.chain(gtx.adam(1e-3), gtx.scale_by_schedule(gtx.linear_schedule(0.0, 1.0, 100)))
     """
 
-    step_size_fn: Hyper = hyper(within=ANY)
+    step_size_fn: Hyper = required(hyper(within=ANY))
 
     sparse = True
-    _role = "signed"
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    @property
+    def role(self) -> Role:  # type: ignore[override]
+        return _role_of_factor(self.step_size_fn) or "signed"
+
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.step_size_fn, {}
 
 
-def _clean_layers(layers: Any, where: str) -> tuple[Any, ...]:
-    if isinstance(layers, str) or not isinstance(layers, Sequence) or not layers:
-        raise TypeError(
-            f"{where} must be a list of selectors, from input to output; got {layers!r}"
-        )
-    return tuple([clean_selector(layer, where) for layer in layers])
+class scale_by_leaf(Rule):
+    """Multiplies each leaf's update by `factor(path, param)`, a plain number of 0 or more.
+
+    The function is asked once. It may read the parameter's shape and dtype, but not its values.
+    Just before or after the rate, it gives each leaf a rate of its own, as muP needs. Yang et al.,
+    "Tensor Programs V: Tuning Large Neural Networks via Zero-Shot Hyperparameter Transfer", 2022.
+
+    >>> def mup(path, param, base_width=64):
+    ...     return base_width / param.shape[1] if "hidden" in path and param.ndim == 2 else 1.0
+    >>> tx = gtx.chain(gtx.adam(1e-3), gtx.scale_by_leaf(mup))
+    """
+
+    factor: Callable[[str, Tensor], float]
+
+    sparse = True
+
+    def validate(self) -> None:
+        if not callable(self.factor):
+            raise TypeError(
+                f"scale_by_leaf takes a function (path, param) -> number; got {self.factor!r}"
+            )
+
+    def constants(self, path: str, param: Tensor) -> Mapping[str, float]:
+        factor = self.factor(path, param)
+        if not (isinstance(factor, Real) and 0 <= float(factor) < math.inf):
+            raise ValueError(
+                f"scale_by_leaf: the factor of {path!r} must be a plain number in [0, inf); got "
+                f"{factor!r}. For tensors, use scale_by_input"
+            )
+        return {"factor": float(factor)}
+
+    def apply(self, g: Tensor, x: View) -> Step:
+        return g * x.factor, {}
 
 
 class layerwise_lr_decay(Rule):
@@ -93,23 +136,15 @@ class layerwise_lr_decay(Rule):
     >>> tx = gtx.chain(gtx.adamw(1e-3), gtx.layerwise_lr_decay(0.75, layers))
     """
 
-    decay: Hyper = hyper(within="(0, 1]")
-    layers: Sequence[Selector] = cleaned(_clean_layers)
+    decay: Hyper = required(hyper(within="(0, 1]"))
+    layers: Sequence[Selector] = required(selectors_field())
 
     sparse = True
 
-    def _route(self, route: Route, scope: Scope) -> None:
-        stage = route.add(self, scope)
-        taken: set[int] = set()
-        for n, layer in enumerate(self.layers):
-            stage.picked[f"layer{n}"] = set(select(layer, route.leaves, stage.chosen)) - taken
-            taken |= stage.picked[f"layer{n}"]
+    def derive(self, x: View) -> dict[str, Tensor]:
+        return {"factor": x.decay ** (len(self.layers) - x.layers).to(x.decay.dtype)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        depths = [getattr(x, f"layer{n}") * (len(self.layers) - n) for n in range(len(self.layers))]
-        return {"factor": x.decay ** torch.stack(depths).sum(0).to(x.decay.dtype)}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.factor, {}
 
 
@@ -126,11 +161,11 @@ class normalize_by_update_norm(Rule):
 
     sparse = True
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Norm]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Norm]:
         return {"norm": Norm(g)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"factor": safe_div(x.scale_factor, x.norm + x.eps)}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.factor, {}

@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.device import moved
-from gradtx.core.hyper import Hyper, hyper, whole
-from gradtx.core.maths import safe_sqrt
-from gradtx.core.rule import Step
-from gradtx.transforms.adam import adam_scalars, adam_step
+from gradtx.kit import Hyper, Rule, Step, View, hyper, moved, whole
+from gradtx.transforms.adam import adam_direction, adam_step
 from gradtx.transforms.low_rank import decomposed, when
 
 
@@ -50,7 +45,7 @@ class scale_by_shampoo(Rule):
 
     elementwise = False
     counts = True
-    _branches = ("due",)
+    branches_on = ("due",)
 
     def _is_full(self, size: int) -> bool:
         return 1 < size <= self.max_precond_dim
@@ -64,10 +59,10 @@ class scale_by_shampoo(Rule):
                 slots[f"diagonal{axis}"] = param.new_zeros(n)
         return slots
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"due": (x.count - 1) % self.precondition_every == 0}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         if not g.numel():
             return g, {}
         update = tensor = g if g.ndim else g.unsqueeze(0)
@@ -81,12 +76,11 @@ class scale_by_shampoo(Rule):
             else:
                 name = f"diagonal{axis}"
                 slots[name] = getattr(x, name) + (rows * rows).sum(1)
-                update = (update.movedim(axis, -1) * (slots[name] + x.eps) ** power).movedim(
-                    -1, axis
-                )
+                factors = (slots[name] + x.eps) ** power
+                update = (update.movedim(axis, -1) * factors).movedim(-1, axis)
         return update.reshape(g.shape).contiguous(), slots
 
-    def _root(self, gram: Tensor, old: Tensor, power: float, x: Any) -> Tensor:
+    def _root(self, gram: Tensor, old: Tensor, power: float, x: View) -> Tensor:
         def root(matrix: Tensor) -> Tensor:
             values, vectors = torch.linalg.eigh(matrix)
             # Rounding can take an eigenvalue below 0, and would lose an eps added to the matrix.
@@ -123,7 +117,7 @@ class scale_by_soap(Rule):
 
     elementwise = False
     counts = True
-    _branches = ("due", "first")
+    branches_on = ("due", "first")
 
     def _axes(self, leaf: Tensor) -> list[int]:
         if leaf.ndim < 2 or not leaf.numel():
@@ -138,34 +132,29 @@ class scale_by_soap(Rule):
             slots[f"gram{axis}"] = slots[f"basis{axis}"] = param.new_zeros(n, n)
         return slots
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        first, late = x.count == 1, adam_scalars(x, (x.count - 1).clamp(min=1.0))
-        return {
-            **adam_scalars(x, x.count),
-            "first": first,
-            "due": (x.count - 1) % self.precondition_every == 0,
-            "late_w1": torch.where(first, 0.0, late["w1"]),
-            "late_gain": late["gain"],
-            "late_floor": torch.where(first, 1.0, late["floor"]),
-        }
+    def derive(self, x: View) -> dict[str, Tensor]:
+        return {"first": x.count == 1, "due": (x.count - 1) % self.precondition_every == 0}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         bases = {axis: getattr(x, f"basis{axis}") for axis in self._axes(g)}
         if not bases:
             return adam_step(g, x)
-        m = x.m.lerp(g, x.late_w1)
+        (b1, b2), moves = x.betas, x.count > 1
+        m = x.m.lerp(g, (1 - b1) * moves)
         turned_g, turned_m = g, m
         for axis, basis in bases.items():
             turned_g, turned_m = _along(basis.T, turned_g, axis), _along(basis.T, turned_m, axis)
-        v = x.v.lerp(turned_g.square().contiguous(), x.w2)
-        update, slots = turned_m / (safe_sqrt(v) + x.late_floor) * x.late_gain, {"m": m, "v": v}
+        v = x.v.lerp(turned_g.square().contiguous(), 1 - b2)
+        # At the first step, where m is 0, any v does that keeps 0 / 0 away.
+        update = adam_direction(turned_m, v + ~moves, (x.count - 1).clamp(min=1.0), x)
+        slots = {"m": m, "v": v}
         for axis, basis in bases.items():
             update, rows = _along(basis, update, axis), _unfolded(g, axis)
-            gram = slots[f"gram{axis}"] = getattr(x, f"gram{axis}").lerp(rows @ rows.T, x.w2)
+            gram = slots[f"gram{axis}"] = getattr(x, f"gram{axis}").lerp(rows @ rows.T, 1 - b2)
             slots[f"basis{axis}"] = self._basis(gram, basis, x)
         return update.contiguous(), slots
 
-    def _basis(self, gram: Tensor, old: Tensor, x: Any) -> Tensor:
+    def _basis(self, gram: Tensor, old: Tensor, x: View) -> Tensor:
         def start() -> Tensor:
             # Largest first, the order that the power iteration keeps.
             return decomposed(self, gram, lambda a: torch.linalg.eigh(a).eigenvectors.flip(-1))

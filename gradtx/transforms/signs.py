@@ -4,14 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Descent, Rule
-from gradtx.core.hyper import Hyper, choice, hyper
-from gradtx.core.rule import Step
+from gradtx.kit import Descent, Hyper, Rule, Step, View, choice, hyper
 
 
 class scale_by_sign(Rule):
@@ -22,7 +19,7 @@ class scale_by_sign(Rule):
 
     sparse = True
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g.sign(), {}
 
 
@@ -45,11 +42,9 @@ class scale_by_lion(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"w1": 1 - x.betas[0], "w2": 1 - x.betas[1]}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        blend, slots = x.m.lerp(g, x.w1), {"m": x.m.lerp(g, x.w2)}
+    def apply(self, g: Tensor, x: View) -> Step:
+        b1, b2 = x.betas
+        blend, slots = x.m.lerp(g, 1 - b1), {"m": x.m.lerp(g, 1 - b2)}
         if self.mode == "smooth":
             return (blend * x.smooth_beta).tanh(), slots
         return blend.sign() if self.mode == "hard" else blend.clamp(-1, 1), slots
@@ -80,11 +75,9 @@ class scale_by_rprop(Descent):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"last": 0.0, "stride": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        return {"start": x.lr * (x.count == 1)}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         turn, (down, up), (least, most) = g * x.last, x.etas, x.step_sizes
-        stride = (x.stride + x.start) * torch.where(turn > 0, up, torch.where(turn < 0, down, 1.0))
+        stride = x.stride + x.lr * (x.count == 1)
+        stride = stride * torch.where(turn > 0, up, torch.where(turn < 0, down, 1.0))
         stride, g = stride.maximum(least).minimum(most), torch.where(turn < 0, 0.0, g)
         return -g.sign() * stride, {"last": g, "stride": stride}

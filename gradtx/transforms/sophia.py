@@ -10,18 +10,26 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from gradtx.api.custom import Flat, TreeRule
-from gradtx.api.rule import Rule
-from gradtx.core import noise
-from gradtx.core.device import moved
-from gradtx.core.form import from_local, shard_of, to_local
-from gradtx.core.hyper import Hyper, hyper, whole
-from gradtx.core.objective import VALUE_FN
-from gradtx.core.record import cleaned
-from gradtx.core.rule import Step
-from gradtx.core.torch_private import is_transformed
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Scope
+from gradtx.kit import (
+    Flat,
+    Hyper,
+    Input,
+    Noise,
+    Rule,
+    Seed,
+    Step,
+    Transform,
+    TreeRule,
+    View,
+    cleaned,
+    from_local,
+    hyper,
+    is_transformed,
+    moved,
+    seed_field,
+    to_local,
+    whole,
+)
 
 #: From flat dicts of the gradients and the parameters to one of the Hessian's diagonal.
 Estimator: TypeAlias = "Callable[[Flat, Flat], Flat] | None"
@@ -43,45 +51,39 @@ class hessian_diagonal(TreeRule):
 
     update_interval: int
     estimator: Estimator
-    seed: int
+    seed: Seed
 
     clocked = True
-    _branches = ("due",)
+    branches_on = ("due",)
 
-    def shared(self) -> Mapping[str, int]:
+    def shared(self) -> Mapping[str, Seed]:
         return {"seed": self.seed}
 
-    def _takes(self) -> Mapping[str, bool]:
-        return {VALUE_FN: True} if self.estimator is None else {}
+    @property
+    def inputs(self) -> Mapping[str, Input]:  # type: ignore[override]
+        return {"value_fn": Input(kind="object")} if self.estimator is None else {}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         return {"due": x.step % self.update_interval == 0}
 
-    def _hutchinson(self, params: Flat, inputs: dict[str, Any]) -> Flat:
-        x, signs = inputs["x"], {}
-        for path, param in params.items():
-            values = to_local(param)
-            key = noise.key_for(x.seed, x.step, noise.salt_of(path, shard_of(param)))
-            heads = (
-                noise.uniform(moved(key, values.device), noise.positions(values), values.dtype)
-                < 0.5
-            )
-            signs[path] = heads.to(values.dtype) * 2 - 1
+    def _hutchinson(self, params: Flat, x: View) -> Flat:
+        draws = {path: Noise(x.seed, x.step, path, p).uniform() for path, p in params.items()}
+        signs = {path: (draw < 0.5).to(draw.dtype) * 2 - 1 for path, draw in draws.items()}
         probe = {path: from_local(z, params[path]) for path, z in signs.items()}
-        product = inputs[VALUE_FN].hessian_times(params, probe)
+        product = x.value_fn.hessian_times(params, probe)
         return {
             path: from_local(z * to_local(product[path]), params[path]) for path, z in signs.items()
         }
 
-    def _update_tree(
-        self, grads: Flat, state: dict[str, Any], params: Flat, inputs: dict[str, Any]
+    def update_tree(
+        self, grads: Flat, state: dict[str, Any], params: Flat, x: View
     ) -> tuple[Flat, dict[str, Any]]:
-        due = inputs["x"].due
+        due = x.due
         traced = is_transformed() or not due.is_cpu
         if not traced and not due:
-            return {path: torch.zeros_like(g) for path, g in grads.items()}, state
+            return {path: torch.zeros_like(g) for path, g in grads.items()}, {}
         if self.estimator is None:
-            found = self._hutchinson(params, inputs)
+            found = self._hutchinson(params, x)
         else:
             found = self.estimator(grads, params)
             if not (isinstance(found, Mapping) and all(path in found for path in grads)):
@@ -91,7 +93,7 @@ class hessian_diagonal(TreeRule):
                 )
         if traced:
             found = {k: torch.where(moved(due, g.device), found[k], 0.0) for k, g in grads.items()}
-        return found, state
+        return found, {}
 
 
 class scale_by_sophia(Rule):
@@ -117,27 +119,21 @@ class scale_by_sophia(Rule):
     update_interval: int = whole(10)
     hessian_diagonal_fn: Estimator = cleaned(_clean_estimator, None)
     _: KW_ONLY
-    seed: int = whole(0, least=0)
+    seed: Seed = seed_field()
 
     counts = True
     clocked = True
 
-    def _route(self, route: Route, scope: Scope) -> None:
-        estimate = hessian_diagonal(self.update_interval, self.hessian_diagonal_fn, self.seed)
-        before = route.add(estimate, scope).index
-        route.add(self, scope).taps["grad"] = before
+    def runs_after(self) -> Transform:
+        return hessian_diagonal(self.update_interval, self.hessian_diagonal_fn, self.seed)
 
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "h": 0.0}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
-        b1, b2 = x.betas
-        w2 = torch.where(x.step % self.update_interval == 0, 1 - b2, 0.0)
-        return {"w1": 1 - b1, "w2": w2, "gain": 1 / (1 - b1**x.count)}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         # `g` is the estimate from the stage before, and `x.grad` is what entered that stage.
-        m = x.m.lerp(x.grad, x.w1)
-        ratio = m * x.gain / (x.h * x.gamma).maximum(x.eps)
+        (b1, b2), due = x.betas, x.step % self.update_interval == 0
+        m = x.m.lerp(x.grad, 1 - b1)
+        ratio = m / (1 - b1**x.count) / (x.gamma * x.h).maximum(x.eps)
         update = ratio.minimum(x.clip_threshold).maximum(-x.clip_threshold)
-        return update, {"m": m, "h": x.h.lerp(g, x.w2)}
+        return update, {"m": m, "h": x.h.lerp(g, (1 - b2) * due)}

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 from dataclasses import KW_ONLY
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Descent, Rule
-from gradtx.core.hyper import Hyper, hyper
-from gradtx.core.maths import Norm, safe_div
-from gradtx.core.rule import Step
-from gradtx.core.select import Selector, selector_field
+from gradtx.kit import (
+    Descent,
+    Hyper,
+    Norm,
+    Rule,
+    Selector,
+    Step,
+    View,
+    hyper,
+    safe_div,
+    selector_field,
+)
 
 
 class scale_by_trust_ratio(Rule):
@@ -31,15 +37,15 @@ class scale_by_trust_ratio(Rule):
     _: KW_ONLY
     mask: Selector = selector_field()
 
-    def measure(self, g: Tensor, x: Any) -> dict[str, Norm]:
+    def measure(self, g: Tensor, x: View) -> dict[str, Norm]:
         return {"update": Norm(g, per_leaf=True), "weight": Norm(x.param, per_leaf=True)}
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def derive(self, x: View) -> dict[str, Tensor]:
         update, weight = x.update.maximum(x.min_norm), x.weight.maximum(x.min_norm)
         ratio = safe_div(x.trust_coefficient * weight, update + x.eps)
         return {"ratio": torch.where((update == 0) | (weight == 0), 1.0, ratio)}
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g * x.ratio, {}
 
 
@@ -54,9 +60,6 @@ class scale_by_fromage(Descent):
     >>> tx = gtx.chain(gtx.scale_by_trust_ratio(1e-6), gtx.scale_by_fromage(1e-2))
     """
 
-    def derive(self, x: Any) -> dict[str, Tensor]:
+    def apply(self, g: Tensor, x: View) -> Step:
         shrink = (1 + x.lr * x.lr).rsqrt()
-        return {"of_g": -x.lr * shrink, "of_p": shrink - 1}
-
-    def apply(self, g: Tensor, x: Any) -> Step:
-        return g * x.of_g + x.param * x.of_p, {}
+        return (shrink - 1) * x.param - x.lr * shrink * g, {}

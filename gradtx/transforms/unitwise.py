@@ -8,11 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.api.rule import Rule
-from gradtx.core.hyper import Hyper, hyper
-from gradtx.core.maths import safe_sqrt
-from gradtx.core.record import cleaned
-from gradtx.core.rule import Step
+from gradtx.kit import Hyper, Rule, Step, View, cleaned, hyper, required, safe_sqrt
 
 
 def _clean_axis(value: Any, where: str) -> Any:
@@ -37,12 +33,12 @@ class adaptive_grad_clip(Rule):
     >>> tx = gtx.chain(gtx.masked(gtx.adaptive_grad_clip(0.01), "body.*"), gtx.sgd(0.1))
     """
 
-    clipping: Hyper = hyper()
+    clipping: Hyper = required(hyper())
     eps: Hyper = hyper(1e-3)
     axis: int | Sequence[int] | None = cleaned(_clean_axis, None)
 
     elementwise = False
-    _clips = True
+    role = "clip"
 
     def accept(self, path: str, param: Tensor) -> None:
         axes: Any = self.axis or ()
@@ -59,7 +55,7 @@ class adaptive_grad_clip(Rule):
             return safe_sqrt(squares.sum())
         return safe_sqrt(squares.sum(self.axis or tuple(range(1, leaf.ndim)), keepdim=True))  # type: ignore[arg-type]
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         size, limit = self._norms(g), self._norms(x.param).maximum(x.eps) * x.clipping
         kept = size < limit
         # The inner where keeps an infinite or huge limit out of the derivatives.
@@ -78,5 +74,5 @@ class centralize(Rule):
 
     elementwise = False
 
-    def apply(self, g: Tensor, x: Any) -> Step:
+    def apply(self, g: Tensor, x: View) -> Step:
         return g - g.mean(tuple(range(1, g.ndim)), keepdim=True) if g.ndim > 1 else g, {}

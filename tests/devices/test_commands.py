@@ -36,7 +36,7 @@ def test_the_check_passes_on_an_accelerator(accelerator, monkeypatch, capsys):
 @pytest.mark.parametrize(("wrong", "verdict"), [("floor", "MISMATCH"), ("nothing", "FAILED")])
 def test_the_check_fails_when_a_back_end_does(wrong, verdict, monkeypatch, capsys):
     real = values.foreach
-    monkeypatch.setattr(values, "foreach", lambda name: real(wrong if name == "sqrt" else name))
+    monkeypatch.setattr(values, "foreach", lambda name: real(name.replace("sqrt", wrong)))
     monkeypatch.setattr(check, "trials", lambda: trials.trials()[:1])
     with pytest.raises(SystemExit) as stopped:
         output_of(check, monkeypatch, capsys, "--device", "cpu")

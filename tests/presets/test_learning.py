@@ -19,7 +19,7 @@ RATES |= {"fromage": 0.05, "lamb": 0.05, "adafactor": 0.1, "shampoo": 0.3, "muon
 # At a rate of 1, the last iterates of DoG and DoWG oscillate, by luck of rounding.
 RATES |= {"dog": 0.5, "dowg": 0.3}
 OPTIONS = {"dog": {"init_step": ("distance", 1.0)}}
-OPTIONS |= {"dpsgd": {"l2_norm_clip": 3.0, "noise_multiplier": 0.5}}
+OPTIONS |= {"dpsgd": {"l2_norm_clip": 3.0, "noise_multiplier": 0.5, "seed": 0}}
 
 
 @pytest.mark.parametrize("name", sorted(PRESETS))

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import gradtx as gtx
+from gradtx.core import spelling
 from tests.peers import RANKS, matches_optax, to_jax, to_torch
 from tests.ways import Adapter, Pure, close, gradients, random_tree
 
@@ -209,7 +210,7 @@ def test_lookahead_matches_optax():
 @pytest.mark.parametrize("way", [Pure, Adapter])
 def test_dpsgd_without_noise_matches_optax(way):
     run, params = (
-        way(gtx.dpsgd(0.1, 9.0, 0.0, momentum=0.9, nesterov=True), random_tree(RANKS)),
+        way(gtx.dpsgd(0.1, 9.0, 0.0, seed=0, momentum=0.9, nesterov=True), random_tree(RANKS)),
         to_jax(random_tree(RANKS)),
     )
     theirs = CONTRIB.dpsgd(0.1, 9.0, 0.0, key=0, momentum=0.9, nesterov=True)
@@ -221,3 +222,8 @@ def test_dpsgd_without_noise_matches_optax(way):
     close(run.params, to_torch(params), 1e-9)
     with pytest.raises(ValueError, match="one gradient for each example"):
         run.step({path: torch.ones_like(p) for path, p in run.params.items()})
+
+
+def test_the_names_that_get_a_hint_are_optaxs_and_not_ours():
+    for name in spelling._NAMES:
+        assert hasattr(optax, name) and not hasattr(gtx, name), name

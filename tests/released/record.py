@@ -45,7 +45,7 @@ SHARDED = {
 
 def signatures():
     """The parameters of every public function, class and method, as [name, kind, default]."""
-    items = {name: getattr(gtx, name) for name in gtx.__all__}
+    items = {name: getattr(gtx, name) for name in gtx.__all__ if name != "State"}
     items |= {f"recipes.{name}": getattr(gtx.recipes, name) for name in gtx.recipes.__all__}
     for name in ("Optimizer", "PassiveLR", "Rule", "wrap", "recipes.ScheduledOptimizer"):
         for method, function in inspect.getmembers(items[name], inspect.isfunction):

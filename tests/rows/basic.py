@@ -16,6 +16,14 @@ def average_update(grads, state, params, *, mix=0.5):
     return mean, {"mean": mean, "n": state["n"] + 1}
 
 
+def decayed(updates, params):
+    return {k: u + 0.1 * params[k] for k, u in updates.items()}
+
+
+def by_rank(path, param):
+    return 1 / (1 + param.ndim)
+
+
 ROWS = {
     "sgd": Row(lambda h: gtx.sgd(h, 0.9, weight_decay=h, nesterov=True)),
     "adam": Row(lambda h: gtx.adam(0.1, betas=(h, 0.99), weight_decay=0.1, amsgrad=True)),
@@ -60,6 +68,21 @@ ROWS = {
         inputs={"mix": 0.25},
         compiled=True,
     ),
+    "identity": Row(lambda h: gtx.chain(gtx.identity(), gtx.sgd(h))),
+    "set_to_zero": Row(lambda h: gtx.chain(gtx.sgd(h), gtx.masked(gtx.set_to_zero(), "visual.*"))),
+    "stateless": Row(lambda h: gtx.chain(gtx.stateless(decayed), gtx.sgd(h))),
+    "track_norm": Row(
+        lambda h: gtx.chain(
+            gtx.track_norm("weights", TOWERS, of="params"), gtx.sgd(h), gtx.track_norm("step")
+        )
+    ),
+    "add_input": Row(
+        lambda h: gtx.chain(gtx.add_input("shift"), gtx.sgd(h)), inputs={"shift": 0.5}
+    ),
+    "scale_by_input": Row(
+        lambda h: gtx.chain(gtx.scale_by_input("gain", mask="*.w"), gtx.sgd(h)), inputs={"gain": 2}
+    ),
+    "scale_by_leaf": Row(lambda h: gtx.chain(gtx.sgd(h), gtx.scale_by_leaf(by_rank))),
     "radam": Row(lambda h: gtx.radam(h, (h, 0.9), weight_decay=0.1, decoupled_weight_decay=True)),
     "rmsprop": Row(lambda h: gtx.rmsprop(0.1, 1 - h, momentum=h, centered=True)),
     "adadelta": Row(lambda h: gtx.adadelta(rho=1 - h, eps=0.01)),

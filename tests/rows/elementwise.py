@@ -45,7 +45,7 @@ ROWS = {
     "dadapt_adamw": Row(lambda h: gtx.dadapt_adamw(estim_lr0=h, weight_decay=h)),
     "dog": Row(lambda h: gtx.dog(h, ("heuristic", 0.01))),
     "dowg": Row(lambda h: gtx.dowg(init_estim_sq_dist=h)),
-    "dpsgd": Row(lambda h: gtx.dpsgd(0.1, h, h, momentum=0.9), batched=True, compiled=True),
+    "dpsgd": Row(lambda h: gtx.dpsgd(0.1, h, h, 0, 0.9), batched=True, compiled=True),
     "madgrad": Row(lambda h: gtx.madgrad(h)),
     "momo": Row(lambda h: gtx.momo(weight_decay=h, adapt_lower_bound=True), LOSS),
     "momo_adam": Row(lambda h: gtx.momo_adam(h, weight_decay=h, mask="*.w"), LOSS),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Collection, Hashable
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -39,7 +39,7 @@ class Operation(NamedTuple):
 def _is_multi_tensor(call: Call, elements: Collection[Value]) -> bool:
     dtype = call.results[0].dtype
     return (
-        _OPERANDS.get(call.name) == len(call.args)
+        _OPERANDS.get(call.name) == len(call.args[:3] if call.name == "addcdiv" else call.args)
         and not call.kwargs
         and dtype.is_floating_point
         and all(value.dtype == dtype for value in call.reads)
@@ -56,20 +56,33 @@ def _elements_first(call: Call, elements: Collection[Value]) -> Call:
 
 
 def _merged(tape: Tape, elements: Collection[Value]) -> list[Call]:
-    """The calls, with `a + b * c` and `a + b / c` as one each."""
+    """The calls, with `a + b * c`, `a + b / c` and `a + b / scalar / c` as one each."""
     uses = Counter([port.value for port in tape.outputs] + [v for c in tape.calls for v in c.reads])
     calls: dict[Value, Call] = {}
+
+    def only_use_of(name: str, value: Value) -> tuple[Value, ...]:
+        """The two operands of the call that gives `value`, if it has this name and can go."""
+        call = calls.get(value)
+        fits = call and call.name == name and uses[value] == 1 and _is_multi_tensor(call, elements)
+        return call.reads if call and fits and len(call.reads) == 2 else ()
+
+    def merges(base: Value, term: Value) -> Iterator[tuple[str, tuple[Value, ...], list[Value]]]:
+        """Each call that could give `base + term`: its name, operands, and the values it spares."""
+        if product := only_use_of("mul", term):
+            yield "addcmul", (base, *product), [term]
+        if (quotient := only_use_of("div", term)) and quotient[1] in elements:
+            yield "addcdiv", (base, *quotient), [term]
+            if (top := only_use_of("div", quotient[0])) and top[1] not in elements:
+                yield "addcdiv", (base, top[0], quotient[1], top[1]), [term, quotient[0]]
+
     for call in [_elements_first(call, elements) for call in tape.calls]:
         if call.name == "add" and _is_multi_tensor(call, elements) and len(call.reads) == 2:
-            for base, term in (call.reads, call.reads[::-1]):
-                inner = calls.get(term)
-                if not (inner and uses[term] == 1 and base in elements and len(inner.reads) == 2):
-                    continue
-                fits = inner.name == "mul" or (inner.name == "div" and inner.args[1] in elements)
-                if fits and _is_multi_tensor(inner, elements):
-                    name, args = f"addc{inner.name}", (base, *calls.pop(term).reads)
-                    call = Call(name, getattr(torch, name), args, {}, call.results, args)
-                    break
+            orders = [pair for pair in (call.reads, call.reads[::-1]) if pair[0] in elements]
+            if found := [merge for base, term in orders for merge in merges(base, term)]:
+                name, args, spared = max(found, key=lambda merge: len(merge[2]))
+                call = Call(name, getattr(torch, name), args, {}, call.results, args)
+                for value in spared:
+                    del calls[value]
         calls[call.results[0]] = call
     return list(calls.values())
 
@@ -121,11 +134,8 @@ class Schedule:
         self.placed: set[Hashable] = set()
         for n, call in enumerate(calls):
             spent = tuple({value: None for value in call.reads if last[value] == n})
-            multi_tensor, first, result = (
-                _is_multi_tensor(call, elements),
-                call.args[0],
-                call.results[0],
-            )
+            multi_tensor = _is_multi_tensor(call, elements)
+            first, result = call.args[0], call.results[0]
             in_place = multi_tensor and first in spent and first not in views
             if in_place and first in homes and results.get(homes[first]) is result:
                 self.placed.add(homes[first])
@@ -143,9 +153,8 @@ class Schedule:
         live: dict[Value, int] = {}
         peak = 1
         for call, _, on_scalars, multi_tensor, in_place, spent in self.operations:
-            if not (
-                on_scalars or multi_tensor or converts_floats(call)
-            ):  # It joins its operands first.
+            joins_operands = not (on_scalars or multi_tensor or converts_floats(call))
+            if joins_operands:
                 live.update({value: value.dtype.itemsize for value in call.reads})
             if in_place:
                 live[call.results[0]] = live.pop(call.args[0], 0)

@@ -51,6 +51,11 @@ class Elements:
 Held: TypeAlias = "Numbers | Tensor | Elements"
 
 
+def _is_tame(number: float) -> bool:
+    """Whether a float32 can hold its reciprocal."""
+    return 1e-30 < abs(number) < 1e30
+
+
 class Evaluation:
     """The values of a tape on one batch."""
 
@@ -121,6 +126,16 @@ class Evaluation:
                 options["alpha"] = factor.values
             else:
                 args[1] = self._multi_tensor("mul", [args[1], factor], False)
+        if name == "addcdiv" and len(args) == 4:
+            divisor = args.pop()
+            if (
+                type(divisor) is Numbers
+                and isinstance(divisor.values, float)
+                and _is_tame(divisor.values)
+            ):
+                options["value"] = 1 / divisor.values
+            else:
+                args[1] = self._multi_tensor("div", [args[1], divisor], False)
         last = args.pop()
         operands: list[Any] = list(map(self.parts, args))
         if type(last) is Numbers and name in _TAKE_ONE_TENSOR and self._on_cpu:

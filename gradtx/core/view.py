@@ -1,0 +1,40 @@
+"""The `x` that a rule's methods read from."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from gradtx.core.hyper import Spec
+
+#: Gives what a name stands for, or None if it stands for nothing.
+Lookup = Callable[[str], Any]
+
+
+class View:
+    """The type of `x`, from which a rule's methods read hyperparameters, inputs and state.
+
+    Attributes are looked up on demand, so only what a rule reads is cast, loaded or traced.
+    """
+
+    def __init__(self, stage: str, specs: Mapping[str, Spec], lookup: Lookup) -> None:
+        self._stage, self._specs, self._lookup = stage, specs, lookup
+
+    def _through(self, lookup: Callable[[Lookup, str], Any]) -> View:
+        """A view whose values are `lookup(this view's own lookup, name)`."""
+        return View(self._stage, self._specs, lambda name: lookup(self._lookup, name))
+
+    def __getattr__(self, name: str) -> Any:
+        spec = self._specs.get(name)
+        if spec is not None and spec.size is not None:
+            return tuple([self._lookup(f"{name}.{i}") for i in range(spec.size)])
+        value = self._lookup(name)
+        if value is None:
+            raise AttributeError(
+                f"{self._stage} reads x.{name}, which is not available there. x has the fields "
+                "declared with hyper(), inputs, tallies, shared values, count (with counts = "
+                "True), step (with clocked = True) and what earlier methods returned; only measure "
+                "and apply get param, path and the slots, and only prepare and derive get size, "
+                "rate and total. Read a plain field from self"
+            )
+        return value

@@ -1,0 +1,59 @@
+"""Tries one step of a plan on stand-ins, to learn whether it fuses and what it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable
+
+from gradtx.core.form import working_dtype
+from gradtx.core.maths import Sum
+from gradtx.engine.recorder import HiddenDraws
+from gradtx.engine.tracing import Situation, StandIn, Tracer
+from gradtx.plan import plan as p
+from gradtx.plan.lift import Formula
+from gradtx.plan.mistakes import Overwrites
+from gradtx.plan.stage import whole_leaves_only
+from gradtx.plan.watch import NotElementwise
+
+_DECLARED = {"leaves": "declares elementwise = False", "tree": "takes whole trees"}
+
+
+class Trial:
+    """What a step does to all of its stage's leaves."""
+
+    def __init__(self, tracer: Tracer, step: p.Reduce | p.Map) -> None:
+        self._step = step
+        #: What it measures, and the slots that it changes.
+        self.stats: dict[str, Sum] = {}
+        self.written: set[p.Slot] = set()
+        #: The scalars that it reads, and the arithmetic on them that can be done beforehand.
+        self.scalars_read: set[p.Scalar] = set()
+        self.formulas: dict[p.Scalar, Formula] = {}
+        #: It reads a tensor of the rule's own.
+        self.captures = False
+        #: Why it needs whole leaves, if it does. The rest is then incomplete.
+        self.obstacle = _DECLARED.get(step.extent) or self._run(tracer)
+
+    def _attempt(self, leaf: StandIn) -> None:
+        self.stats.update(leaf.try_alone(self._step))
+        self.written.update(leaf.slots)
+        self.scalars_read.update(leaf.scalars_read)
+        self.captures |= leaf.captures
+        self.formulas.update(leaf.formulas)
+
+    def _run(self, tracer: Tracer) -> str | None:
+        stage, plan = self._step.on.stage, tracer.plan
+        tried: dict[Hashable, None] = {}
+        for i in stage.members:
+            dtype = working_dtype(plan.forms[i].dtype)
+            situation = Situation(dtype, True, (), frozenset(), frozenset())
+            try:
+                tracer.traced(i, situation, tried, self._attempt)
+            except (HiddenDraws, Overwrites):
+                raise
+            except NotElementwise as error:
+                if plan.forms[i].shard:
+                    raise whole_leaves_only(stage, plan.paths[i], "sharded") from error
+                return str(error)
+            except Exception as error:  # If the fault is the rule's own, whole leaves will show it.
+                return f"cannot run on a stand-in ({error!r})"
+        return None

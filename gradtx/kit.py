@@ -1,0 +1,119 @@
+"""All that the built-in rules, wrappers and projections are written with, for yours too."""
+
+from gradtx.api.routing import chain, freeze, masked, partition, store_state
+from gradtx.api.rule import Descent, Follower, Gate, Rule, TreeRule, rules_of
+from gradtx.api.transform import Transform, clean_transform
+from gradtx.core.declarations import Input, Role
+from gradtx.core.device import CPU, moved, scalar_device
+from gradtx.core.form import (
+    cast,
+    from_local,
+    is_sharded,
+    sharded_like,
+    to_local,
+    working,
+    working_dtype,
+)
+from gradtx.core.hyper import (
+    ANY,
+    Adaptive,
+    Hyper,
+    ScheduleRecord,
+    Seed,
+    as_scalar,
+    checked,
+    choice,
+    flag,
+    hyper,
+    hyperparameters_of,
+    is_fixed,
+    is_zero,
+    seed_field,
+    seed_now,
+    whole,
+)
+from gradtx.core.maths import Norm, Sum, safe_div, safe_pow, safe_sqrt
+from gradtx.core.noise import Noise
+from gradtx.core.objective import Objective
+from gradtx.core.record import call_text, cleaned, replace, required, vouch_for
+from gradtx.core.rule import Step, defines
+from gradtx.core.select import Labels, Selector, labels_field, selector_field, selectors_field
+from gradtx.core.storage import dither, dither_offset, rounded
+from gradtx.core.torch_private import is_transformed
+from gradtx.core.tree import Flat, flatten, flatten_tensors, is_trainable, listing
+from gradtx.core.view import View
+from gradtx.core.weights import copied_like
+
+__all__ = [
+    "ANY",
+    "CPU",
+    "Adaptive",
+    "Descent",
+    "Flat",
+    "Follower",
+    "Gate",
+    "Hyper",
+    "Input",
+    "Labels",
+    "Noise",
+    "Norm",
+    "Objective",
+    "Role",
+    "Rule",
+    "ScheduleRecord",
+    "Seed",
+    "Selector",
+    "Step",
+    "Sum",
+    "Transform",
+    "TreeRule",
+    "View",
+    "as_scalar",
+    "call_text",
+    "cast",
+    "chain",
+    "checked",
+    "choice",
+    "clean_transform",
+    "cleaned",
+    "copied_like",
+    "defines",
+    "dither",
+    "dither_offset",
+    "flag",
+    "flatten",
+    "flatten_tensors",
+    "freeze",
+    "from_local",
+    "hyper",
+    "hyperparameters_of",
+    "is_fixed",
+    "is_sharded",
+    "is_trainable",
+    "is_transformed",
+    "is_zero",
+    "labels_field",
+    "listing",
+    "masked",
+    "moved",
+    "partition",
+    "replace",
+    "required",
+    "rounded",
+    "rules_of",
+    "safe_div",
+    "safe_pow",
+    "safe_sqrt",
+    "scalar_device",
+    "seed_field",
+    "seed_now",
+    "selector_field",
+    "selectors_field",
+    "sharded_like",
+    "store_state",
+    "to_local",
+    "vouch_for",
+    "whole",
+    "working",
+    "working_dtype",
+]

@@ -1,0 +1,84 @@
+"""Checks on what a user's rule does when it runs. Rules that are vouched for skip them."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from gradtx.core.torch_private import version_of
+from gradtx.core.tree import listing
+from gradtx.core.view import Lookup
+from gradtx.plan.plan import Scalar
+from gradtx.plan.scalars import OFFSET
+from gradtx.plan.stage import Stage
+
+T = TypeVar("T")
+#: For each stage, the methods and leaves that have passed `on_trial`.
+_passed: WeakKeyDictionary[Stage, set[tuple[str, int | None]]] = WeakKeyDictionary()
+
+
+class Overwrites(ValueError):
+    """A rule changes a tensor that it was given."""
+
+    def __init__(self, author: str, what: str) -> None:
+        super().__init__(
+            f"{author} overwrites {what}, but a rule must be pure: use out-of-place operations, "
+            "and return the new value (the engine makes them in-place)"
+        )
+
+
+def on_trial(stage: Stage, leaf: int | None, method: Callable[..., T], *arguments: Any) -> T:
+    """Call a rule's method on `x`, or on `g` and `x`, and raise if it overwrites what it reads.
+
+    The first call for each leaf gets copies, so that nothing is spoilt.
+    """
+    compiling, key = torch.compiler.is_compiling(), (method.__name__, leaf)
+    if stage.vouched or (not compiling and key in _passed.get(stage, ())):
+        return method(*arguments)
+    copies: dict[str, tuple[Tensor, int]] = {}
+    grad_enabled = torch.is_grad_enabled()
+
+    def copy(name: str, value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        if compiling:  # Versions cannot be read there.
+            return value.clone()
+        if name not in copies:
+            # An inference tensor would have no version.
+            with torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+                own = value.clone()
+            copies[name] = own, version_of(own)
+        return copies[name][0]
+
+    def lookup(inner: Lookup, name: str) -> Any:
+        return copy(f"x.{name}", inner(name))
+
+    *gradient, x = arguments
+    result = method(*[copy("g", g) for g in gradient], x._through(lookup))
+    for name, (tensor, version) in copies.items():
+        if version_of(tensor) != version:
+            raise Overwrites(f"{stage.name}.{method.__name__}", name)
+    if not compiling:
+        _passed.setdefault(stage, set()).add(key)
+    return result
+
+
+def warn_of_unread(stage: Stage, scalars: Iterable[Scalar], read: Iterable[Scalar | None]) -> None:
+    """Warn if `derive` has returned one of `scalars` that is neither kept nor `read`."""
+    if stage.vouched or torch.compiler.is_compiling():
+        return
+    used = {scalar.name for scalar in read if scalar is not None and scalar.stage == stage.name}
+    used |= {*stage.tallies, *stage.shared, OFFSET, *(["lr"] if stage.role == "rate" else [])}
+    used |= {"open", "present"} if stage.opens else set()
+    derived = [s.name for s in scalars if s.stage == stage.name and s.role == "derived"]
+    if unread := [name for name in derived if name not in used]:
+        warnings.warn(
+            f"{stage.name}.derive returns {listing(unread)}, which apply does not read and which "
+            "is not kept; to keep a value from step to step, declare it in tallies() or shared()",
+            stacklevel=2,
+        )
