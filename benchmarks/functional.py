@@ -80,7 +80,11 @@ def maml(name: str, **options: Any) -> Steps:
         updates, state = peer.update(grads, state, params=params, inplace=False)
         return torchopt.apply_updates(params, updates, inplace=False), state
 
-    return {"gradtx": lambda: outer(tx.init, ours), "TorchOpt": lambda: outer(peer.init, theirs)}
+    def bare(grads: Any, state: None, params: Any) -> Any:
+        return {path: params[path] + grads[path] * -0.01 for path in params}, state
+
+    steps = {"gradtx": lambda: outer(tx.init, ours), "TorchOpt": lambda: outer(peer.init, theirs)}
+    return steps | ({"no library": lambda: outer(lambda _: None, bare)} if name == "sgd" else {})
 
 
 def main() -> None:
@@ -93,11 +97,13 @@ def main() -> None:
     }
     rows = []
     for problem, steps in problems.items():
-        torch.testing.assert_close(*(step() for step in steps.values()), rtol=1e-2, atol=1e-3)
-        timings = race({name: lambda step=step: step for name, step in steps.items()}, 100)
-        ours, (peer, theirs) = timings.pop("gradtx"), timings.popitem()
-        rows.append([problem, str(ours), peer, str(theirs), f"{ours.median / theirs.median:.2f}"])
-    print(tabulate(rows, ["problem", "gradtx, ms (quartiles)", "peer", "peer, ms", "ratio"]))
+        first, *others = [step() for step in steps.values()]
+        torch.testing.assert_close(others, [first] * len(others), rtol=1e-2, atol=1e-3)
+        timings = race({name: lambda step=step: step for name, step in steps.items()}, 300)
+        peer = list(timings.values())[1]
+        for name, timing in timings.items():
+            rows.append([problem, name, str(timing), f"{timing.median / peer.median:.2f}"])
+    print(tabulate(rows, ["problem", "contender", "ms (quartiles)", "ratio"]))
 
 
 if __name__ == "__main__":

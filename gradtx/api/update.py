@@ -19,8 +19,9 @@ from torch import Tensor, nn
 from gradtx.core.device import is_capturing
 from gradtx.core.objective import with_objective
 from gradtx.core.torch_private import form_guard, is_differentiated, is_intercepted, is_transformed
-from gradtx.core.tree import NAMESPACE, Leaves, flatten, flatten_tensors, pair
+from gradtx.core.tree import Leaves, flatten, flatten_tensors, leaves_of, pair
 from gradtx.engine.forecast import foreseeing_update
+from gradtx.engine.memory import is_freed
 from gradtx.engine.program import GroupValues
 from gradtx.engine.pure import PureEngine, is_walkable
 from gradtx.engine.snapshot import Snapshot
@@ -118,6 +119,15 @@ def _places(tree: Any, start: int) -> dict[str, int]:
     return {path: start + n for n, path in enumerate(paths)}
 
 
+def _refuse_freed(leaves: Leaves, grads: Sequence[Tensor | None], state: State) -> None:
+    """torch's own operations would read past the end of such a storage."""
+    read = {f"the state's {path!r}": tensor for path, tensor in flatten(state, "state")[0].items()}
+    for path, param, grad in zip(leaves.paths, leaves.tensors, grads, strict=True):
+        read |= {} if grad is None else {repr(path): param, f"the gradient of {path!r}": grad}
+    for what in [what for what, tensor in read.items() if is_freed(tensor)]:
+        raise ValueError(f"the storage of {what} has been freed; restore it before the update")
+
+
 class _Fused:
     """The engine's update, for arguments of one structure whose tensors lie in one way."""
 
@@ -127,6 +137,8 @@ class _Fused:
         self._engine: PureEngine | None = None
         self._groups: tuple[object, GroupValues] = None, {}
         leaves, state = route.leaves, arguments.state
+        if any(map(is_freed, tensors)):
+            _refuse_freed(leaves, grads, state)
         if not (leaves.paths and all(map(is_walkable, tensors))) or moves(leaves, stages, state):
             return
         blanks = blanks_of(stages)
@@ -140,7 +152,7 @@ class _Fused:
 
         # The tensors come as those of the gradients, the state and the parameters; then a None.
         of_grads = _places(arguments.grads, 0)
-        state_spec = optree.tree_structure(states.copy_containers(state), namespace=NAMESPACE)  # type: ignore[arg-type]
+        state_spec = leaves_of(states.copy_containers(state))[1]
         numbered: Any = state_spec.unflatten(range(state_spec.num_leaves))
         order: list[Any] = engine.layout.flatten(numbered)
         of_params = _places(arguments.params, len(of_grads) + len(order))
@@ -224,8 +236,7 @@ class Shortcuts:
         """`router` routes the chain itself."""
         result = None
         if not (_asked.interpreter or is_intercepted()):
-            tensors: list[Any]
-            tensors, spec = optree.tree_flatten(arguments[:3], namespace=NAMESPACE)  # type: ignore[arg-type]
+            tensors, spec = leaves_of(arguments[:3])
             every = tensors + self._tensors
             if _PLAIN.issuperset(map(type, every)):
                 if is_transformed() or (
@@ -267,13 +278,14 @@ class Shortcuts:
     ) -> Result | None:
         if self._template is None:
             return None
-        given: list[Any]
-        given, inputs_spec = optree.tree_flatten(arguments.inputs, namespace=NAMESPACE)  # type: ignore[arg-type]
+        given, inputs_spec = leaves_of(arguments.inputs)
         if not {*_PLAIN, bool, int, float, str}.issuperset(map(type, given)):
             return None
         tensors = tensors + [item for item in given if isinstance(item, Tensor)]
         plain = [None if isinstance(item, Tensor) else item for item in given]
-        followed = is_transformed(), torch.is_grad_enabled(), *map(is_differentiated, tensors)
+        # Outside a transform, the guard on forms sees which tensors require a gradient.
+        wrapped = tuple(map(is_differentiated, tensors)) if is_transformed() else None
+        followed = torch.is_grad_enabled(), wrapped
         known = self._known.scripts.get((spec, inputs_spec, self._numbers, *plain, followed), list)
         for found in known:
             if found is not None and found.fits(*tensors):
@@ -286,8 +298,7 @@ class Shortcuts:
             return None
         with ScriptWriter(tensors) as writer:
             result = interpreted(router, arguments)
-        outputs: list[Any]
-        outputs, structure = optree.tree_flatten(result, namespace=NAMESPACE)  # type: ignore[arg-type]
+        outputs, structure = leaves_of(result)
         written = _Scripted(form_guard(tensors), writer.finish(outputs), structure)
         known[:] = [written, *known[: _LAYOUTS - 1]]
         return result

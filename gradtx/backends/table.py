@@ -60,6 +60,8 @@ class Job(NamedTuple):
     axes: tuple[int, ...] | None
     #: For each of the tape's ports: a tensor's place in the table, or a scalar's entry.
     places: tuple[int | Entry | None, ...]
+    #: All the tensors that it writes were made for it, so they are aligned and in no cache.
+    fresh: bool = False
 
 
 #: Some work on a step's table.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any, TypeVar
 
 import torch
@@ -13,24 +13,26 @@ from gradtx.core.device import moved
 from gradtx.core.form import cast, is_sharded, working_dtype
 from gradtx.core.maths import Norm
 from gradtx.core.torch_private import foreach, is_transformed
-from gradtx.core.tree import flatten_tensors, is_trainable, pair, with_marks
+from gradtx.core.tree import flatten_tensors, is_trainable, leaves_of, pair, with_marks
 
 T = TypeVar("T")
 
 
 _form, _requires_grad = attrgetter("shape", "dtype"), attrgetter("requires_grad")
+_PLAIN = {Tensor, nn.Parameter}
+
+
+def _are_alike(olds: list[Any], steps: list[Any]) -> bool:
+    """Whether these are plain tensors, in pairs of one shape and dtype."""
+    plain = _PLAIN.issuperset(map(type, olds + steps))
+    return plain and all(map(eq, map(_form, olds), map(_form, steps)))
 
 
 def _sums(olds: list[Tensor], steps: list[Tensor]) -> Sequence[Tensor]:
     """In one call, unless that would join the leaves in autograd's graph."""
-    tensors = olds + steps
-    if (
-        not tensors
-        or is_transformed()
-        or (torch.is_grad_enabled() and any(map(_requires_grad, tensors)))
-        or not {Tensor, nn.Parameter}.issuperset(map(type, tensors))
-    ):
-        return [old + step for old, step in zip(olds, steps, strict=True)]
+    followed = torch.is_grad_enabled() and any(map(_requires_grad, olds + steps))
+    if followed or not olds or is_transformed():
+        return list(map(torch.add, olds, steps))
     return foreach("add")(olds, steps)
 
 
@@ -44,19 +46,24 @@ def apply_updates(params: T, updates: Any) -> T:
     >>> gtx.apply_updates({"w": torch.ones(2)}, {"w": torch.tensor([0.5, -1.0])})
     {'w': tensor([1.5000, 0.0000])}
     """
+    if not torch.compiler.is_compiling():
+        olds, spec = leaves_of(params)
+        steps, other = leaves_of(updates)
+        if spec == other and _are_alike(olds, steps):
+            news = _sums(olds, steps)
+            return spec.unflatten(map(with_marks, news, olds) if any(map(vars, olds)) else news)
+
     flat, spec = flatten_tensors(params, "params")
     paired = {k: u for k, u in pair(updates, flat, "updates").items() if u is not None}
     olds, steps = [flat[path] for path in paired], list(paired.values())
-    alike = not torch.compiler.is_compiling() and list(map(_form, olds)) == list(map(_form, steps))
-    for path, update in () if alike else paired.items():
-        param = flat[path]
+    for path, param, update in zip(paired, olds, steps, strict=True):
         if update.shape != param.shape or not (update.dtype == param.dtype or _fits(update, param)):
             raise ValueError(
                 f"the update of {path!r} is {update.dtype} of shape {tuple(update.shape)}, but the "
                 f"parameter is {param.dtype} of shape {tuple(param.shape)}"
             )
     for path, old, new in zip(paired, olds, _sums(olds, steps), strict=True):
-        flat[path] = with_marks(new if alike else cast(new, old.dtype), old)
+        flat[path] = with_marks(cast(new, old.dtype), old)
     return spec.unflatten(flat.values())  # type: ignore[return-value]
 
 

@@ -33,6 +33,11 @@ def paths_of(spec: optree.PyTreeSpec) -> list[str]:
 _known_paths = functools.lru_cache(maxsize=32)(paths_of)
 
 
+def leaves_of(tree: Any) -> tuple[list[Any], Any]:
+    """The leaves that are not `None`, and the structure that rebuilds the tree."""
+    return optree.tree_flatten(tree, namespace=NAMESPACE)
+
+
 def flatten(tree: Any, what: str) -> tuple[dict[str, Any], optree.PyTreeSpec]:
     """`{path: leaf}`, with `None` as a leaf, and the structure that rebuilds the tree."""
     leaves, spec = optree.tree_flatten(tree, none_is_leaf=True, namespace=NAMESPACE)

@@ -199,9 +199,9 @@ class _Builder:
             load=self._backend.loader(homes),
             instructions=self._instructions,
             last=self._pass(ending, None),
-            # Out of place, users' code runs before the state is written, and addresses may change.
-            store=self._backend.storer(changed) if in_place else eager.storer(changed),
-            changed=changed,
+            # For wrap, users' code runs before the state is written, and addresses may change.
+            store=(self._backend if ending in ("step", "update") else eager).storer(changed),
+            changed=list(changed.values()),
             stored=[place for places in changed.values() for place in places],
             written=self._written,
             ending=ending,

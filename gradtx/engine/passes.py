@@ -10,13 +10,13 @@ from collections.abc import Hashable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor, empty_like
 
 from gradtx.backends.foreach import launch as foreach
 from gradtx.backends.table import Entry, Job, Kernels, Routine, Table
 from gradtx.core.tape import Port, Tape
 from gradtx.engine.binding import LeafMemory
 from gradtx.engine.layout import TableLayout, Temporary
-from gradtx.engine.memory import has_memory
 from gradtx.engine.tracing import Ending, Situation, StandIn, Traced, Tracer
 from gradtx.plan import plan as p
 
@@ -30,7 +30,8 @@ class Fresh(NamedTuple):
 
     place: int
     like: int
-    dtype: torch.dtype
+    #: None if it is that of the other tensor. Naming one doubles the time to make a small tensor.
+    dtype: torch.dtype | None
 
 
 class Assignment(NamedTuple):
@@ -57,8 +58,10 @@ class Work:
     def __call__(self, table: Table) -> None:
         tensors, addresses, _ = table
         for place, like, dtype in self.fresh:
-            tensors[place] = made = torch.empty_like(tensors[like], dtype=dtype)
-            addresses[place] = made.data_ptr() if has_memory(made) else 0
+            model = tensors[like]
+            made = empty_like(model) if dtype is None else empty_like(model, dtype=dtype)
+            tensors[place] = made
+            addresses[place] = made.data_ptr() if type(made) is Tensor else 0
         for place, source in self.echoes.items():
             tensors[place] = tensors[source]
         for routine in self.routines:
@@ -142,7 +145,7 @@ class Pass:
     def _assignment(self, tape: Tape, i: int, leaf: LeafMemory) -> Assignment:
         disorder, device = self._disorder(tape, i, leaf), self._plan.forms[i].device
         places = tuple([self._place(port, i) for port in tape.ports])
-        job = Job(tape, leaf.shape, None if disorder else leaf.axes, places)
+        job = Job(tape, leaf.shape, None if disorder else leaf.axes, places, self.goal == "update")
         if self._kernels is None:
             return Assignment(i, job, "")
         if device != self._plan.device:
@@ -168,7 +171,8 @@ class Pass:
             for key, value, span in tape.outputs:
                 if isinstance(key, Temporary):
                     like = place(key.of if span == "block" else p.PARAM, i)
-                    work.fresh.append(Fresh(place(key, i), like, value.dtype))
+                    alike = span != "block" and value.dtype is self._plan.forms[i].dtype
+                    work.fresh.append(Fresh(place(key, i), like, None if alike else value.dtype))
                     if isinstance(key.of, p.Slot):
                         work.replaced[place(key, i)] = place(key.of, i)
                 elif not isinstance(key, p.Scalar):

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from gradtx.backends.table import Homes, Kernels, Routine, ScalarBackend, ScalarStore
+from gradtx.backends.table import Kernels, Routine, ScalarBackend, ScalarStore
 from gradtx.core.maths import Sum
 from gradtx.core.tape import Tape
 from gradtx.engine.binding import LeafMemory
@@ -72,8 +72,9 @@ class Program:
     store: Routine
     last: Pass
 
-    #: The places of the tensors that keep each scalar that changes; the slots that may change.
-    changed: Homes
+    #: The places of the tensors that keep each scalar that changes, and all those in one list; the
+    #: slots that may change.
+    changed: Sequence[Sequence[int]]
     stored: list[int]
     written: Collection[p.Slot]
     ending: Ending

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from gradtx.backends.table import ScalarStore, Table
 from gradtx.engine import memory
@@ -159,11 +159,15 @@ class PureEngine:
 
         for place, home in last.replaced.items():
             tensors[home] = tensors[place]
-        for key, homes in program.changed.items():
-            value = table.scalars[key].clone()
-            parts = [value] if value.ndim == tensors[homes[0]].ndim else value.unbind()
+        for homes in program.changed:
+            old = tensors[homes[0]]
+            # Views of one tensor take half as long to make as tensors of their own.
+            parts = (
+                old.new_empty(len(homes), *old.shape).unbind() if homes[1:] else [empty_like(old)]
+            )
             for home, part in zip(homes, parts, strict=True):
-                tensors[home] = part
+                tensors[home], addresses[home] = part, part.data_ptr()
+        program.store(table)
         after, first = tensors[program.layout.state_start :], program.layout.place(RESULT, 0)
         if sight is not None:
             sight.remember(partial(self.layout.tensors_of, after))

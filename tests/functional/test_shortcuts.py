@@ -11,6 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import gradtx as gtx
+from gradtx.backends.llvm import launch
 from gradtx.engine import builder
 from gradtx.plan import interpreter
 from tests.catalogue import every_row
@@ -92,6 +93,38 @@ def test_arguments_that_lie_otherwise_are_noticed():
         close(tx.update(g, tx.init(p), p)[0], -g - 1)
     with pytest.raises(ValueError, match="has shape"):
         tx.update(torch.ones(3, 2), tx.init(p), p)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("size", [0, 16])
+@pytest.mark.parametrize("which", range(3))
+def test_a_freed_storage_is_refused(which, size):
+    tx, g, p = gtx.sgd(1.0, 0.9), torch.ones(8), torch.ones(8)
+    state = tx.update(g, tx.init(p), p)[1]
+    longest = max(optree.tree_leaves(state), key=torch.numel)
+    tx.update(g, state, p)
+    (g, p, longest)[which].untyped_storage().resize_(size)
+    with pytest.raises(ValueError, match="has been freed"):
+        tx.update(g, state, p)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("storage", [None, "int8"])
+def test_large_results_go_past_the_cache_unchanged(storage):
+    tx = gtx.store_state(gtx.adam(0.1), storage) if storage else gtx.adam(0.1)
+    small = {"small": torch.linspace(-1, 1, 77)}
+    both = {**small, "large": torch.ones(launch.CACHED + 3)}
+    updates, state = tx.update(both, tx.init(both), both)
+    assert (updates["large"] + 0.1).abs().max() < 1e-6
+    expected, alone = tx.update(small, tx.init(small), small)
+    identical(updates["small"], expected["small"])
+    identical(state["scale_by_adam"]["v"]["small"], alone["scale_by_adam"]["v"]["small"])
+
+
+def test_a_branch_without_leaves_reports_its_own_rate():
+    tx = gtx.partition({"a": gtx.sgd(0.1), "b": gtx.sgd(0.25)}, gtx.label({}, default="a"))
+    params = tensors(p=[1])
+    close(tx.metrics(tx.update(params, tx.init(params), params)[1])["lr/b"], 0.25)
 
 
 def test_a_selector_that_answers_otherwise_is_noticed():

@@ -72,6 +72,11 @@ class Function:
     def store(self, type_: str, value: str, address: str) -> None:
         self.do(f"store {type_} {value}, {self.pointer(type_, address)}, align 1")
 
+    def stream(self, type_: str, value: str, address: str) -> None:
+        """Store at a multiple of 16 bytes, past the cache, which spares reading what was there."""
+        target = self.pointer(type_, address)
+        self.do(f"store {type_} {value}, {target}, align 16, !nontemporal !{{i32 1}}")
+
     def word(self, table: str, index: str | int, hoist: bool = False) -> str:
         """An entry of a table of 64-bit integers."""
         return self.load("i64", self.offset(table, index, 8, hoist), hoist)

@@ -35,7 +35,10 @@ class Source(NamedTuple):
 class _Body:
     """The loop over whole vectors. Of each, only the first `valid` lanes count in a sum."""
 
-    def __init__(self, tape: Tape, scalar_dtypes: Sequence[torch.dtype], lanes: int) -> None:
+    def __init__(
+        self, tape: Tape, scalar_dtypes: Sequence[torch.dtype], lanes: int, streaming: bool
+    ) -> None:
+        self._streaming = streaming
         places = [f"at{n}" for n in range(len(tape.ports))]
         self.function = f = Function(
             "vectors", "floats", "start", "count", "valid", "sums", *places
@@ -110,7 +113,8 @@ class _Body:
     def _write(self, port: Port, address: str, turn: str) -> None:
         f, v, dtype = self.function, self._v, port.value.dtype
         if port.span == "element":
-            v.store(self._vector(port.value), f.offset(address, turn, v.lanes * dtype.itemsize))
+            address = f.offset(address, turn, v.lanes * dtype.itemsize)
+            v.store(self._vector(port.value), address, self._streaming)
         else:
             one = v.first(self._vector(port.value))
             f.store(TYPES[dtype], one, f.offset(address, turn, dtype.itemsize))
@@ -130,10 +134,13 @@ def _address(f: Function, port: Port, word: str, start: str) -> str:
     )
 
 
-def source(tape: Tape, scalar_dtypes: Sequence[torch.dtype]) -> Source:
-    """The kernel of a tape whose scalars have these dtypes in the workspace."""
+def source(tape: Tape, scalar_dtypes: Sequence[torch.dtype], streaming: bool) -> Source:
+    """The kernel of a tape whose scalars have these dtypes in the workspace.
+
+    A `streaming` one writes past the cache, and needs its outputs aligned.
+    """
     lanes = BLOCK if any(port.span == "block" for port in tape.ports) else LANES
-    body = _Body(tape, scalar_dtypes, lanes)
+    body = _Body(tape, scalar_dtypes, lanes, streaming)
     f = Function("kernel", "row", "addresses", "workspace", "start", "length", "sums")
     floats, *words = [f.word("%row", n) for n in range(1 + len(tape.ports))]
     ports = list(zip(tape.ports, words, strict=True))
@@ -159,4 +166,6 @@ def source(tape: Tape, scalar_dtypes: Sequence[torch.dtype]) -> Source:
         f.call(body.function.name, floats, start, "1", rest, "%sums", *addresses)
         for copy in written:
             f.copy(*copy)
+    if streaming:
+        f.do("fence seq_cst")  # Other threads may not see such stores before it.
     return Source(module(body.function, f), body.numbers)

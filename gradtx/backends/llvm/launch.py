@@ -27,6 +27,8 @@ from gradtx.core.tape import Tape
 CHUNK = 1 << 16
 #: With fewer elements than this, another thread costs more than it saves.
 PER_THREAD = 1 << 15
+#: With more elements than this, new tensors would leave the cache before they are read.
+CACHED = 1 << 22
 
 
 class _Chunk(NamedTuple):
@@ -112,7 +114,7 @@ class Kernels:
 
     def __init__(self, layout: Layout) -> None:
         self.layout = layout
-        self._sources: dict[Tape, kernel.Source] = {}
+        self._sources: dict[tuple[Tape, bool], kernel.Source] = {}
 
     def lacks(self, tape: Tape) -> str | None:
         return lacks(tape, () if jit.converts_float16() else [torch.float16])
@@ -123,28 +125,30 @@ class Kernels:
     def code(self, tapes: Sequence[Tape]) -> list[str]:
         return [self.source(tape).text for tape in tapes]
 
-    def source(self, tape: Tape) -> kernel.Source:
-        if tape not in self._sources:
+    def source(self, tape: Tape, streaming: bool = False) -> kernel.Source:
+        key = tape, streaming
+        if key not in self._sources:
             cells = [self.layout.cells[port.key] for port in tape.inputs if port.span == "scalar"]
-            self._sources.setdefault(tape, kernel.source(tape, [cell.dtype for cell in cells]))
-        return self._sources[tape]
+            self._sources.setdefault(key, kernel.source(tape, [c.dtype for c in cells], streaming))
+        return self._sources[key]
 
 
 class Launch:
     def __init__(self, jobs: Sequence[Job], kernels: Kernels) -> None:
         self._kernels = kernels  # It owns the numbers that the rows point to.
         self._rows, self._chunks, self._folds = array("q"), array("q"), array("q")
-        self._sum_count = elements = 0
+        self._sum_count, elements = 0, sum([math.prod(job.shape) for job in jobs])
         offset = kernels.layout.offset
         for job in jobs:
-            source, row, size = kernels.source(job.tape), len(self._rows), math.prod(job.shape)
+            source = kernels.source(job.tape, streaming=job.fresh and elements > CACHED)
+            row, size = len(self._rows), math.prod(job.shape)
             words = [offset(p) if isinstance(p, Entry) else p or 0 for p in job.places]
             self._rows.extend([address_of(source.numbers), *words])
             ports = zip(job.tape.ports, words, strict=True)
             sums = [
                 (word, port.span == "max") for port, word in ports if port.span in ("sum", "max")
             ]
-            function, elements = jit.compiled(source.text), elements + size
+            function = jit.compiled(source.text)
             for start in range(0, size, CHUNK):
                 length = min(CHUNK, size - start)
                 self._chunks.extend(_Chunk(function, row, start, length, self._sum_count))

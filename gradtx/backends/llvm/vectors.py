@@ -111,8 +111,9 @@ class Vectors(vectors.Vectors):
         raw = self.function.load(_IN_MEMORY[dtype], address, steady)
         return self._from_memory(self._spread(_IN_MEMORY[dtype], raw, steady), dtype, steady)
 
-    def store(self, a: Vector, address: str) -> None:
-        self.function.store(self.of(_IN_MEMORY[a.dtype]), self._to_memory(a), address)
+    def store(self, a: Vector, address: str, streaming: bool = False) -> None:
+        write = self.function.stream if streaming else self.function.store
+        write(self.of(_IN_MEMORY[a.dtype]), self._to_memory(a), address)
 
     def cast(self, a: Vector, dtype: torch.dtype) -> Vector:
         if a.dtype is dtype:
