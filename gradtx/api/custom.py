@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import optree
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from gradtx.api.rule import TreeRule
 from gradtx.api.transform import Transform
+from gradtx.api.update import leaving_out
 from gradtx.core.declarations import OTHER_INPUTS, Input
 from gradtx.core.record import call_text
 from gradtx.core.tree import NAMESPACE, Flat, Leaves, paths_of
@@ -156,7 +158,9 @@ class transform(TreeRule):
         for name in [name for name, entry in state.items() if isinstance(entry, dict)]:
             state[name] = {path: t for path, t in state[name].items() if path in params}
         before = state if nest is None else nest.state(state)
-        result = self.update_fn(given, before, params, **inputs, **others)
+        left_out = [path for path in x.paths if path not in params]
+        with leaving_out(left_out) if left_out else nullcontext():
+            result = self.update_fn(given, before, params, **inputs, **others)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[0], Mapping)):
             raise TypeError(f"{self!r}: update must return ({{path: update}}, state)")
         try:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.hyper import Hyper, hyper
-from gradtx.core.record import cleaned, required
+from gradtx.core.record import cleaned, is_vouched, required
 from gradtx.core.rule import BaseRule, BaseTreeRule, defines
 from gradtx.core.tree import Leaves
 from gradtx.plan.route import Route
@@ -58,11 +59,21 @@ class Rule(BaseRule, Transform):
             last._route(route, scope)
 
     def _refuse_misspelt_apply(self) -> None:
-        if type(self).update is not Transform.update and not defines(self, "apply"):
+        if defines(self, "apply") or is_vouched(type(self)):
+            return
+        name, way_out = type(self).__name__, "define apply(self, g, x) for one leaf"
+        if type(self).update is not Transform.update:
             raise TypeError(
-                f"{type(self).__name__} defines update, which a chain never calls; define "
-                "apply(self, g, x) for one leaf, or use gradtx.transform(init, update)"
+                f"{name} defines update, which a chain never calls; {way_out}, or use "
+                "gradtx.transform(init, update)"
             )
+        if isinstance(self, BaseTreeRule) or defines(self, "measure"):
+            return
+        for key, method in vars(type(self)).items():
+            if inspect.isfunction(method) and method.__code__.co_varnames[1:3] == ("g", "x"):
+                raise TypeError(f"{name} defines {key}, which a chain never calls; {way_out}")
+        if isinstance(self, Descent):
+            raise TypeError(f"{name} would step uphill, by the gradient as it is; {way_out}")
 
 
 class Descent(Rule):

@@ -47,6 +47,7 @@ _LAYOUTS = 6
 
 class _Asked(threading.local):
     interpreter = False
+    left_out: tuple[str, ...] = ()
 
 
 _asked = _Asked()
@@ -68,6 +69,20 @@ def interpreting() -> Iterator[None]:
         yield
     finally:
         _asked.interpreter = before
+
+
+@contextmanager
+def leaving_out(paths: Sequence[str]) -> Iterator[None]:
+    """In this block and thread, selectors may name these leaves, though `params` lacks them."""
+    before, _asked.left_out = _asked.left_out, (*_asked.left_out, *paths)
+    try:
+        yield
+    finally:
+        _asked.left_out = before
+
+
+def _leaves(flat: dict[str, Any]) -> Leaves:
+    return Leaves(flat, elsewhere=_asked.left_out)
 
 
 class Arguments(NamedTuple):
@@ -92,7 +107,7 @@ class _Checked(NamedTuple):
 def _checked(router: Router, arguments: Arguments) -> _Checked:
     flat, spec = flatten_tensors(arguments.params, "params")
     paired = pair(arguments.grads, flat, "grads")
-    route = router(Leaves(flat))
+    route = router(_leaves(flat))
     grads = [paired[path] for path in route.leaves.paths]
     stages = states.check(route, arguments.state)
     check_gradients(route, stages, grads)
@@ -270,7 +285,7 @@ class Shortcuts:
         """A user's function that selects leaves may answer otherwise now."""
         if self._template is not None or not fused.route.leaves.inspected:
             return True
-        leaves = Leaves(flatten_tensors(arguments.params, "params")[0])
+        leaves = _leaves(flatten_tensors(arguments.params, "params")[0])
         return router(leaves).stages is fused.route.stages
 
     def _by_script(

@@ -31,6 +31,7 @@ class lookahead(Follower):
 
         slow = slow + slow_step_size (p - slow),  p = slow
 
+    Each leaf counts its own steps, so one that misses a gradient synchronises later.
     With `evaluate_slow`, `eval_params` and `eval()` give the slow weights, as Optax evaluates.
     Zhang et al., "Lookahead Optimizer: k steps forward, 1 step back", 2019.
 

@@ -30,9 +30,13 @@ def _are_alike(olds: list[Any], steps: list[Any]) -> bool:
 
 def _sums(olds: list[Tensor], steps: list[Tensor]) -> Sequence[Tensor]:
     """In one call, unless that would join the leaves in autograd's graph."""
-    followed = torch.is_grad_enabled() and any(map(_requires_grad, olds + steps))
-    if followed or not olds or is_transformed():
-        return list(map(torch.add, olds, steps))
+    if (
+        is_transformed()
+        or not olds
+        or (torch.is_grad_enabled() and any(map(_requires_grad, olds + steps)))
+        or not _PLAIN.issuperset(map(type, olds + steps))
+    ):
+        return [old + step for old, step in zip(olds, steps, strict=True)]
     return foreach("add")(olds, steps)
 
 
@@ -106,13 +110,13 @@ def global_norm(tree: Any, p: float = 2.0) -> Tensor:
     if not p > 0:
         raise ValueError(f"global_norm: p must be in (0, inf]; got {p!r}")
     leaves = [leaf for leaf in flatten_tensors(tree, "the tree")[0].values() if leaf is not None]
-    parts, kind = [], Norm(torch.zeros(()), p)
+    parts = []
     for leaf in [leaf for leaf in leaves if leaf.numel()]:
         leaf = leaf.abs() if leaf.is_complex() else leaf
-        terms = Norm(cast(leaf, working_dtype(leaf.dtype)), p).terms(None)
-        part: Any = terms.max() if kind.by_max else terms.sum()
+        norm = Norm(cast(leaf, working_dtype(leaf.dtype)), p)
+        part: Any = norm.terms(None).max() if norm.by_max else norm.terms(None).sum()
         parts.append(moved(part.full_tensor() if is_sharded(part) else part, leaves[0].device))
     if not parts:
         return torch.zeros((), dtype=torch.float32)
     stacked = torch.stack(parts)
-    return kind.finish(stacked.amax() if kind.by_max else stacked.sum())
+    return norm.finish(stacked.amax() if norm.by_max else stacked.sum())

@@ -9,6 +9,14 @@ from gradtx.core.hyper import Spec
 
 #: Gives what a name stands for, or None if it stands for nothing.
 Lookup = Callable[[str], Any]
+_WAYS_OUT = {
+    "grad": "a Follower has it, in measure and apply. In another rule, the gradient is g",
+    "lr": "a Descent has it. In derive, x.rate is the rate of an earlier stage",
+    **{
+        k: f"declare needs = ({k!r},), and read it in measure or apply"
+        for k in ("raw_grad", "pattern")
+    },
+}
 
 
 class View:
@@ -29,6 +37,10 @@ class View:
         if spec is not None and spec.size is not None:
             return tuple([self._lookup(f"{name}.{i}") for i in range(spec.size)])
         value = self._lookup(name)
+        if value is None and name in _WAYS_OUT:
+            raise AttributeError(
+                f"{self._stage} reads x.{name}, which is not available there; {_WAYS_OUT[name]}"
+            )
         if value is None:
             raise AttributeError(
                 f"{self._stage} reads x.{name}, which is not available there. x has the fields "

@@ -65,6 +65,8 @@ def by_path(weights: Any, paths: Sequence[str], what: str) -> dict[str, Tensor]:
         pairs = zip(paths, unwrapped(paths), strict=True)
         found = {**{path: bare[name] for path, name in pairs if name in bare}, **found}
     missing = [path for path in paths if not isinstance(found.get(path), Tensor)]
+    if missing and missing[0] in found:
+        raise ValueError(f"{what} has no tensor for {missing[0]!r}, but {found[missing[0]]!r}")
     if missing:
         raise ValueError(
             f"{what} has no tensor for {listing(missing)}; nearest: "

@@ -23,7 +23,7 @@ from gradtx.engine.tracing import Ending, Tracer, fed_to
 from gradtx.engine.trial import Trial
 from gradtx.plan import plan as p
 from gradtx.plan.cache import Recent
-from gradtx.plan.mistakes import warn_of_unread
+from gradtx.plan.mistakes import warn_of_waste
 from gradtx.plan.route import Route
 from gradtx.plan.whole import probe
 
@@ -103,7 +103,7 @@ class _Builder:
                 self._scalars.record(step, stats)
                 self._stages[step.on.stage.name] = None
                 if step.action == "derive" and step.on.stage.watches:
-                    warn_of_unread(step.on.stage, self._scalars.examples, ())
+                    warn_of_waste(plan, step.on, self._scalars.examples)
 
     def _declare(self, key: p.Scalar, like: Tensor, start: Start) -> None:
         self._scalars.declare(key, like)
@@ -152,7 +152,8 @@ class _Builder:
             keys = self._layout.state.keys_of(stage.name)
             self._written.update(p.Slot(stage.name, key) for key in keys)
         elif stage.members:
-            warn_of_unread(stage, self._scalars.examples, trial.scalars_read)
+            written = [slot.name for slot in trial.written]
+            warn_of_waste(self._plan, step.on, self._scalars.examples, trial.scalars_read, written)
 
     def _add_whole(self, step: p.Reduce | p.Map, reason: str) -> None:
         for operand in fed_to(step.on):
@@ -161,10 +162,8 @@ class _Builder:
 
     def _homes(self, on: p.StagePlan, held: p.Held) -> list[int]:
         """The places in the table of the tensors that keep a scalar."""
-        name, layout = on.stage.name, self._layout
-        if held.per == "leaf":
-            return [layout.place(p.Slot(name, held.name), i) for i in on.places]
-        return [layout.state_start + layout.state.column(name, key).start for key in held.keys]
+        start, state = self._layout.state_start, self._layout.state
+        return list(state.tensors_of(range(start, start + state.size), on, held))
 
     def program(self, ending: Ending) -> Program:
         in_place = ending == "step"

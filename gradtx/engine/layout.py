@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
@@ -11,6 +11,8 @@ from gradtx.plan.plan import GRADIENT, PARAM, STORED, Held, Operand, Slot, Stage
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import State, expected
+
+T = TypeVar("T")
 
 
 class Column(NamedTuple):
@@ -60,8 +62,8 @@ class StateLayout:
     def place(self, slot: Slot, leaf: int) -> int:
         return self._places[slot.stage, slot.name, leaf]
 
-    def tensors_of(self, tensors: Sequence[Tensor], on: StagePlan, held: Held) -> Sequence[Tensor]:
-        """Those of a flat state that keep a scalar."""
+    def tensors_of(self, tensors: Sequence[T], on: StagePlan, held: Held) -> Sequence[T]:
+        """Those of a flat state, or of its places, that keep a scalar."""
         columns = self._of_stage[on.stage.name]
         if held.per == "leaf" and held.keys:
             return tensors[columns[held.name].start : columns[held.name].places.stop]

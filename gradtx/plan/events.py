@@ -39,9 +39,9 @@ def _require(route: Route, state: State) -> None:
 
 def heard(route: Route) -> list[str]:
     """The events that some stage listens for."""
-    events = []
+    events: list[str] = []
     for stage in route.stages:
-        events += list(stage.rule.events)
+        events += stage.events
         for given in stage.hypers.values():
             for value in given.values() if isinstance(given, dict) else [given]:
                 events += list(value.events) if isinstance(value, Adaptive) else []
@@ -65,7 +65,7 @@ def observe(route: Route, state: State, events: dict[str, Any], shrink: bool = F
         if stage.name not in new:
             continue
         held = new[stage.name]
-        mine = {event: events[event] for event in stage.rule.events if event in events}
+        mine = {event: events[event] for event in stage.events if event in events}
         for key, entry in stage.rule.hear(held, mine).items() if mine else ():
             if isinstance(entry, dict):
                 empty = blank if shrink else torch.zeros_like

@@ -1,6 +1,6 @@
 """Runs a Plan plainly: step by step, on whole leaves, out of place.
 
-It serves `tx.update`, under grad, vmap and compile too. The engine is tested against it.
+It serves `tx.update` under grad, vmap and compile. The engine is tested against it.
 """
 
 from __future__ import annotations
@@ -20,16 +20,20 @@ from gradtx.core.torch_private import is_transformed
 from gradtx.plan import plan as p
 from gradtx.plan.arguments import numbers_for, trees_for
 from gradtx.plan.frame import Frame, PerLeaf
-from gradtx.plan.mistakes import on_trial, warn_of_unread
+from gradtx.plan.mistakes import on_trial, warn_of_waste
 from gradtx.plan.scalars import ScalarValues, StageScalars, held_value, per_label
 from gradtx.plan.state import State, copy_containers
 from gradtx.plan.whole import apply, probe, reduce
 
 
+def _home(state: State, on: p.StagePlan, held: p.Held) -> dict[str, Tensor]:
+    own = state.get(on.stage.name, {})
+    return own.get(held.name, {}) if held.per == "leaf" else own
+
+
 def tensors_of(state: State, on: p.StagePlan, held: p.Held) -> list[Tensor]:
     """The tensors in which a state keeps a scalar."""
-    own = state.get(on.stage.name, {})
-    home = own.get(held.name, {}) if held.per == "leaf" else own
+    home = _home(state, on, held)
     return [home[key] for key in held.keys]
 
 
@@ -58,8 +62,7 @@ def _store(on: p.StagePlan, scalars: ScalarValues, state: State) -> None:
         value = scalars.get(p.Scalar(on.stage.name, held.name, "next"))
         if value is None:
             continue
-        own = state.get(on.stage.name, {})
-        home = own.get(held.name, {}) if held.per == "leaf" else own
+        home = _home(state, on, held)
         if held.per == "stage" and held.name in on.stage.reports.values():
             value = value.clone()  # A reported hyperparameter may be the caller's own tensor.
         for key, part in zip(
@@ -144,7 +147,7 @@ class _Update:
             )
             scalars.run(step, self._stats, self._frame.params)
             if step.action == "derive" and stage.watches:
-                warn_of_unread(stage, self._scalars, ())
+                warn_of_waste(self._plan, step.on, self._scalars)
 
     def _enter(self, on: p.StagePlan) -> None:
         """Fetch what a stage reads, and keep the updates so far if a later stage taps them."""

@@ -41,6 +41,14 @@ def fitted(stage: Stage, name: str, path: str | None, value: object, like: Tenso
     return cast(value, like.dtype)
 
 
+def check_statistics(stage: Stage, stats: object) -> None:
+    if not (isinstance(stats, Mapping) and all([isinstance(s, Sum) for s in stats.values()])):
+        raise TypeError(
+            f"{stage.name}.measure must return {{name: Sum(values) or Norm(values)}}, and leave "
+            "the adding up to those, as in {'norm': gradtx.Norm(g)}"
+        )
+
+
 class Leaf:
     """One leaf at one step. A subclass says where its values come from."""
 
@@ -169,6 +177,7 @@ class Leaf:
         """Each of a stage's statistics, with the terms that this leaf adds to it."""
         stage = on.stage
         stats = self._run(on, stage.rule.measure, update, BEFORE_MEASURE)
+        check_statistics(stage, stats)
 
         def pair_sums(values: Tensor) -> Tensor:
             return self.across(values, 2, False)

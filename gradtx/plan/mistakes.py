@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -13,7 +13,7 @@ from torch import Tensor
 from gradtx.core.torch_private import version_of
 from gradtx.core.tree import listing
 from gradtx.core.view import Lookup
-from gradtx.plan.plan import Scalar
+from gradtx.plan.plan import Plan, Scalar, StagePlan
 from gradtx.plan.scalars import OFFSET
 from gradtx.plan.stage import Stage
 
@@ -68,17 +68,56 @@ def on_trial(stage: Stage, leaf: int | None, method: Callable[..., T], *argument
     return result
 
 
-def warn_of_unread(stage: Stage, scalars: Iterable[Scalar], read: Iterable[Scalar | None]) -> None:
-    """Warn if `derive` has returned one of `scalars` that is neither kept nor `read`."""
+def warn_of_waste(
+    plan: Plan,
+    on: StagePlan,
+    scalars: Iterable[Scalar],
+    read: Iterable[Scalar | None] = (),
+    written: Collection[str] = (),
+) -> None:
+    """Warn of what a rule has, once all its methods have run, that has had no effect.
+
+    `apply` has `read` some of the step's `scalars`, and `written` some slots.
+    """
+    stage = on.stage
     if stage.vouched or torch.compiler.is_compiling():
         return
-    used = {scalar.name for scalar in read if scalar is not None and scalar.stage == stage.name}
-    used |= {*stage.tallies, *stage.shared, OFFSET, *(["lr"] if stage.role == "rate" else [])}
-    used |= {"open", "present"} if stage.opens else set()
-    derived = [s.name for s in scalars if s.stage == stage.name and s.role == "derived"]
-    if unread := [name for name in derived if name not in used]:
+    if unread := _unread_scalars(stage, scalars, read):
         warnings.warn(
             f"{stage.name}.derive returns {listing(unread)}, which apply does not read and which "
             "is not kept; to keep a value from step to step, declare it in tallies() or shared()",
             stacklevel=2,
         )
+    if stage.branches_on or not stage.members:  # Other steps may do other things.
+        return
+    for name in stage.unread[:1]:
+        warnings.warn(
+            f"{stage.name} never reads x.{name}, so parameter groups and schedulers have no effect "
+            f"on it; use x.{name}, not self.{name}",
+            stacklevel=2,
+        )
+    if stuck := _stuck_slots(plan, on, written):
+        warnings.warn(
+            f"{stage.name}.apply never returns {listing(stuck)}, which will keep its first value; "
+            f"return the update and {{{stuck[0]!r}: its new value}}",
+            stacklevel=2,
+        )
+
+
+def _unread_scalars(
+    stage: Stage, scalars: Iterable[Scalar], read: Iterable[Scalar | None]
+) -> list[str]:
+    used = {scalar.name for scalar in read if scalar is not None and scalar.stage == stage.name}
+    used |= {*stage.tallies, *stage.shared, OFFSET, *(["lr"] if stage.role == "rate" else [])}
+    used |= {"open", "present"} if stage.opens else set()
+    derived = [s.name for s in scalars if s.stage == stage.name and s.role == "derived"]
+    return [name for name in derived if name not in used]
+
+
+def _stuck_slots(plan: Plan, on: StagePlan, written: Collection[str]) -> list[str]:
+    """If a rule changes no slot, those that start as a number. A tensor may be meant to stay."""
+    if written or not on.slots or on.stage.events:
+        return []
+    form = plan.forms[on.stage.members[0]]
+    firsts = on.stage.rule.slots(torch.empty(form.real_shape, device="meta"))
+    return [name for name, first in firsts.items() if not isinstance(first, Tensor)]

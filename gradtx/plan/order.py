@@ -76,7 +76,8 @@ class Order:
         if stage.role == "fallback":
             gate = stage.taps.get("grad")
             self._sealed = {i: one for i, one in self._sealed.items() if one.index != gate}
-        for i, earlier in [] if stage.watches else _meetings(stage, self._sealed):
+        harmless = stage.watches or stage.role == "neutral"
+        for i, earlier in [] if harmless else _meetings(stage, self._sealed):
             raise ValueError(
                 f"{stage.name} comes after {earlier.name} for {self._paths[i]!r}, so it would step "
                 f"on the zeros that {earlier.name} emits when idle; move it inside {earlier.name}"

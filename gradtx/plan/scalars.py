@@ -15,7 +15,7 @@ from torch import Tensor
 
 from gradtx.core.device import moved, tensor_on
 from gradtx.core.form import cast
-from gradtx.core.hyper import is_fixed, seed_now
+from gradtx.core.hyper import as_scalar, is_fixed, seed_now
 from gradtx.core.maths import Sum
 from gradtx.core.noise import STORAGE_STREAM, keys_for, salt_of
 from gradtx.core.storage import dither_offset
@@ -183,7 +183,8 @@ class StageScalars:
                 rate = torch.where(index >= 0, value, rate)
         return rate
 
-    def _sum_over_members(self, value: Tensor) -> Tensor:
+    def _sum_over_members(self, value: Tensor | float) -> Tensor:
+        value = value if isinstance(value, Tensor) else as_scalar(value, self._plan.device)
         value = value.to(torch.float64).expand(len(self._stage.members))
         return self._spread(self._over_labels(value, False))
 

@@ -20,6 +20,11 @@ def declared(rule: BaseRule, name: str) -> Any:
     return getattr(BaseRule, name) if name in rule._fields else getattr(rule, name)
 
 
+def words(declaration: str | Iterable[str]) -> tuple[Any, ...]:
+    """The names in a declaration. One may stand alone, as it does when a tuple lacks its comma."""
+    return (declaration,) if isinstance(declaration, str) else tuple(declaration)
+
+
 def _as_input(declaration: Input | float | None) -> Input:
     if isinstance(declaration, Input):
         return declaration
@@ -49,7 +54,7 @@ class Scope:
 
 
 class Stage:
-    """One rule at one place in a chain. Nothing changes it once routing is over."""
+    """One rule at one place in a chain. Once routing is over, only `unread` changes."""
 
     def __init__(self, name: str, index: int, rule: BaseRule, scope: Scope, opens: bool) -> None:
         self.name, self.index, self.rule, self.opens = name, index, rule, opens
@@ -75,16 +80,27 @@ class Stage:
         self._read_hyperparameters()
         self._lay_out_state(scope.storage if self.has_slots else None)
 
+    def _refuse_misshapen(self) -> None:
+        if not isinstance(self.rule.inputs, Mapping):
+            raise TypeError(f"{self.name}.inputs must be a dict, such as {{'loss': None}}")
+        for method in ("slots", "tallies", "shared"):
+            if not callable(getattr(self.rule, method)):
+                raise TypeError(f"{self.name}.{method} must be a method that returns the dict")
+
     def _read_declarations(self) -> None:
         rule = self.rule
+        self._refuse_misshapen()
         self.role: Role | None = declared(rule, "role")
-        self.needs: tuple[Need, ...] = tuple(declared(rule, "needs"))
-        self.branches_on: tuple[str, ...] = tuple(declared(rule, "branches_on"))
+        self.needs: tuple[Need, ...] = words(declared(rule, "needs"))
+        self.branches_on: tuple[str, ...] = words(declared(rule, "branches_on"))
+        self.events: tuple[str, ...] = words(declared(rule, "events"))
         self.draws: int = declared(rule, "draws")
         self.inputs = {name: _as_input(one) for name, one in rule.inputs.items()}
         #: The scalar that each of its metrics shows.
         reports = rule.reports
-        self.reports = dict(reports) if isinstance(reports, Mapping) else {k: k for k in reports}
+        self.reports = (
+            dict(reports) if isinstance(reports, Mapping) else {k: k for k in words(reports)}
+        )
         self.tree_rule = rule if isinstance(rule, BaseTreeRule) else None
         self.per_example = isinstance(rule, BaseTreeRule) and rule.per_example
         self.has_slots, self.measures = defines(rule, "slots"), defines(rule, "measure")
@@ -113,6 +129,8 @@ class Stage:
                 self.hypers[key] = value
             else:
                 self.hypers.update({f"{key}.{i}": part for i, part in enumerate(value)})
+        #: In a user's rule, those that a group may set and that it has not yet read from `x`.
+        self.unread = [k for k, spec in self.rule._specs.items() if spec.group and not self.vouched]
         self.labelled = getattr(self.rule, "labels", None) is not None
 
     def _lay_out_state(self, stored: tuple[torch.dtype, Seed] | None) -> None:
@@ -160,7 +178,12 @@ class Stage:
         return [name for name, one in self.inputs.items() if one.kind == kind]
 
     def view(self, lookup: Lookup) -> View:
-        return View(self.name, self.rule._specs, lookup)
+        def noting(name: str) -> Any:
+            self.unread = [key for key in self.unread if key != name.partition(".")[0]]
+            return lookup(name)
+
+        watched = not torch.compiler.is_compiling() and self.unread
+        return View(self.name, self.rule._specs, noting if watched else lookup)
 
     def given(self, name: str, leaf: int) -> Any:
         """The field `name` as the chain gives it to one leaf."""

@@ -19,8 +19,8 @@ from gradtx.core.view import View
 from gradtx.plan import plan as p
 from gradtx.plan.arguments import objects_for
 from gradtx.plan.frame import Frame, WholeLeaf
-from gradtx.plan.leaf import fitted, operand_dtype
-from gradtx.plan.mistakes import warn_of_unread
+from gradtx.plan.leaf import check_statistics, fitted, operand_dtype
+from gradtx.plan.mistakes import warn_of_waste
 from gradtx.plan.scalars import AFTER_MEASURE, BEFORE_MEASURE, named
 from gradtx.plan.stage import Stage
 
@@ -87,7 +87,9 @@ def _probe(plan: p.Plan, on: p.StagePlan, scalars: Mapping[p.Scalar, Tensor]) ->
                 return lambda draw=0: leaf
             return leaf if name in on.operands else path if name == "path" else None
 
-        stats.update(stage.rule.measure(leaf, stage.view(lookup)))
+        measured = stage.rule.measure(leaf, stage.view(lookup))
+        check_statistics(stage, measured)
+        stats.update(measured)
     return stats
 
 
@@ -143,7 +145,7 @@ def _apply_to_each(frame: Frame, on: p.StagePlan) -> tuple[dict[int, Tensor], di
                 value = value.clone()
             changed.setdefault(name, {})[leaf.path] = sharded_like(value, param)
     if updates:
-        warn_of_unread(on.stage, frame.scalars, frame.names.values())
+        warn_of_waste(frame.plan, on, frame.scalars, frame.names.values(), changed)
     return updates, changed
 
 
@@ -155,6 +157,8 @@ def _tree_view(frame: Frame, on: p.StagePlan, busy: Mapping[str, WholeLeaf]) -> 
     def lookup(name: str) -> Any:
         if name == "inputs":
             return objects
+        if name == "paths":
+            return [plan.paths[i] for i in stage.members]
         if name == "params":
             return {plan.paths[i]: _widened(frame.params[i]) for i in stage.members}
         if name in on.operands:

@@ -69,7 +69,8 @@ class stateless(TreeRule):
     def update_tree(
         self, grads: Flat, state: dict[str, Any], params: Flat, x: View
     ) -> tuple[Flat, Flat]:
-        updates = self.fn(grads, params)
+        # Copies, since a function that works in place would spoil the caller's gradients.
+        updates = self.fn({path: g.clone() for path, g in grads.items()}, params)
         if not isinstance(updates, Mapping):
             raise TypeError(f"{self!r}: the function must return {{path: update}}")
         return updates, {}

@@ -161,3 +161,84 @@ def test_an_unknown_role_is_refused_but_a_field_may_have_that_name():
 def test_optaxs_spelling_gives_ours(call, ours):
     with pytest.raises((AttributeError, TypeError), match=ours):
         call()
+
+
+def rule_with(base=gtx.Rule, **members):
+    return type("Mine", (base,), members)
+
+
+def doubled(self, g, x):
+    return 2 * g, {}
+
+
+@every_way
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [
+        ({"aply": doubled}, "defines aply, which a chain never calls"),
+        ({"apply": doubled, "inputs": ("loss",)}, "inputs must be a dict"),
+        ({"apply": doubled, "slots": {"m": 0.0}}, "slots must be a method"),
+        ({"measure": lambda self, g, x: {"n": g.norm()}}, r"measure must return .*Norm"),
+        ({"apply": lambda self, g, x: (x.raw_grad, {})}, r"declare needs = \('raw_grad',\)"),
+    ],
+)
+def test_a_slip_is_named(way, members, message):
+    with pytest.raises((TypeError, AttributeError), match=message):
+        stepping(way, rule_with(**members)())
+
+
+def test_a_descent_needs_apply():
+    with pytest.raises(TypeError, match="uphill"):
+        rule_with(gtx.Descent)(0.1).init(tensors(p=0))
+
+
+@every_way
+def test_a_rate_that_is_read_from_self(way):
+    tx = rule_with(gtx.Descent, apply=lambda self, g, x: (-self.lr * g, {}))(0.1)
+    with pytest.warns(UserWarning, match=r"use x\.lr, not self\.lr"):
+        way(tx, tensors(p=1)).step(tensors(p=1))
+
+
+@every_way
+def test_a_slot_that_is_never_returned(way):
+    mine = rule_with(slots=lambda self, param: {"m": 0.0}, apply=lambda self, g, x: (g + x.m, {}))
+    with pytest.warns(UserWarning, match="never returns 'm'"):
+        stepping(way, mine())
+
+
+@every_way
+@pytest.mark.filterwarnings("error")
+def test_what_is_no_slip_runs_quietly(way):
+    class Fine(gtx.Descent):
+        reports = "leaves"
+
+        def slots(self, param):
+            return {"origin": param}
+
+        def derive(self, x):
+            return {"leaves": x.total(1.0), "size_of_step": x.lr}
+
+        def apply(self, g, x):
+            return x.origin - x.size_of_step * x.leaves * g, {}
+
+    neutral = rule_with(role="neutral", apply=lambda self, g, x: (g, {}))()
+    run = way(gtx.chain(gtx.accumulate(Fine(0.5), 1), neutral), tensors(p=1, q=0))
+    close(run.step(tensors(p=3, q=0))["p"], -1)
+
+
+@every_way
+def test_a_stateless_function_cannot_spoil_the_gradients(way):
+    tx, grads = gtx.stateless(lambda u, _: {k: g.mul_(-2) for k, g in u.items()}), tensors(p=[1])
+    close(way(tx, tensors(p=[0])).step(grads)["p"], [-2])
+    close(grads["p"], [1])
+
+
+@every_way
+def test_a_wrapped_chain_may_name_a_leaf_that_has_no_gradient(way):
+    parts = gtx.label({"first": "p"}, default="rest")
+    inner = gtx.partition({"first": gtx.adam(1.0), "rest": gtx.sgd(0.5, 0.5)}, parts)
+    run = way(gtx.transform(inner.init, lambda *args: inner.update(*args)), tensors(p=0, q=0))
+    run.step({**tensors(q=2), "p": None})
+    after = run.step(tensors(p=1e9, q=2))
+    close(after["p"], -1)
+    close(after["q"], -2.5)
