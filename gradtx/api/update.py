@@ -16,7 +16,7 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from gradtx.core.device import is_capturing
+from gradtx.core.device import has_float64, is_capturing
 from gradtx.core.objective import with_objective
 from gradtx.core.torch_private import form_guard, is_differentiated, is_intercepted, is_transformed
 from gradtx.core.tree import Leaves, flatten, flatten_tensors, leaves_of, pair
@@ -253,13 +253,14 @@ class Shortcuts:
         if not (_asked.interpreter or is_intercepted()):
             tensors, spec = leaves_of(arguments[:3])
             every = tensors + self._tensors
-            if _PLAIN.issuperset(map(type, every)):
+            if tensors and _PLAIN.issuperset(map(type, every)):
+                structure = spec, has_float64(tensors[0].device)
                 if is_transformed() or (
                     torch.is_grad_enabled() and any(map(_requires_grad, every))
                 ):
-                    result = self._by_script(router, arguments, every, spec)
+                    result = self._by_script(router, arguments, every, structure)
                 else:
-                    result = self._by_engine(router, arguments, tensors, spec)
+                    result = self._by_engine(router, arguments, tensors, structure)
         return interpreted(router, arguments) if result is None else result
 
     def _template_router(self, leaves: Leaves) -> Route:
@@ -267,10 +268,10 @@ class Shortcuts:
         return routed(self._template.tx, leaves, self._known.routes)
 
     def _by_engine(
-        self, router: Router, arguments: Arguments, tensors: list[Tensor], spec: Hashable
+        self, router: Router, arguments: Arguments, tensors: list[Tensor], structure: Hashable
     ) -> Result | None:
         only = arguments.inputs.get("only")
-        key = spec, only if only is None or isinstance(only, str) else tuple(only)
+        key = structure, only if only is None or isinstance(only, str) else tuple(only)
         known = self._known.fused.get(key, list)
         for fused in known:
             if fused.snapshot.matches(tensors) and self._routes_alike(fused, router, arguments):
@@ -289,7 +290,7 @@ class Shortcuts:
         return router(leaves).stages is fused.route.stages
 
     def _by_script(
-        self, router: Router, arguments: Arguments, tensors: list[Tensor], spec: Hashable
+        self, router: Router, arguments: Arguments, tensors: list[Tensor], structure: Hashable
     ) -> Result | None:
         if self._template is None:
             return None
@@ -301,7 +302,9 @@ class Shortcuts:
         # Outside a transform, the guard on forms sees which tensors require a gradient.
         wrapped = tuple(map(is_differentiated, tensors)) if is_transformed() else None
         followed = torch.is_grad_enabled(), wrapped
-        known = self._known.scripts.get((spec, inputs_spec, self._numbers, *plain, followed), list)
+        known = self._known.scripts.get(
+            (structure, inputs_spec, self._numbers, *plain, followed), list
+        )
         for found in known:
             if found is not None and found.fits(*tensors):
                 return found.script and found.spec.unflatten(found.script(tensors))  # type: ignore[return-value]
@@ -313,8 +316,8 @@ class Shortcuts:
             return None
         with ScriptWriter(tensors) as writer:
             result = interpreted(router, arguments)
-        outputs, structure = leaves_of(result)
-        written = _Scripted(form_guard(tensors), writer.finish(outputs), structure)
+        outputs, spec = leaves_of(result)
+        written = _Scripted(form_guard(tensors), writer.finish(outputs), spec)
         known[:] = [written, *known[: _LAYOUTS - 1]]
         return result
 

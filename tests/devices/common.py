@@ -13,6 +13,7 @@ from tests.ways import Adapter, InPlace, Pure, close, random_tree
 F32 = torch.float32
 WAYS = {
     "pure": Pure,
+    "pure-fused": partial(Pure, fused=True),
     "inplace": partial(InPlace, fused=None),
     "adapter": partial(Adapter, fused=None),
 }

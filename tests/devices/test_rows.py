@@ -11,7 +11,7 @@ from tests.ways import Adapter, Pure, over, saved_and_loaded
 
 
 @every_row
-@over(BOTH)
+@over({**BOTH, "pure-fused": WAYS["pure-fused"]})
 def test_it_gives_the_results_of_the_cpu(row, way, accelerator):
     reference, run = Pure(row.tx, start()), way(row.tx, start(accelerator))
     for step, grads in enumerate(row.gradients(4, dtype=F32)):
