@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from gradtx.core.form import cast
+from gradtx.core.torch_private import constant_when_compiled
 from gradtx.core.view import Lookup, View
 from gradtx.plan.plan import Scalar
 
@@ -24,6 +25,11 @@ _LIFTED = {
     *("where", "masked_fill", "__eq__", "eq", "ne", "lt", "le", "gt", "ge"),
     *("__invert__", "__and__", "__or__"),
 }
+
+
+@constant_when_compiled
+def _name_of(function: Callable[..., Any]) -> str:
+    return getattr(function, "__name__", "")
 
 
 class Formula(NamedTuple):
@@ -47,7 +53,7 @@ class Formula(NamedTuple):
         """The scalar that it gives. Equal formulas give the same."""
         texts = [_text(item) for item in self.args]
         texts += [f"{name}={_text(item)}" for name, item in self.kwargs.items()]
-        return Scalar(stage, f"{self.function.__name__.strip('_')}({', '.join(texts)})", "lifted")
+        return Scalar(stage, f"{_name_of(self.function).strip('_')}({', '.join(texts)})", "lifted")
 
 
 def _text(item: object) -> str:
@@ -109,7 +115,7 @@ class Lifting(TorchFunctionMode):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        kwargs, name = kwargs or {}, _name_of(func)
         if self._fetching or not self._entries:
             return func(*args, **kwargs)
         if name not in _LIFTED:

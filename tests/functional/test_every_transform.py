@@ -103,7 +103,7 @@ def test_derivatives_are_finite_at_zero_gradients(row):
     assert torch.func.hessian(lambda v: final(v).sum())(point).isfinite().all()
 
 
-def compiles_once(row, backend):
+def compiles_once(row, backend, dtype=F64):
     torch.compiler.reset()
     counter = CompileCounterWithBackend(backend)
 
@@ -114,9 +114,9 @@ def compiles_once(row, backend):
         return gtx.apply_updates(params, updates), state, tx.metrics(state)
 
     compiled = torch.compile(step, fullgraph=True, backend=counter)
-    params, counts = random_tree(SHAPES), []
+    params, counts = random_tree(SHAPES, dtype), []
     state = row.make(torch.tensor(0.2, dtype=F64)).init(params)
-    for n, data in enumerate(gradients(3, SHAPES, gaps=False)):
+    for n, data in enumerate(gradients(3, SHAPES, dtype=dtype, gaps=False)):
         arguments = params, state, data, torch.tensor(0.2 + n / 100, dtype=F64)
         with torch.compiler.set_stance("fail_on_recompile" if n else "default"):
             params, state, _ = result = compiled(*arguments)
@@ -142,6 +142,12 @@ def marked_rows():
 @unless_refused("compile")
 def test_a_whole_step_is_one_graph(row):
     compiles_once(row, "aot_eager" if row.compiled else "eager")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["radam", "lookahead"])
+def test_and_so_in_float32_where_scalars_are_lifted(name):
+    compiles_once(ROWS[name], "eager", torch.float32)
 
 
 @pytest.mark.not_simulated("an Inductor back end")
