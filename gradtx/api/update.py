@@ -24,7 +24,7 @@ from gradtx.engine.forecast import foreseeing_update
 from gradtx.engine.memory import is_freed
 from gradtx.engine.program import GroupValues
 from gradtx.engine.pure import PureEngine, is_walkable
-from gradtx.engine.snapshot import Snapshot
+from gradtx.engine.snapshot import ReadSnapshot
 from gradtx.plan import state as states
 from gradtx.plan.arguments import check_gradients, check_inputs
 from gradtx.plan.cache import Recent, routed
@@ -148,7 +148,7 @@ class _Fused:
 
     def __init__(self, router: Router, arguments: Arguments, tensors: list[Tensor]) -> None:
         route, stages, grads, only, paths, self._params_spec = _checked(router, arguments)
-        self.route, self.snapshot = route.holding([]), Snapshot(tensors, moving=True)
+        self.route, self.snapshot = route.holding([]), ReadSnapshot(tensors)
         self._engine: PureEngine | None = None
         self._groups: tuple[object, GroupValues] = None, {}
         leaves, state = route.leaves, arguments.state

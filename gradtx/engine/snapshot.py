@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from itertools import compress
+from operator import eq
 
 import torch
 from torch import Tensor, UntypedStorage
 
 from gradtx.core.torch_private import form_guard
-from gradtx.engine.memory import has_memory
+from gradtx.engine.memory import has_memory, is_freed
 
 # Most of the cost is fetching each tensor's header. This many stay in cache from test to test.
 _AT_ONCE = 128
@@ -26,8 +27,20 @@ def _forms(tensors: Sequence[Tensor]) -> list[object]:
 
 
 class _Batch:
+    def __init__(self, tensors: Sequence[Tensor], span: slice) -> None:
+        self.span, self._forms, self._guard = span, _forms(tensors), _guard_for(tensors)
+
+    def has_forms(self, tensors: Sequence[Tensor]) -> bool:
+        if not self._guard(*tensors):
+            if _forms(tensors) != self._forms:
+                return False
+            self._guard = _guard_for(tensors)  # It also minds things that we don't.
+        return True
+
+
+class _SizedBatch(_Batch):
     def __init__(self, tensors: Sequence[Tensor], span: slice, moving: bool) -> None:
-        self.span, self.forms, self.guard = span, _forms(tensors), _guard_for(tensors)
+        super().__init__(tensors, span)
         plain = [has_memory(tensor) for tensor in tensors]
         #: Which are plain memory, or None if all are.
         self.plain = None if all(plain) else plain
@@ -36,6 +49,20 @@ class _Batch:
         # A storage that has not moved still has room for the number at its start.
         self.sized = [moving or t.ndim > 0 or t.storage_offset() > 0 for t in tensors]
         self.sizes = [t.untyped_storage().nbytes() for t in compress(tensors, self.sized)]
+
+
+class _ReadBatch(_Batch):
+    def __init__(self, tensors: Sequence[Tensor], span: slice) -> None:
+        super().__init__(tensors, span)
+        self.plain = [has_memory(tensor) and tensor.numel() > 0 for tensor in tensors]
+        tensors = list(compress(tensors, self.plain))
+        self.offsets = list(map(Tensor.storage_offset, tensors))
+        #: The address that each would have, were its storage freed.
+        self.nulls = [tensor.storage_offset() * tensor.itemsize for tensor in tensors]
+
+
+def _spans(count: int) -> list[slice]:
+    return [slice(n, n + _AT_ONCE) for n in range(0, count, _AT_ONCE)]
 
 
 def _guard_for(tensors: Sequence[Tensor]) -> Callable[..., bool]:
@@ -53,8 +80,7 @@ class Snapshot:
     def __init__(self, tensors: Sequence[Tensor], moving: bool = False) -> None:
         self._count = len(tensors)
         self._where = Tensor.storage_offset if moving else Tensor.data_ptr
-        spans = [slice(n, n + _AT_ONCE) for n in range(0, len(tensors), _AT_ONCE)]
-        self._batches = [_Batch(tensors[span], span, moving) for span in spans]
+        self._batches = [_SizedBatch(tensors[span], span, moving) for span in _spans(len(tensors))]
 
     def matches(self, tensors: Sequence[Tensor], starts: list[int] | None = None) -> bool:
         """Whether these are alike. `starts` gets the address of each plain one's storage."""
@@ -62,10 +88,8 @@ class Snapshot:
             return False
         for batch in self._batches:
             some = tensors[batch.span]
-            if not batch.guard(*some):
-                if _forms(some) != batch.forms:
-                    return False
-                batch.guard = _guard_for(some)  # It also minds things that we don't.
+            if not batch.has_forms(some):
+                return False
             if batch.plain is not None:
                 some = list(compress(some, batch.plain))
             storages = list(map(Tensor.untyped_storage, compress(some, batch.sized)))
@@ -75,4 +99,31 @@ class Snapshot:
                 return False
             if starts is not None:
                 starts += map(UntypedStorage.data_ptr, storages)
+        return True
+
+
+class ReadSnapshot:
+    """As a moving `Snapshot`, for tensors that are only read, and that are new at each step.
+
+    It notices a storage that has been freed, but like torch's own operations not one that has
+    merely shrunk. Asking a new tensor for its storage takes a tenth of a small leaf's update.
+    """
+
+    def __init__(self, tensors: Sequence[Tensor]) -> None:
+        self._count = len(tensors)
+        self._batches = [_ReadBatch(tensors[span], span) for span in _spans(len(tensors))]
+        self._freed = any(map(is_freed, tensors))
+
+    def matches(self, tensors: Sequence[Tensor]) -> bool:
+        if len(tensors) != self._count or self._freed:
+            return False
+        for batch in self._batches:
+            some = tensors[batch.span]
+            if not batch.has_forms(some):
+                return False
+            some = list(compress(some, batch.plain))
+            if list(map(Tensor.storage_offset, some)) != batch.offsets:
+                return False
+            if any(map(eq, map(Tensor.data_ptr, some), batch.nulls)):
+                return False
         return True

@@ -96,13 +96,15 @@ def test_arguments_that_lie_otherwise_are_noticed():
 
 
 @pytest.mark.cpu_only
-@pytest.mark.parametrize("size", [0, 16])
+@pytest.mark.parametrize(("size", "seen_before"), [(0, True), (0, False), (16, False)])
 @pytest.mark.parametrize("which", range(3))
-def test_a_freed_storage_is_refused(which, size):
-    tx, g, p = gtx.sgd(1.0, 0.9), torch.ones(8), torch.ones(8)
-    state = tx.update(g, tx.init(p), p)[1]
+def test_a_freed_storage_is_refused(which, size, seen_before):
+    tx, g, p = gtx.sgd(1.0, 0.9), torch.ones(9)[1:], torch.ones(8)
+    tx = tx if seen_before else gtx.chain(gtx.scale(lambda step: 1.0), tx)
+    state = tx.init(p)
     longest = max(optree.tree_leaves(state), key=torch.numel)
-    tx.update(g, state, p)
+    if seen_before:
+        tx.update(g, state, p)
     (g, p, longest)[which].untyped_storage().resize_(size)
     with pytest.raises(ValueError, match="has been freed"):
         tx.update(g, state, p)
