@@ -44,9 +44,8 @@ def inputs_of(route: Route, plan: p.Plan) -> dict[p.Scalar, Tensor]:
                 shape = (len(stage.labels),) if stage.labelled else ()
                 found[p.Scalar(stage.name, name, "given")] = example(shape)
             if override is not None:
-                found[p.Scalar(stage.name, name, "group")] = example(
-                    (max(override.places, default=0) + 1,)
-                )
+                count = max(override.places, default=0) + 1
+                found[p.Scalar(stage.name, name, "group")] = example((count,))
     return found
 
 

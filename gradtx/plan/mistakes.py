@@ -10,6 +10,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from gradtx.core.hyper import is_zero
 from gradtx.core.torch_private import version_of
 from gradtx.core.tree import listing
 from gradtx.core.view import Lookup
@@ -115,9 +116,9 @@ def _unread_scalars(
 
 
 def _stuck_slots(plan: Plan, on: StagePlan, written: Collection[str]) -> list[str]:
-    """If a rule changes no slot, those that start as a number. A tensor may be meant to stay."""
+    """If a rule changes no slot, those that start at 0. Any other may be meant as a constant."""
     if written or not on.slots or on.stage.events:
         return []
     form = plan.forms[on.stage.members[0]]
     firsts = on.stage.rule.slots(torch.empty(form.real_shape, device="meta"))
-    return [name for name, first in firsts.items() if not isinstance(first, Tensor)]
+    return [name for name, first in firsts.items() if is_zero(first)]

@@ -105,10 +105,8 @@ class differentially_private_aggregate(clip_per_example):
     def update_tree(
         self, grads: Flat, state: dict[str, Any], params: Flat, x: View
     ) -> tuple[Flat, Flat]:
-        means, seed = (
-            super().update_tree(grads, state, params, x)[0],
-            seed_now(self.seed, state["seed"]),
-        )
+        means = super().update_tree(grads, state, params, x)[0]
+        seed = seed_now(self.seed, state["seed"])
         for path, mean in means.items():
             deviation = x.l2_norm_clip * x.noise_multiplier / len(grads[path])
             drawn = Noise(seed, state["draws"], path, mean).normal()
