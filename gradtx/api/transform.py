@@ -15,9 +15,11 @@ from gradtx.engine.choice import Fused, clean_fused
 from gradtx.engine.explain import explain
 from gradtx.plan import events as between_steps, state as states
 from gradtx.plan.cache import routed, routes_for
+from gradtx.plan.carry import Carry, Differences
 from gradtx.plan.describe import Table, Text, describe
 from gradtx.plan.lower import lower
 from gradtx.plan.route import Routable, Route
+from gradtx.plan.rows import rows_by_path
 from gradtx.plan.stage import Scope
 from gradtx.plan.state import State
 
@@ -68,6 +70,26 @@ class Transform(Tunable):
         if not hasattr(self, "_shortcuts"):
             object.__setattr__(self, "_shortcuts", Shortcuts(self))
         return self._shortcuts.update(self._routed, arguments)  # type: ignore[attr-defined]
+
+    def carry_over(self, state: State, params: Any, *, rows: Any = None) -> State:
+        """This chain's state for `params`, with a copy of whatever fits from another's `state`.
+
+        A stage goes on from the one of the same rule that had the same leaves, wherever that stood
+        and however it was stored. Counts and schedule positions go on too. The rest starts afresh,
+        as does a leaf whose shape has changed, unless `rows` has `{path: old rows}` for it: one for
+        each new row, with -1 for a fresh one, or None to keep the leading rows.
+        """
+        if not isinstance(state, dict) or not all(isinstance(v, dict) for v in state.values()):
+            raise TypeError(
+                f"carry_over takes a chain's state, then params; got a {type(state).__name__} "
+                "that is no state. For an Optimizer, use set_chain"
+            )
+        route = self._route_over(params)
+        route.leaves.refuse_repeats()
+        route.warn_of_doubts()
+        stages = route.running(())
+        carry = Carry(route, state, Differences(), rows=rows_by_path(rows, route.leaves), copy=True)
+        return states.completed(route, stages, carry.taken_by(stages))
 
     def observe(self, state: State, **events: Any) -> State:
         """The state after news between steps, such as `anchor=tree` or `metric=value`."""

@@ -7,19 +7,15 @@ import re
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import MISSING
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, Union
 
 import optree
 import torch
 
+from gradtx.core.nameless import note_if_by_name, note_nameless
 from gradtx.core.record import Record, cleaned, required
 from gradtx.core.torch_private import constant_when_compiled
 from gradtx.core.tree import NAMESPACE, Leaves, flatten, listing, nearest
-
-#: A glob, a list of globs, a compiled regex, a `(path, leaf) -> bool` function or a tree of bools.
-Selector: TypeAlias = Any
-#: `label(...)`, `by_param_group`, a `(path, leaf) -> str` function or a tree of strings.
-Labels: TypeAlias = Any
 
 
 class Chooser(Record):
@@ -28,6 +24,13 @@ class Chooser(Record):
     def choose(self, leaves: Leaves, members: list[int]) -> list[Any]:
         """The answer for each of `members`."""
         raise NotImplementedError
+
+
+# The class is named so that LightningCLI builds one from its YAML.
+#: A glob, a list of globs, a compiled regex, a `(path, leaf) -> bool` function or a tree of bools.
+Selector: TypeAlias = Union[Chooser, Any]  # noqa: UP007
+#: `label(...)`, `by_param_group`, a `(path, leaf) -> str` function or a tree of strings.
+Labels: TypeAlias = Union[Chooser, Any]  # noqa: UP007
 
 
 def _plain(tree: Any) -> Any:
@@ -122,7 +125,8 @@ def _is_pattern(selector: Selector) -> bool:
     return isinstance(selector, (str, re.Pattern, tuple))
 
 
-def _matching(patterns: Any, leaves: Leaves) -> set[str]:
+def _matching(patterns: Any, leaves: Leaves, paths: Iterable[str]) -> set[str]:
+    """The names that match, which will be used to choose among `paths`."""
     found: set[str] = set()
     for pattern in patterns if isinstance(patterns, tuple) else (patterns,):
         glob = isinstance(pattern, str)
@@ -139,6 +143,9 @@ def _matching(patterns: Any, leaves: Leaves) -> set[str]:
                 hint += ". A glob must match the whole path; use * for the rest"
             raise ValueError(f"no parameter matches {text!r}; {hint}")
         found.update(hits)
+    # A pattern that matches a position is meant for positions.
+    if found and leaves.nameless and leaves.nameless.isdisjoint(found):
+        note_nameless(patterns, leaves, paths)
     return found
 
 
@@ -187,6 +194,8 @@ def _answers(chooser: Any, leaves: Leaves, members: list[int], what: str) -> lis
         else:
             found = [chooser(name, leaves.tensors[i]) for name in names]
         answers.append(found[0] if len(found) == 1 else _agreed(names, found, what))
+    if tree is None and leaves.nameless:
+        note_if_by_name(chooser, leaves, members)
     return answers
 
 
@@ -195,7 +204,7 @@ def select(selector: Selector, leaves: Leaves, members: list[int]) -> list[int]:
     if selector is None or not leaves.paths:
         return members
     if _is_pattern(selector):
-        found = _matching(selector, leaves)
+        found = _matching(selector, leaves, [leaves.paths[i] for i in members])
         return [i for i in members if any(name in found for name in leaves.names[i])]
     if isinstance(selector, Chooser):
         answers = selector.choose(leaves, members)
@@ -262,12 +271,16 @@ class label(Chooser):
         if any(len(names) > 1 for names in leaves.names):
             pairs = zip(leaves.names, leaves.tensors, strict=True)
             flat = {name: tensor for names, tensor in pairs for name in names}
-            apart = Leaves(dict(flat), dormant=range(len(flat)), elsewhere=leaves.elsewhere)
+            known: dict[str, Any] = {"elsewhere": leaves.elsewhere, "nameless": leaves.nameless}
+            apart = Leaves(dict(flat), dormant=range(len(flat)), **known)
+            apart.wanting_names = leaves.wanting_names
         wanted = {name for i in members for name in leaves.names[i]}
         found: dict[str, str] = {}
         for name, selector in self.rules.items():
             if _is_pattern(selector):
-                hits: Iterable[str] = _matching(selector, apart)
+                hits: Iterable[str] = _matching(
+                    selector, apart, sorted(wanted - found.keys()) if apart.nameless else ()
+                )
             else:
                 left = [i for i, p in enumerate(apart.paths) if p in wanted and p not in found]
                 hits = [apart.paths[i] for i in select(selector, apart, left)]

@@ -123,3 +123,23 @@ def decode(stored: Tensor, scale: Callable[[], Tensor], dtype: torch.dtype) -> T
         return stored.to(dtype)
     level = stored.to(torch.float32) / 127
     return (level * level * level * level.abs() * scale()).to(dtype)
+
+
+def as_values(slot: Tensor, scale: Tensor | None) -> Tensor:
+    """A whole slot as a rule sees it. `scale` has one number for each block, if it is int8."""
+    if slot.dtype is torch.bfloat16:
+        return slot.to(torch.float32)
+    if slot.dtype is not torch.int8 or scale is None or scale.shape != (blocks_for(slot.numel()),):
+        return slot
+    return decode(slot, lambda: per_element(scale, slot.shape), torch.float32)
+
+
+def as_stored(storage: torch.dtype, values: Tensor) -> dict[str, Tensor]:
+    """The inverse of `as_values`, by suffix of the slot's name. It rounds to the nearest."""
+    if storage is torch.bfloat16:
+        return {"": values.to(storage)}
+    parts = encode(storage, values.detach(), values.new_full((), 0.5, dtype=torch.float32))
+    return {
+        "": torch.empty_like(values, dtype=storage).copy_(parts[""]),
+        SCALE: per_block(parts[SCALE]),
+    }

@@ -108,6 +108,7 @@ class Leaves:
         dormant: Collection[int] = (),
         group_names: Sequence[str] = (),
         elsewhere: Sequence[str] = (),
+        nameless: Collection[str] = (),
     ) -> None:
         self.paths = [path for path, leaf in flat.items() if leaf is not None]
         self.tensors = [leaf for leaf in flat.values() if leaf is not None]
@@ -121,6 +122,10 @@ class Leaves:
         self.group_names, self.elsewhere = list(group_names), list(elsewhere)
         #: Every name that a selector may match, each followed by a NUL.
         self.all_names = "".join([f"{n}\0" for names in (*self.names, elsewhere) for n in names])
+        #: The paths that are only positions, of parameters that an optimizer got without names.
+        self.nameless = frozenset(nameless)
+        #: The selectors that went by name on such a leaf, each with that leaf.
+        self.wanting_names: list[str] = []
         self.forms = [leaf_form(tensor) for tensor in self.tensors]
         #: Leaves that are not being trained: selectors see them, but they need no label or state.
         self.dormant = dormant
@@ -139,7 +144,7 @@ class Leaves:
     def key(self) -> Hashable:
         """All that routing looks at, unless a function inspects the tensors."""
         names = self.all_names, tuple(self.paths), tuple(self.groups), tuple(self.group_names)
-        return *names, tuple(self.forms), frozenset(self.dormant), self.device
+        return *names, tuple(self.forms), frozenset(self.dormant), self.nameless, self.device
 
     def refuse_repeats(self) -> None:
         """Raise if two leaves are one tensor."""

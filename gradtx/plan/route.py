@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from gradtx.core.nameless import note_if_by_name
 from gradtx.core.rule import BaseRule, defines
 from gradtx.core.select import (
     assign,
@@ -109,7 +110,11 @@ class Route:
         stage.offered = self.unfrozen(scope.members)
         if defines(rule, "covers"):
             stage.offered = [i for i in stage.offered if rule.covers(paths[i], forms[i].example())]
+        wanting = self.leaves.wanting_names
+        known = len(wanting)
         stage.chosen = select(getattr(rule, "mask", None), self.leaves, stage.offered)
+        if stage.idle:
+            stage.wanting_names, wanting[known:] = wanting[known:], []
         if stage.labelled:
             self._label(stage)
         stage.members = [i for i in stage.chosen if i not in self.leaves.dormant]
@@ -138,6 +143,8 @@ class Route:
                 ]
         if not defines(rule, "constants"):
             return
+        if leaves.nameless and members:
+            note_if_by_name(rule.constants, leaves, members, shown=rule, valueless=True)
         found = [rule.constants(leaves.paths[i], leaves.forms[i].example()) for i in members]
         for i, own in zip(members, found, strict=True):
             numbers = all([isinstance(value, (int, float)) for value in own.values()])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, get_args
 
@@ -76,6 +77,8 @@ class Stage:
         self.missing_is_zero = False
         #: Numbers that routing has found, each with a value for every member.
         self.constants: dict[str, list[float | int | bool]] = {}
+        #: If it is idle: the selectors that would need names that its leaves lack, were it to run.
+        self.wanting_names: list[str] = []
         self._read_declarations()
         self._read_hyperparameters()
         self._lay_out_state(scope.storage if self.has_slots else None)
@@ -129,6 +132,8 @@ class Stage:
                 self.hypers[key] = value
             else:
                 self.hypers.update({f"{key}.{i}": part for i, part in enumerate(value)})
+        #: The same, or a group's 0 could.
+        self.may_be_off = self.idle or any([s.off and s.group for s in self.rule._specs.values()])
         #: In a user's rule, those that a group may set and that it has not yet read from `x`.
         self.unread = [k for k, spec in self.rule._specs.items() if spec.group and not self.vouched]
         self.labelled = getattr(self.rule, "labels", None) is not None
@@ -221,3 +226,8 @@ def whole_leaves_only(stage: Stage, path: str, kind: str) -> ValueError:
 def key_of(name: str, group: str | None) -> str:
     """The state key of a shared value."""
     return name if group is None else f"{name}/{group}"
+
+
+def rule_name(stage: str) -> str:
+    """The name of a stage's rule: its own, without branches in front or a repeat's number."""
+    return re.sub(r"_\d+$", "", stage.rpartition(":")[2])

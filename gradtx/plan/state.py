@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -208,6 +208,39 @@ def slot_forms(stage: Stage, leaf: LeafForm) -> dict[str, Form]:
 def expected(route: Route, stage: Stage) -> dict[str, Any]:
     """The shape and dtype of every entry of a stage's state."""
     return route.derived(("state forms", stage.name), lambda: _forms(route.leaves, stage))
+
+
+def template(route: Route, stage: Stage) -> dict[str, Any]:
+    """As `expected`, and also for a stage that takes whole trees, whose `start` it runs."""
+
+    def forms() -> dict[str, Any]:
+        return {
+            name: form_of(e) if isinstance(e, Tensor) else {p: form_of(t) for p, t in e.items()}
+            for name, e in initial_stage(route, stage).items()
+        }
+
+    if not stage.tree_rule:
+        return expected(route, stage)
+    return route.derived(("tree state forms", stage.name), forms)
+
+
+def completed(route: Route, stages: Sequence[Stage], partial: State) -> State:
+    """The state of some stages, with first values for whatever `partial` lacks."""
+    state, paths = {}, route.leaves.paths
+    for stage in stages:
+        forms, have = template(route, stage), partial.get(stage.name, {})
+        per_leaf = {name: form for name, form in forms.items() if isinstance(form, dict)}
+        lacking = {p for name, form in per_leaf.items() for p in form.keys() - have.get(name, ())}
+        members, first = [i for i in stage.members if paths[i] in lacking], {}
+        if members or forms.keys() - per_leaf.keys() - have.keys():
+            first = initial_shared(stage, route.leaves)
+            first |= initial_per_leaf(route, stage, stage.members if stage.tree_rule else members)
+        held = {name: have[name] if name in have else first.get(name) for name in forms}
+        for name, form in per_leaf.items():
+            found = first.get(name, {}) | have.get(name, {})
+            held[name] = {path: found[path] for path in form}
+        state.update({stage.name: held} if held else {})
+    return state
 
 
 def _forms(leaves: Leaves, stage: Stage) -> dict[str, Any]:

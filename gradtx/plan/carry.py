@@ -1,0 +1,296 @@
+"""Carrying a state over to another chain or model.
+
+Only the old state is known, not its chain. Its stages' names say their rules and branches, and
+its paths say which leaves they had.
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtx.core.device import moved
+from gradtx.core.form import copy_of, is_sharded, placed_like
+from gradtx.core.hyper import is_scheduled
+from gradtx.core.storage import SCALE, as_stored, as_values
+from gradtx.plan.placement import device_for
+from gradtx.plan.route import Route
+from gradtx.plan.rows import Rows, with_rows
+from gradtx.plan.stage import Stage, key_of, rule_name
+from gradtx.plan.state import Form, State, form_of, schedule_keys, template
+
+
+@dataclass
+class Differences:
+    """How a state differs from what a chain needs."""
+
+    #: What the chain needs and the state lacks. That starts afresh.
+    missing: list[str] = field(default_factory=list)
+    #: What the state has and the chain does not need.
+    unexpected: list[str] = field(default_factory=list)
+    #: What both have, differently.
+    mismatched: list[str] = field(default_factory=list)
+
+
+class _Old:
+    """One stage of the old state."""
+
+    def __init__(self, name: str, held: Mapping[str, Any]) -> None:
+        self.name, self.rule, self.branch = name, rule_name(name), name.split(":")[:-1]
+        self.shared = {key: entry for key, entry in held.items() if not isinstance(entry, dict)}
+        self.leaves: dict[str, dict[str, Any]] = {}
+        for key, entry in held.items():
+            for path, value in entry.items() if isinstance(entry, dict) else ():
+                self.leaves.setdefault(path, {})[key] = value
+        #: The keys that have been looked at, each with its leaf's path or None.
+        self.seen: set[tuple[str, str | None]] = set()
+
+    def labels_of(self, name: str) -> list[str | None]:
+        """The labels under which it has a shared value."""
+        found = [key[len(name) + 1 :] for key in self.shared if key.startswith(f"{name}/")]
+        return [None] if name in self.shared else [*found]
+
+
+class _Candidate(NamedTuple):
+    """An old shared value that a new one may go on from."""
+
+    old: _Old
+    label: str | None
+    key: str
+
+
+def _repeat(name: str) -> str:
+    return re.sub(r"^.*?(_\d+)?$", r"\1", name)
+
+
+class Carry:
+    """Finds what each stage can take from an old state.
+
+    Args:
+        rows: For leaves whose rows have changed: the old row that each new one goes on from.
+        afresh: The paths of the leaves that take nothing.
+        copy: What is taken is a copy, on the device where it belongs.
+        converts: A change of storage is not noted as a difference.
+    """
+
+    def __init__(
+        self,
+        route: Route,
+        old: State,
+        differences: Differences,
+        *,
+        rows: Mapping[str, Rows] | None = None,
+        afresh: Collection[str] = (),
+        copy: bool = False,
+        converts: bool = False,
+    ) -> None:
+        self._route, self._differences, self._copy = route, differences, copy
+        self._rows, self._afresh, self._converts = rows or {}, afresh, converts
+        #: The stages and leaves that start afresh because their old state has another form.
+        self.misfits: list[tuple[Stage, str]] = []
+        self._old = [_Old(name, held) for name, held in old.items()]
+        self._stepped = {path for stage in self._old for path in stage.leaves}
+
+    def taken_by(self, stages: Sequence[Stage]) -> State:
+        """The part of these stages' state that goes on. The rest is left out, to start afresh."""
+        sources, state = self._sources(stages), {}
+        for stage in stages:
+            held = self._stage(stage, sources)
+            state.update({stage.name: held} if held else {})
+        for old in self._old:
+            entries: list[tuple[str, str | None]] = [(key, None) for key in old.shared]
+            entries += [(key, path) for path, held in old.leaves.items() for key in held]
+            self._differences.unexpected += [
+                _what(old.name, *entry) for entry in entries if entry not in old.seen
+            ]
+        return state
+
+    def _sources(self, stages: Sequence[Stage]) -> dict[tuple[Stage, str], _Old]:
+        """For each stage and leaf, the old stage of the same rule that had the leaf."""
+        new: dict[tuple[str, str], list[Stage]] = {}
+        for stage in stages:
+            entries = template(self._route, stage).values()
+            for path in {path for forms in entries if isinstance(forms, dict) for path in forms}:
+                new.setdefault((rule_name(stage.name), path), []).append(stage)
+        sources: dict[tuple[Stage, str], _Old] = {}
+        for (rule, path), wanting in new.items():
+            having = {old.name: old for old in self._old if old.rule == rule and path in old.leaves}
+            # A rule that a leaf meets several times pairs off in order, unless the names settle it.
+            if len(having) != len(wanting) or having.keys() == {stage.name for stage in wanting}:
+                sources |= {(s, path): having.pop(s.name) for s in wanting if s.name in having}
+            left = [stage for stage in wanting if (stage, path) not in sources]
+            sources |= {(s, path): old for s, old in zip(left, having.values(), strict=False)}
+        return sources
+
+    def _stage(self, stage: Stage, sources: Mapping[tuple[Stage, str], _Old]) -> dict[str, Any]:
+        forms, paths = template(self._route, stage), self._route.leaves.paths
+        per_leaf = {name: form for name, form in forms.items() if isinstance(form, dict)}
+        namesakes = [old for old in self._old if old.rule == rule_name(stage.name)]
+        # A stage that a 0 can turn off may have had no state for that reason.
+        was_off = not namesakes and stage.may_be_off
+        if was_off and not is_scheduled(tuple(stage.hypers.values())):
+            return {}
+
+        held: dict[str, Any] = {}
+        donors: Counter[_Old] = Counter()
+        for i in stage.members if not was_off else ():
+            path, source = paths[i], sources.get((stage, paths[i]))
+            if path in self._stepped and path not in self._afresh:
+                own = {name: form[path] for name, form in per_leaf.items() if path in form}
+                taken = self._leaf(stage, i, own, source)
+                donors.update([source] if source and taken else [])
+                for name, tensor in taken.items():
+                    held.setdefault(name, {})[path] = tensor
+
+        if per_leaf:  # What it has learnt from its leaves does not outlive their state.
+            kin = [old for old, _ in donors.most_common()] or [o for o in namesakes if not o.leaves]
+        else:
+            kin = [old for old in namesakes if _repeat(old.name) == _repeat(stage.name)]
+        for label in stage.labels:
+            held |= self._shared(stage, label, forms, kin, namesakes, was_off)
+        for old in namesakes:  # A schedule may have given way to a constant.
+            memory = tuple([f"{name}_" for name in stage.hypers])
+            keys = [k for k in old.shared if k.split("/")[0] == "step" or k.startswith(memory)]
+            old.seen.update([(key, None) for key in keys])
+        return held
+
+    def _leaf(
+        self, stage: Stage, i: int, forms: Mapping[str, Form], source: _Old | None
+    ) -> dict[str, Tensor]:
+        """One leaf's slots and tallies; or none, since counts must not outlive their moments."""
+        path, fits = self._route.leaves.paths[i], True
+        taken: dict[str, Tensor] = {}
+        had = {} if source is None else source.leaves[path]
+        names = [name for name in forms if not name.endswith(SCALE)]
+        for name in names:
+            what = _what(stage.name, name, path)
+            if source is None or name not in had:
+                self._differences.missing.append(what)
+                continue
+            source.seen.update([(name, path), (name + SCALE, path)])
+            parts = self._fitted(stage, name, i, had[name], had.get(name + SCALE), forms, what)
+            taken |= {name + suffix: part for suffix, part in parts.items()}
+            fits = fits and bool(parts)
+        self.misfits += [] if fits else [(stage, path)]
+        slots = [name for name in names if name not in stage.tallies]
+        return taken if fits and (not slots or any(name in taken for name in slots)) else {}
+
+    def _shared(
+        self,
+        stage: Stage,
+        label: str | None,
+        forms: Mapping[str, Any],
+        kin: list[_Old],
+        namesakes: list[_Old],
+        was_off: bool,
+    ) -> dict[str, Tensor]:
+        """The values that a stage keeps for one label, or for all its leaves."""
+        scheduling = schedule_keys(stage, label)[1 if stage.shows_step else 0 :]
+        keys = [key_of(name, label) for name in stage.shared] + schedule_keys(stage, label)[1:]
+        if stage.tree_rule:
+            keys = [key for key, form in forms.items() if not isinstance(form, dict)]
+        held: dict[str, Tensor] = {}
+        for key in keys:
+            name = key if label is None else key.removesuffix(f"/{label}")
+            found = self._nearest(stage, label, name, namesakes if key in scheduling else kin)
+            if found is None and name == "step" and key in scheduling:
+                # A new schedule starts where the run is.
+                found = self._nearest(
+                    stage, label, name, [o for o in self._old if o.labels_of("lr")]
+                )
+            what = _what(stage.name, key, None)
+            if found is not None:
+                found.old.seen.add((found.key, None))
+                parts = self._fitted(
+                    stage, key, None, found.old.shared[found.key], None, forms, what
+                )
+                held |= {key: parts[""]} if parts else {}
+            elif not (key in scheduling or was_off or (stage.tree_rule and not self._stepped)):
+                self._differences.missing.append(what)
+        return held
+
+    def _nearest(
+        self, stage: Stage, label: str | None, name: str, among: Sequence[_Old]
+    ) -> _Candidate | None:
+        """The old value of this name whose place in the chain is most like a new one's."""
+        for old in among:
+            if old.name == stage.name and key_of(name, label) in old.shared:
+                return _Candidate(old, label, key_of(name, label))
+        paths, place = self._route.leaves.paths, {*stage.branch, label} - {None}
+        members = [i for i in stage.members if stage.labels[stage.label_of.get(i, 0)] == label]
+
+        def likeness(candidate: _Candidate) -> tuple[bool, int, int]:
+            theirs = {*candidate.old.branch, candidate.label} - {None}
+            had = set(self._leaves_in(candidate.old.branch))
+            return theirs == place, sum(paths[i] in had for i in members), len(theirs & place)
+
+        found = [_Candidate(o, k, key_of(name, k)) for o in among for k in o.labels_of(name)]
+        return max(found, key=likeness, default=None)
+
+    def _leaves_in(self, branch: list[str]) -> Iterator[str]:
+        for old in self._old:
+            yield from old.leaves if old.branch[: len(branch)] == branch else ()
+
+    def _fitted(
+        self,
+        stage: Stage,
+        name: str,
+        i: int | None,
+        value: object,
+        scale: Tensor | None,
+        forms: Mapping[str, Any],
+        what: str,
+    ) -> dict[str, Tensor]:
+        """An old value in the form that the stage needs, by suffix of its name; or nothing."""
+        leaves, (shape, dtype) = self._route.leaves, forms[name]
+        if dtype is torch.float64 and isinstance(value, (float, list)):
+            value = torch.tensor(value, dtype=dtype, device="cpu")  # From a device without float64.
+        if not isinstance(value, Tensor):
+            self._differences.mismatched.append(f"{what} is a {type(value).__name__}, not a tensor")
+            return {}
+        device = device_for(leaves, stage, name, i, dtype)
+        parts = {"": value} if scale is None else {"": value, SCALE: scale}
+        moves_rows = i is not None and leaves.paths[i] in self._rows and name not in stage.tallies
+        exact = {key: form_of(part) for key, part in parts.items()} == {
+            suffix: forms[name + suffix] for suffix in ("", SCALE) if name + suffix in forms
+        }
+        if moves_rows or not exact:
+            values: Tensor | None = as_values(value, scale)
+            if i is not None and moves_rows:
+                rows = self._rows[leaves.paths[i]]
+                values = with_rows(self._route, stage, name, i, as_values(value, scale), rows)
+            stored = dtype is stage.storage
+            fits = values is not None and _converts(values, shape, dtype, stored)
+            wide = all(t.is_floating_point and t.itemsize >= 4 for t in (value.dtype, dtype))
+            if not (fits and (wide or value.dtype is dtype or self._converts)):
+                self._differences.mismatched.append(
+                    f"{what} is {value.dtype} of shape {tuple(value.shape)}, but should be {dtype} "
+                    f"of shape {shape}" + " (it can be converted)" * fits
+                )
+            if values is None or not fits:
+                return {}
+            parts = as_stored(dtype, values) if stored else {"": moved(values, device, dtype)}
+        if (
+            i is not None
+            and value.ndim
+            and (is_sharded(parts[""]) or is_sharded(leaves.tensors[i]))
+        ):
+            parts[""] = placed_like(parts[""], leaves.tensors[i])
+        if not self._copy and i is not None:
+            return parts
+        return {suffix: copy_of(part, device) for suffix, part in parts.items()}
+
+
+def _converts(values: Tensor, shape: tuple[int, ...], dtype: torch.dtype, stored: bool) -> bool:
+    floats = values.is_floating_point() and (stored or dtype.is_floating_point)
+    return tuple(values.shape) == shape and (floats or (values.dtype is dtype and not stored))
+
+
+def _what(stage: str, key: str, path: str | None) -> str:
+    return repr(f"{stage}/{key}") + ("" if path is None else f" of {path!r}")
