@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 
 from gradtx.api.transform import Transform, clean_transform
-from gradtx.core.hyper import Seed, seed_field
+from gradtx.core.hyper import Seed, as_dtype, seed_field
 from gradtx.core.record import call_text, cleaned, required
 from gradtx.core.select import Labels, Selector, labels_field, select, selector_field
 from gradtx.plan.route import Route
@@ -18,6 +18,8 @@ from gradtx.plan.stage import Scope
 
 class chain(Transform, init=False):
     """Runs transforms in order, each on the updates of the one before.
+
+    `stages` takes them as a list, for config systems that pass only keywords.
 
     >>> gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adamw(3e-4))
     chain(clip_by_global_norm(1.0), adamw(0.0003))
@@ -29,11 +31,12 @@ class chain(Transform, init=False):
 
     if TYPE_CHECKING:  # So that a variable that holds a chain can be given any other transform.
 
-        def __new__(cls, *txs: Transform) -> Transform: ...  # type: ignore[misc]
+        def __new__(cls, *txs: Transform, stages: Sequence[Transform] = ()) -> Transform: ...  # type: ignore[misc]
 
     else:
 
-        def __init__(self, *txs: Transform) -> None:
+        def __init__(self, *txs: Transform, stages: Sequence[Transform] = ()) -> None:
+            txs = (*txs, *stages)
             for i, tx in enumerate(txs):
                 clean_transform(tx, f"chain: argument {i + 1}")
             object.__setattr__(self, "txs", txs)
@@ -108,7 +111,7 @@ class freeze(Transform):
 
 
 def _clean_storage(value: Any, where: str) -> str:
-    name = str(value).removeprefix("torch.")
+    name = str(as_dtype(value)).removeprefix("torch.")
     if name not in ("bfloat16", "int8"):
         raise ValueError(f'{where} must be torch.bfloat16 or "int8"; got {value!r}')
     return name

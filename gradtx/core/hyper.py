@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from gradtx.core.device import CPU, moved, scalar_device
 from gradtx.core.record import Record, cleaned
+from gradtx.core.spelling import refuse_text
 from gradtx.core.torch_private import is_transformed
 
 
@@ -49,6 +51,7 @@ class Spec:
             return {str(k): self._one(v, f"{where}[{k!r}]") for k, v in value.items()}
         if self.size is None:
             return self._one(value, where)
+        refuse_text(value, where)
         if isinstance(value, str) or not hasattr(value, "__len__") or len(value) != self.size:
             raise ValueError(f"{where} must be {self.size} values in {self.within}; got {value!r}")
         return tuple(self._one(part, f"{where}[{i}]") for i, part in enumerate(value))
@@ -70,6 +73,7 @@ class Spec:
             return value
         if value is None and self.none is not None:
             return None
+        refuse_text(value, where)
         raise TypeError(f"{where} must be a number, a 0-d tensor or a schedule; got {value!r}")
 
     def check(self, number: float, where: str) -> None:
@@ -112,6 +116,7 @@ def whole(default: Any = MISSING, least: int = 1) -> Any:
     def clean(value: Any, where: str) -> Any:
         if value is None and default is None:
             return None
+        refuse_text(value, where)
         exact = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
         if isinstance(value, bool) or not exact or value < least:
             raise ValueError(f"{where} must be a whole number, {least} or more; got {value!r}")
@@ -137,6 +142,7 @@ def seed_field(secret: bool = False) -> Any:
     clean_number = whole(least=0).metadata["clean"]
 
     def clean(value: Any, where: str) -> Any:
+        value = NO_SEED if value is None else value
         if secret and value is NO_SEED and not torch.compiler.is_compiling():
             warnings.warn(
                 f"{where} is not given, so every run and every client draws the same noise, which "
@@ -152,7 +158,7 @@ def seed_field(secret: bool = False) -> Any:
             )
         return value.to(torch.int64)
 
-    return cleaned(clean, NO_SEED)
+    return cleaned(clean, NO_SEED, in_configs=None)
 
 
 def seed_now(given: object, held: Tensor) -> Tensor:
@@ -160,10 +166,18 @@ def seed_now(given: object, held: Tensor) -> Tensor:
     return moved(given, held.device) if isinstance(given, Tensor) else held
 
 
+def as_dtype(value: Any) -> Any:
+    """A dtype for its name, such as "bfloat16", "torch.bfloat16" or "bf16"; else `value` itself."""
+    name = value.strip().lower().removeprefix("torch.") if isinstance(value, str) else ""
+    found = vars(torch).get(re.sub(r"^(b?)fp?(?=\d)", r"\1float", name))
+    return found if isinstance(found, torch.dtype) else value
+
+
 def choice(default: Any, *others: Any) -> Any:
-    """Declare a field that takes one of a few values, the first by default."""
+    """Declare a field that has one of a few values, the first by default. A dtype may be named."""
 
     def clean(value: Any, where: str) -> Any:
+        value = as_dtype(value) if isinstance(default, torch.dtype) else value
         if value not in (default, *others):
             raise ValueError(f"{where} must be one of {[default, *others]}; got {value!r}")
         return value
@@ -237,7 +251,7 @@ class Adaptive(Tunable):
         raise NotImplementedError
 
 
-Hyper: TypeAlias = float | Tensor | Schedule | Adaptive
+Hyper: TypeAlias = float | Tensor | Schedule | ScheduleRecord | Adaptive
 
 
 def is_scheduled(value: Any) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import re
 from collections.abc import Callable, Mapping
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 from typing_extensions import dataclass_transform
 
-from gradtx.core.spelling import keyword_hints
+from gradtx.core.spelling import keyword_hints, refuse_text
 from gradtx.core.torch_private import constant_when_compiled
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -36,6 +37,7 @@ class Record:
 
     _fields: ClassVar[dict[str, dataclasses.Field[Any]]] = {}
     _positional_fields: ClassVar[tuple[str, ...]] = ()
+    _plain_numbers: ClassVar[tuple[str, ...]] = ()
     _defaults: ClassVar[dict[str, Any]] = {}
     __signature__: ClassVar[inspect.Signature | None]
     _cleaners: ClassVar[tuple[tuple[str, Any], ...]] = ()
@@ -55,10 +57,11 @@ class Record:
         cls._fields = {field.name: field for field in dataclasses.fields(cls)}  # type: ignore[arg-type]
         fields = cls._fields.items()
         cls._cleaners = tuple((k, f.metadata["clean"]) for k, f in fields if "clean" in f.metadata)
+        cls._plain_numbers = tuple(k for k, f in fields if f.type in ("int", "float"))
         cls._positional_fields = tuple(k for k, f in fields if not f.kw_only)
         cls._defaults = {k: f.default for k, f in fields if f.default is not dataclasses.MISSING}
         delattr(cls, "__dataclass_fields__")
-        if cls.__init__ is Record.__init__:
+        if getattr(cls.__init__, "__wrapped__", cls.__init__) is Record.__init__:
             kinds = inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY
             parameters = [
                 inspect.Parameter(
@@ -67,6 +70,7 @@ class Record:
                 for k, f in sorted(fields, key=lambda item: bool(item[1].kw_only))
             ]
             cls.__signature__ = inspect.Signature(parameters)
+            cls.__init__ = _init_of(cls, parameters)  # type: ignore[method-assign]
         else:
             cls.__signature__ = None
 
@@ -88,6 +92,8 @@ class Record:
         self.__post_init__()
 
     def __post_init__(self) -> None:
+        for name in self._plain_numbers:
+            refuse_text(getattr(self, name), f"{type(self).__name__}: {name}")
         for name, clean in self._cleaners:
             where = f"{type(self).__name__}: {name}"
             object.__setattr__(self, name, clean(getattr(self, name), where))
@@ -124,6 +130,26 @@ class Record:
             elif not same(value, field.default):
                 kwargs[name] = value
         return call_text(type(self).__name__, args, kwargs)
+
+
+def _init_of(cls: type[Record], parameters: list[inspect.Parameter]) -> Callable[..., None]:
+    """`Record.__init__` with one class's fields and types, which LightningCLI looks for there."""
+
+    def __init__(self: Record, /, *args: Any, **kwargs: Any) -> None:
+        Record.__init__(self, *args, **kwargs)
+
+    types = {name: field.type for name, field in cls._fields.items()}
+    first = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
+    typed = [p.replace(annotation=types[p.name]) for p in parameters]
+    # LightningCLI writes the defaults out, so a field may give it one that YAML can hold.
+    typed = [
+        p.replace(default=cls._fields[p.name].metadata.get("in_configs", p.default)) for p in typed
+    ]
+    signature = inspect.Signature([first, *typed])
+    functools.update_wrapper(__init__, cls, updated=())  # The types are names in the class's file.
+    __init__.__name__, __init__.__annotations__ = "__init__", types
+    vars(__init__).update(__wrapped__=Record.__init__, __signature__=signature)
+    return __init__
 
 
 def cleaned(clean: Any, default: Any = dataclasses.MISSING, **metadata: Any) -> Any:

@@ -1,7 +1,8 @@
-"""Optax's names for what gradtx spells otherwise."""
+"""What people write in place of gradtx's own spelling: Optax's names, and numbers as text."""
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection, Iterable
 
 #: What to use in place of each of Optax's functions.
@@ -74,3 +75,15 @@ def keyword_hints(given: Iterable[str], taken: Collection[str]) -> str:
             form = "part of the tuple " if ours == "betas" else ""
             hints += f"; Optax's {name}= is {form}{ours}= here"
     return hints
+
+
+class TextForNumber(TypeError, ValueError):
+    """A number has come as text."""
+
+
+def refuse_text(value: object, where: str) -> None:
+    if isinstance(value, str) and re.fullmatch(r"\s*[-+]?\.?\d[\d_.]*([eE][-+]?\d+)?\s*", value):
+        raise TextForNumber(
+            f"{where} must be a number, but got the text {value!r}. YAML reads 1e-3 as text: "
+            "write 1.0e-3, without quotes, or pass float(...)"
+        )

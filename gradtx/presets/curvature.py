@@ -34,8 +34,9 @@ def lbfgs(
     """
     rule = scale_by_lbfgs(memory_size, scale_init_precond)
     rate = scale_by_lr(1.0 if lr is None else lr)
+    penalized = decayed(rule, weight_decay, mask, decoupled=False)
     if linesearch is None:
-        return [*decayed(rule, weight_decay, mask, decoupled=False), rate]
+        return [*penalized, rate]
     if not is_zero(weight_decay):
         raise ValueError(
             "lbfgs cannot combine weight_decay with a line search, which would not see the "

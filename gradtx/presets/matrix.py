@@ -68,7 +68,7 @@ def muon(
     *,
     mask: Selector = None,
     matrices: Selector = None,
-    ns_dtype: torch.dtype | None = torch.bfloat16,
+    ns_dtype: torch.dtype | str | None = torch.bfloat16,
     adamw_betas: tuple[Hyper, Hyper] = (0.9, 0.999),
     adamw_eps: Hyper = 1e-8,
     adamw_weight_decay: Hyper = 1e-2,

@@ -38,6 +38,7 @@ def preset(stages: Callable[P, Stages]) -> Callable[P, Transform]:
         return tx
 
     build.__signature__ = signature.replace(return_annotation="Transform")  # type: ignore[attr-defined]
+    build.__annotations__ = {**stages.__annotations__, "return": Transform}
     PRESETS[stages.__name__] = build
     return build
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import math
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -49,7 +50,8 @@ def _undecayed(model: nn.Module) -> _named:
 
 def _preset(args: Any, mask: Any, given: Any) -> Callable[[float], Transform]:
     """The optimizer that the flags ask for, as a function of its rate."""
-    name = {"nesterov": "sgd", "momentum": "sgd"}.get(word(given), word(given))
+    asked = re.sub("^fused_?", "", word(given))  # Every optimizer here is fused by default.
+    name = {"nesterov": "sgd", "momentum": "sgd"}.get(asked, asked)
     if name.startswith("lookahead_") and name.count("lookahead_") == 1:
         inner = _preset(args, mask, name.removeprefix("lookahead_"))
         return lambda lr: lookahead(inner(lr), sync_period=6, slow_step_size=0.5)  # timm's numbers.
@@ -70,7 +72,7 @@ def _preset(args: Any, mask: Any, given: Any) -> Callable[[float], Transform]:
         if option in takes and value is not None:
             options[option] = read(value, f"opt_{option}")
     if name == "sgd":
-        options["nesterov"] = word(given) != "momentum" and options["momentum"] > 0
+        options["nesterov"] = asked != "momentum" and options["momentum"] > 0
     if name == "rmsprop":
         options["alpha"] = 0.9
     return lambda lr: PRESETS[name](lr, **options)

@@ -46,7 +46,7 @@ class scale_by_muon(Rule):
     ns_steps: int = whole(5, least=0)
     adjust_lr_fn: str | None = choice(None, "original", "match_rms_adamw")
     _: KW_ONLY
-    ns_dtype: torch.dtype | None = choice(torch.bfloat16, torch.float32, torch.float64, None)
+    ns_dtype: torch.dtype | str | None = choice(torch.bfloat16, torch.float32, torch.float64, None)
 
     elementwise = False
 
@@ -78,7 +78,7 @@ class scale_by_muon(Rule):
     def _orthogonalized(self, matrix: Tensor, x: View) -> Tensor:
         plain = all(isinstance(value, (int, float)) for value in self.ns_coefficients)
         a, b, c = self.ns_coefficients if plain else x.ns_coefficients
-        y = matrix.to(self.ns_dtype or matrix.dtype)
+        y = matrix.to(self.ns_dtype if isinstance(self.ns_dtype, torch.dtype) else matrix.dtype)
         norm = safe_sqrt(y.to(matrix.dtype).square().sum()).maximum(x.eps)
         y = y / norm.to(y.dtype)
         for _ in range(self.ns_steps):
