@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import gradtx
+from gradtx.adapter.base import ChainOptimizer
 from gradtx.core.rule import BaseRule, BaseTreeRule
 
 SECTIONS = {
@@ -26,7 +27,8 @@ SECTIONS = {
 METHODS_FROM = {
     "Rule": [BaseRule, gradtx.Rule],
     "TreeRule": [BaseTreeRule],
-    **{name: [getattr(gradtx, name)] for name in ("Transform", "Optimizer", "deterministic")},
+    **{name: [getattr(gradtx, name)] for name in ("Transform", "deterministic")},
+    "Optimizer": [gradtx.Optimizer, ChainOptimizer],
 }
 
 
@@ -65,7 +67,7 @@ def entry(name: str, item: Any) -> str:
     text = f"### {name}\n\n```text\n{signature(name, item)}\n```\n\n{prose(item)}\n"
     if name in METHODS_FROM:
         for method, function in [pair for c in METHODS_FROM[name] for pair in vars(c).items()]:
-            if inspect.isfunction(function) and not method.startswith("_"):
+            if inspect.isfunction(function) and function.__doc__ and not method.startswith("_"):
                 call = signature(method, function).replace("self, ", "").replace("(self)", "()")
                 text += f"\n**`{call}`**: {prose(function)}\n"
     return text

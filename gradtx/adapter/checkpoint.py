@@ -1,46 +1,50 @@
-"""Matching a checkpoint to an optimizer, before anything of it is loaded."""
+"""Writing a checkpoint, and reading one in full before anything of it is loaded."""
 
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from gradtx.adapter.ledger import (
-    EVALUATING,
-    TRAINING_WEIGHTS,
-    VERSION,
-    Ledger,
-    fingerprint,
-    flat_key,
-    prefixes,
-    template,
+from gradtx.adapter import state as layout
+from gradtx.adapter.counter import COUNTER
+from gradtx.adapter.groups import (
+    EDITED,
+    SCHEDULED,
+    STRUCTURE,
+    chain_values,
+    checked,
+    is_option,
+    is_unheeded,
+    is_written,
+    users,
 )
-from gradtx.adapter.parameters import Group, is_unnamed, params_in, paths_in
-from gradtx.adapter.settings import spans, users
-from gradtx.core.device import has_float64, moved
+from gradtx.adapter.origins import Origin, as_number
+from gradtx.adapter.pairing import Paired
+from gradtx.adapter.parameter_state import stored
+from gradtx.adapter.parameters import HEADER, Group, params_in, spans, title
+from gradtx.adapter.state import EVALUATING, TRAINING_WEIGHTS, VERSION, Entry
+from gradtx.core.device import has_float64
 from gradtx.core.form import copy_of, is_sharded, placed_like
-from gradtx.core.names import unwrapped
 from gradtx.core.record import same
-from gradtx.plan.placement import device_for
+from gradtx.plan.carry import Carry, Differences
 from gradtx.plan.route import Route
-from gradtx.plan.state import Form, form_of
+
+#: What `wrap` puts before its keys.
+WRAP = f"{HEADER}_wrap"
 
 
 @dataclass
-class LoadReport:
-    """What `load_state_dict(strict=False)` left out. It is false if that is nothing."""
+class LoadReport(Differences):
+    """How a state differed from what the optimizer needs. It is false if in nothing."""
 
-    #: What the optimizer has and the checkpoint lacks. Such state starts afresh.
-    missing: list[str] = field(default_factory=list)
-    #: What the checkpoint has and the optimizer lacks.
-    unexpected: list[str] = field(default_factory=list)
-    #: What both have, differently.
-    mismatched: list[str] = field(default_factory=list)
+    #: The saved or given numbers that beat the chain's. They do not make the report true.
+    overridden: list[str] = field(default_factory=list)
 
     def __bool__(self) -> bool:
         return bool(self.missing or self.unexpected or self.mismatched)
@@ -48,9 +52,10 @@ class LoadReport:
     def refuse(self) -> None:
         """Raise if anything differs."""
         lines = []
-        for title, items in vars(self).items():
-            lines += [f"  {title}: {item}" for item in items[:10]]
-            lines += [f"  {title}: {len(items) - 10} more"] * (len(items) > 10)
+        for kind in ("missing", "unexpected", "mismatched"):
+            items = getattr(self, kind)
+            lines += [f"  {kind}: {item}" for item in items[:10]]
+            lines += [f"  {kind}: {len(items) - 10} more"] * (len(items) > 10)
         if lines:
             raise ValueError(
                 "the checkpoint is from another chain or model, so nothing was loaded; "
@@ -58,209 +63,212 @@ class LoadReport:
             )
 
 
-def header_of(groups: Sequence[Group], key: str = "gradtx") -> dict[str, Any] | None:
-    """The shared state. Distributed checkpoints may drop it from an empty group."""
-    for group in groups:
-        if key in group and group["params"]:
-            return group[key]
-    return next((group[key] for group in groups if key in group), None)
+class Loaded(NamedTuple):
+    """Copies of saved state that fits a chain."""
+
+    #: By path.
+    entries: dict[str, Entry]
+    header: dict[str, Any]
 
 
-def lacks_float64(groups: Sequence[Group]) -> bool:
-    """Whether the parameters are on a device without float64."""
-    return not all(has_float64(param.device) for param in params_in(groups)[:1])
+def savable(entries: Mapping[str, Any], groups: Sequence[Group]) -> dict[str, Any]:
+    """An entry or header as a checkpoint has it: a plain dict of its own, of the live tensors.
 
-
-def as_numbers(entries: Mapping[str, Any]) -> dict[str, Any]:
-    """Some state with its float64 scalars as Python's numbers, for a device that lacks float64.
-
-    Trainers move all of a checkpoint's tensors to the model's device.
+    Trainers move all of a checkpoint's tensors to the model's device, so if that lacks float64,
+    such scalars become Python's numbers.
     """
+    if all(has_float64(param.device) for group in groups[:1] for param in group["params"][:1]):
+        return stored(entries)
     return {
         key: value.tolist() if isinstance(value, Tensor) and value.dtype is torch.float64 else value
-        for key, value in entries.items()
+        for key, value in stored(entries).items()
     }
 
 
-def _check_layout(saved: Any) -> None:
-    if not isinstance(saved, Mapping) or not {"state", "param_groups"} <= set(saved):
-        keys = f"the keys {list(saved)[:6]}" if isinstance(saved, Mapping) else type(saved).__name__
+def written(
+    groups: Sequence[Group], store: Mapping[Any, Any], header: Mapping[str, Any]
+) -> dict[str, Any]:
+    """A checkpoint in torch's layout."""
+    index = {id(param): i for i, param in enumerate(params_in(groups))}
+    filled = [group for group in groups if group["params"]]
+    state = {index[id(p)]: savable(entry, filled) for p, entry in store.items() if id(p) in index}
+    state |= {key: value for key, value in store.items() if not isinstance(key, Tensor)}
+    saved, header = [], savable(header, filled)
+    for group, span in zip(groups, spans(groups), strict=True):
+        marks = copy.deepcopy(group.get(SCHEDULED, {}))
+        # Format 1 has no number for these, and a distributed load refuses keys that a file lacks.
+        blanks: Group = {key: {} for key in marks if key != "lr" and is_written(group, key)}
+        own = {"params": list(span), HEADER: header, **({SCHEDULED: marks} if marks else {})}
+        saved.append({**group, **blanks, **own})
+    return {"state": state, "param_groups": saved}
+
+
+def _copied(value: Any, param: Tensor) -> Any:
+    if not isinstance(value, Tensor) or not value.ndim:
+        return copy.deepcopy(value)
+    if value.shape == param.shape and (is_sharded(value) or is_sharded(param)):
+        value = placed_like(value, param)
+    return copy_of(value, param.device)
+
+
+def read_state(
+    route: Route,
+    entries: Mapping[int, Entry],
+    header: Mapping[str, Any],
+    report: LoadReport,
+    converts: bool = False,
+) -> Loaded:
+    """The saved state that fits the chain, and what others kept beside it."""
+    if header.get("version") != VERSION:
         raise ValueError(
-            f"an optimizer's checkpoint has the keys 'state' and 'param_groups'; got {keys}"
+            f"the checkpoint has format version {header.get('version')!r}, but this gradtx "
+            f"reads version {VERSION}; upgrade gradtx"
         )
-
-
-class Match:
-    """A checkpoint's parameters paired with an optimizer's: by name if both have names."""
-
-    def __init__(self, saved: Mapping[str, Any], groups: Sequence[Group], ledger: Ledger) -> None:
-        _check_layout(saved)
-        self.saved, self.groups, self.ledger, self.report = saved, groups, ledger, LoadReport()
-        self.paths, self.params = ledger.roster.paths(groups), params_in(groups)
-        theirs = saved["param_groups"]
-        ids = params_in(theirs)
-        #: For each leaf that the checkpoint has, its key there.
-        self.ids: dict[int, Any] = {}
-        self.group_of = {key: n for n, group in enumerate(theirs) for key in group["params"]}
-        names = paths_in(theirs)
-        # Distributed checkpoints have matched by name already, and their param_names are stale.
-        rekeyed = any(isinstance(key, str) for key in ids)
-        alike = [len(g["params"]) for g in theirs] == [len(g["params"]) for g in groups]
-        numbered = all("param_names" in group for group in (*theirs, *groups))
-        unnamed = is_unnamed(names), is_unnamed(paths_in(groups))
-        if not rekeyed and (not any(unnamed) or (all(unnamed) and numbered)):
-            self._by_name(names, ids)
-        elif alike:
-            self.ids = dict(enumerate(ids))
-        elif len(theirs) == 1 and len(ids) == len(ledger.roster.order) == len(self.paths):
-            self._by_name(ledger.roster.order, ids)
-        else:
-            sizes = [[len(group["params"]) for group in side] for side in (theirs, groups)]
-            self.report.mismatched.append(
-                f"the checkpoint has groups of {sizes[0]} parameters and the optimizer of "
-                f"{sizes[1]}, and there are no names to match them by"
+    chain, leaves = layout.fingerprint(route), route.leaves
+    if header.get("chain") != chain:
+        report.mismatched.append(f"the stages were {header.get('chain')}, and are now {chain}")
+    stages = {COUNTER, *str(header.get("chain")).split(","), *(s.name for s in route.stages)}
+    by_path = {leaves.paths[i]: stored(entry) for i, entry in entries.items()}
+    old, others = layout.unflattened(by_path, header, stages)
+    carry = Carry(route, old, report, copy=True, converts=converts)
+    loaded = Loaded(*layout.flattened(carry.taken_by(route.stages)))
+    unknown = header.keys() - {"version", "chain", EVALUATING}
+    report.unexpected += [repr(key) for key in unknown if not layout.stage_of(key, stages)]
+    swapped = {i for stage in route.stages if stage.rule.evaluates for i in stage.members}
+    for i in entries:
+        path, param = leaves.paths[i], leaves.tensors[i]
+        own, what = others.get(path, {}), f"{TRAINING_WEIGHTS!r} of {path!r} (saved after eval())"
+        if header.get(EVALUATING) and i in swapped and TRAINING_WEIGHTS not in own:
+            report.missing.append(what)
+        if TRAINING_WEIGHTS in own and own[TRAINING_WEIGHTS].shape != param.shape:
+            report.mismatched.append(
+                f"{what} has the shape {tuple(own.pop(TRAINING_WEIGHTS).shape)}"
             )
-            for span, group in zip(spans(groups), theirs, strict=False):
-                self.ids.update(zip(span, group["params"], strict=False))
-
-    def _by_name(self, names: list[str], ids: list[Any]) -> None:
-        if not set(names) & set(self.paths):
-            names = unwrapped(names)
-        left = dict(zip(names, ids, strict=True))
-        for i, path in enumerate(self.paths):
-            found = [n for n in (path, *self.ledger.roster.aliases.get(path, ())) if n in left]
-            if found:
-                self.ids[i] = left.pop(found[0])
+        for key, value in own.items():
+            if str(key).startswith(WRAP):
+                report.unexpected.append(f"{key!r} of {path!r}")
             else:
-                self.report.missing.append(f"the parameter {path!r}")
-        self.report.unexpected += [f"the parameter {name!r}" for name in left]
+                loaded.entries.setdefault(path, {})[key] = _copied(value, param)
+    loaded.header.update({EVALUATING: True} if header.get(EVALUATING) else {})
+    return loaded
 
-    def entries(self) -> dict[int, dict[str, Any]]:
-        """The saved state of each matched leaf that has any."""
-        state = self.saved["state"]
-        return {i: state[key] for i, key in self.ids.items() if state.get(key)}
 
-    def route(self) -> Route:
-        return self.ledger.route(self.groups, {self.params[i] for i in self.entries()})
+def refuse_lazy(groups: Sequence[Group], paths: Sequence[str], paired: Paired) -> None:
+    params = params_in(groups)
+    for i in [i for i in paired.entries if nn.parameter.is_lazy(params[i])]:
+        raise ValueError(f"{paths[i]!r} of a lazy module has no shape yet; load the model first")
 
-    def group_values(self, route: Route | None) -> list[Group]:
-        """The optimizer's groups, with the checkpoint's values in them.
 
-        `route` is the chain that reads those values, or None if another optimizer does.
-        """
-        theirs, stages_of = self.saved["param_groups"], users(route) if route else {}
-        using = {key: {i for s in ss for i in s.chosen} for key, ss in stages_of.items()}
-        merged = []
-        for n, (group, span) in enumerate(zip(self.groups, spans(self.groups), strict=True)):
-            homes = {i: self.group_of[self.ids[i]] for i in span if i in self.ids}
-            sources = set(homes.values()) if span else {n} if n < len(theirs) else set()
-            values = {key: value for key, value in group.items() if key != "gradtx"}
-            keys = {key: None for source in sources for key in theirs[source]}
-            own = ("params", "param_names", "name", *(["gradtx"] if route else []))
-            for key in [key for key in keys if key not in own]:
-                relevant = {home for i, home in homes.items() if i in using.get(key, ())}
-                found = [theirs[source].get(key) for source in relevant or sources]
-                found = [tuple(v) if key in using and isinstance(v, list) else v for v in found]
-                if all(same(found[0], value) for value in found):
-                    values[key] = copy.deepcopy(found[0])
-                elif relevant or not route:
-                    self.report.mismatched.append(
-                        f"group {group.get('name', n)!r} has parameters that were saved with "
-                        f"different values of {key}: {found}"
-                    )
-            merged.append(values)
-        return merged
+def _alike(a: Any, b: Any) -> bool:
+    # A rate may have been divided by a ratio.
+    floats = isinstance(a, float) and isinstance(b, float)
+    return same(a, b) or (floats and math.isclose(a, b, rel_tol=1e-12))
 
-    def state(
-        self, route: Route, header: Mapping[str, Any], entries: Mapping[int, Mapping[str, Any]]
-    ) -> tuple[dict[Tensor, dict[str, Any]], dict[str, Any]]:
-        """Copies of the saved tensors that fit the chain: each parameter's, and the shared ones."""
-        if header.get("version") != VERSION:
-            raise ValueError(
-                f"the checkpoint has format version {header.get('version')!r}, but this gradtx "
-                f"reads version {VERSION}; upgrade gradtx"
-            )
-        if header.get("chain") != fingerprint(route):
-            self.report.mismatched.append(
-                f"the stages were {header.get('chain')}, and are now {fingerprint(route)}"
-            )
-        left = {i: dict(saved) for i, saved in entries.items()}
-        left_shared = {k: v for k, v in header.items() if k not in ("version", "chain")}
-        keys = {*left_shared, *(key for saved in left.values() for key in saved)}
-        with_state = prefixes(keys)
-        index = {path: i for i, path in enumerate(self.paths)}
-        store: dict[Tensor, dict[str, Any]] = {}
-        shared: dict[str, Any] = {}
-        misfits: list[Tensor] = []
-        for stage in route.stages:
-            can_be_off = any(
-                spec.off and (spec.group or stage.idle) for spec in stage.rule._specs.values()
-            )
-            if can_be_off and stage.name not in with_state:
+
+def _homes(paired: Paired, n: int, span: range) -> dict[int, Group]:
+    """The saved group of each leaf of a group; for an empty one, that in its place."""
+    if not span:
+        return dict(enumerate(paired.in_order[n : n + 1], -1))
+    return {i: paired.groups[i] for i in span if i in paired.groups}
+
+
+def _once(groups: Any) -> list[Group]:
+    return list({id(group): group for group in groups}.values())
+
+
+def plain_groups(groups: Sequence[Group], paired: Paired, report: LoadReport) -> list[Group]:
+    """Copies of another optimizer's groups, with the saved values in them."""
+    merged = [{key: value for key, value in group.items() if key != HEADER} for group in groups]
+    for n, (group, span) in enumerate(zip(merged, spans(groups), strict=True)):
+        homes = _once(_homes(paired, n, span).values())
+        for key in {key for home in homes for key in home} - {"params", "param_names", "name"}:
+            found = [home.get(key) for home in homes]
+            if all(same(found[0], value) for value in found):
+                group[key] = copy.deepcopy(found[0])
+            else:
+                report.mismatched.append(_disagreement(group, n, key, found))
+    return merged
+
+
+def _disagreement(group: Group, n: int, key: str, found: list[Any]) -> str:
+    return (
+        f"{title(group, n)} has parameters that were saved with different values of {key}: {found}"
+    )
+
+
+class GroupLoader:
+    """Puts saved values into a copy of one group.
+
+    A saved constant beats the chain's, as in torch. But a schedule in the chain runs, and a saved
+    value that a schedule wrote beats nothing.
+    """
+
+    def __init__(
+        self, route: Route, group: Group, n: int, span: range, origin: Origin, report: LoadReport
+    ) -> None:
+        self._route, self._group, self._n, self._span = route, group, n, span
+        self._origin, self._report = origin, report
+
+    def load(self, paired: Paired) -> None:
+        homes = _homes(paired, self._n, self._span)
+        everywhere = _once(homes.values())
+        keys = {key: None for home in everywhere for key in home if key not in STRUCTURE}
+        for key in {**keys, **self._group.get(SCHEDULED, {})}:
+            if key in users(self._route):
+                using = self._route.derived(("using", key), lambda key=key: self._using(key))  # type: ignore[misc]
+                relevant = {i: home for i, home in homes.items() if i in using}
+                self._hyperparameter(key, relevant, _once(relevant.values()) or everywhere)
                 continue
-            for name, form in template(route, stage).items():
-                key = flat_key(stage.name, name)
-                if stage.tree_rule and not entries and key not in keys:
-                    continue  # It is made at the first step.
-                if not isinstance(form, dict):
-                    device = device_for(route.leaves, stage, name, None, form[1])
-                    shared.update(self._take(left_shared, key, form, repr(key), None, device))
-                    continue
-                for path, i in [(path, index[path]) for path in form if index[path] in left]:
-                    what, param = f"{key!r} of {path!r}", self.params[i]
-                    device = device_for(route.leaves, stage, name, i, form[path][1])
-                    before = len(self.report.mismatched)
-                    store.setdefault(param, {}).update(
-                        self._take(left[i], key, form[path], what, param, device)
-                    )
-                    misfits += [param] * (len(self.report.mismatched) > before)
-        if left_shared.pop(EVALUATING, False):
-            shared[EVALUATING] = True
-            swapped = {i for stage in route.stages if stage.rule.evaluates for i in stage.members}
-            for i in swapped & set(left):
-                param, what = (
-                    self.params[i],
-                    f"{TRAINING_WEIGHTS!r} of {self.paths[i]!r} (saved after eval())",
-                )
-                taken = self._take(
-                    left[i], TRAINING_WEIGHTS, form_of(param), what, param, param.device
-                )
-                store.setdefault(param, {}).update(taken)
-        self.report.unexpected += map(repr, left_shared)
-        self.report.unexpected += [f"{k!r} of {self.paths[i]!r}" for i in left for k in left[i]]
-        for param in misfits:  # Its counts must not outlive its moments.
-            store.pop(param, None)
-        return {param: taken for param, taken in store.items() if taken}, shared
-
-    def _take(
-        self,
-        saved: dict[str, Any],
-        key: str,
-        form: Form,
-        what: str,
-        param: Tensor | None,
-        device: torch.device,
-    ) -> dict[str, Tensor]:
-        if key not in saved:
-            self.report.missing.append(what)
-            return {}
-        value = saved.pop(key)
-        if form[1] is torch.float64 and isinstance(value, (float, list)):
-            value = torch.tensor(value, dtype=torch.float64, device="cpu")  # See `as_numbers`.
-        if not isinstance(value, Tensor):
-            self.report.mismatched.append(f"{what} is a {type(value).__name__}, not a tensor")
-            return {}
-        wide = all(
-            dtype.is_floating_point and dtype.itemsize >= 4 for dtype in (value.dtype, form[1])
-        )
-        if tuple(value.shape) != form[0] or not (value.dtype == form[1] or wide):
-            self.report.mismatched.append(
-                f"{what} is {value.dtype} of shape {tuple(value.shape)}, but should be {form[1]} "
-                f"of shape {form[0]}"
+            first, *others = [home.get(key) for home in everywhere]
+            unheeded = is_option(self._route, key) and is_unheeded(
+                self._route, self._span, key, first
             )
-            return {}
-        if param is not None and value.ndim and (is_sharded(value) or is_sharded(param)):
-            value = placed_like(value, param)
-        if value.dtype != form[1]:
-            value = moved(value, device, form[1])
-        return {key: copy_of(value, device)}
+            if all(same(first, other) for other in others) and not unheeded:
+                self._group[key] = copy.deepcopy(first)
+
+    def _using(self, key: str) -> set[int]:
+        return {i for stage in users(self._route)[key] for i in stage.chosen}
+
+    def _hyperparameter(self, key: str, relevant: dict[int, Group], homes: list[Group]) -> None:
+        group, marks = self._group, self._group.get(SCHEDULED, {})
+        if key in marks:
+            edited = bool(homes) and all(h.get(SCHEDULED, {}).get(key) == EDITED for h in homes)
+            group[SCHEDULED] = {**marks, key: EDITED if edited else {}}
+            if not edited:
+                group.update({} if key == "lr" else {key: None})
+                return
+        if any(is_written(home, key) for home in homes) or not any(key in home for home in homes):
+            return
+        found = [tuple(v) if isinstance(v := home.get(key), list) else v for home in homes]
+        if all(_alike(found[0], value) for value in found[1:]):
+            self._take(key, copy.deepcopy(found[0]))
+        elif (
+            relevant and key != "lr" and all(self._is_chains(key, *one) for one in relevant.items())
+        ):
+            group[key] = None
+        elif relevant:
+            self._report.mismatched.append(_disagreement(group, self._n, key, found))
+
+    def _is_chains(self, key: str, leaf: int, home: Group) -> bool:
+        values = chain_values(self._route, [leaf], key)
+        return all(_alike(value, as_number(home.get(key))) for value in values)
+
+    def _take(self, key: str, value: Any) -> None:
+        where = title(self._group, self._n)
+        if value is not None:
+            stages = [
+                s for s in users(self._route)[key] if not set(self._span).isdisjoint(s.chosen)
+            ]
+            try:
+                for stage in stages[:1]:
+                    checked(stage, key, value, where)
+            except (TypeError, ValueError) as error:
+                self._report.mismatched.append(f"as saved, {error}")
+                return
+            own = self._origin.given.get(key, self._origin.chains.get(key))
+            if stages and not _alike(as_number(value), as_number(own)):
+                beaten = "the chain's" if own is None else repr(own)
+                self._report.overridden.append(
+                    f"{where} has the saved {key}={value!r}, not {beaten}"
+                )
+        self._group[key] = value

@@ -2,20 +2,75 @@
 
 from __future__ import annotations
 
+import copy
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from torch import nn
 
+from gradtx.adapter.groups import defaults_of, users
 from gradtx.adapter.optimizer import Optimizer
-from gradtx.api.transform import Transform
+from gradtx.adapter.origins import as_number
+from gradtx.api.transform import Transform, clean_transform
+from gradtx.core.hyper import is_scheduled
+from gradtx.core.record import same
+from gradtx.core.tree import Leaves
 from gradtx.engine.choice import Fused
+
+# torch's switches between its implementations, of which gradtx has its own.
+_SWITCHES = ("foreach", "capturable", "differentiable")
+
+
+def _is_chains(tx: Transform, key: str, value: Any) -> bool:
+    """Whether a keyword is what an optimizer with this chain has in `defaults` anyway."""
+    route = tx._routed(Leaves({}))
+    scheduled = any(is_scheduled(getattr(stage.rule, key)) for stage in users(route).get(key, ()))
+    return scheduled or same(as_number(value), defaults_of(route).get(key))
+
+
+class _Arguments:
+    """A class's arguments, divided between the factory and the rest."""
+
+    def __init__(
+        self, factory: Callable[..., Transform], args: Any, kwargs: dict[str, Any]
+    ) -> None:
+        signature = inspect.signature(factory)
+        takes = signature.parameters
+        switches = {key: kwargs.pop(key) for key in _SWITCHES if key in kwargs and key not in takes}
+        if switches.get("differentiable"):
+            raise ValueError(
+                "differentiable=True is not offered, as a step works in place; differentiate "
+                "through tx.update instead"
+            )
+        takes_any = any(p.kind is p.VAR_KEYWORD for p in takes.values())
+        own = {key: value for key, value in kwargs.items() if takes_any or key in takes}
+        extra = {key: value for key, value in kwargs.items() if key not in own}
+        try:
+            bound = signature.bind(*args, **own)
+        except TypeError:
+            factory(*args, **kwargs)  # Its own complaint may name the right spelling.
+            raise
+        self.tx = clean_transform(factory(*args, **own), "the factory's result")
+        if not all(_is_chains(self.tx, key, value) for key, value in extra.items()):
+            factory(*args, **kwargs)
+        bound.apply_defaults()
+        #: The keywords that make this optimizer again.
+        self.keywords: dict[str, Any] = switches
+        for name, value in bound.arguments.items():
+            if takes[name].kind is inspect.Parameter.VAR_KEYWORD:
+                self.keywords |= value
+            elif takes[name].kind in (takes[name].KEYWORD_ONLY, takes[name].POSITIONAL_OR_KEYWORD):
+                self.keywords[name] = value
 
 
 def optimizer_class(
     factory: Callable[..., Transform], *, names: nn.Module | None = None
 ) -> type[Optimizer]:
     """A subclass of `Optimizer` that is built as `cls(params, fused=None, **kwargs)`.
+
+    Its `defaults` hold the arguments, so `cls(params, **opt.defaults)` is the same optimizer. It
+    takes torch's `foreach`, `capturable` and `differentiable=False`, which change nothing.
 
     Args:
         factory: Makes the chain from `kwargs`. A preset will do.
@@ -36,12 +91,20 @@ def optimizer_class(
             params = list(params) if isinstance(params, Iterator) else params
             if isinstance(params, list):
                 params = [_without(item, kwargs) for item in params]
-            super().__init__(params, factory(*args, **kwargs), fused=fused, names=names)
+            arguments = _Arguments(factory, args, kwargs)
+            super().__init__(params, arguments.tx, fused=fused, names=names)
+            for defaults in (self.defaults, self._runner.defaults):
+                defaults.update(arguments.keywords, **({} if fused is None else {"fused": fused}))
 
         def __reduce_ex__(self, protocol: Any) -> Any:
             if type(self) is not Built:  # A subclass has a name that pickle can find.
                 return super().__reduce_ex__(protocol)
             return object.__new__, (Optimizer,), self.__getstate__()
+
+        def __deepcopy__(self, memo: dict[int, Any]) -> Optimizer:
+            twin = memo[id(self)] = object.__new__(type(self))
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+            return twin
 
     Built.__name__ = Built.__qualname__ = getattr(factory, "__name__", "Optimizer").strip("<>")
     return Built

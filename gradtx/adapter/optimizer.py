@@ -8,26 +8,41 @@ from typing import Any
 
 import optree
 import torch
-from torch import Tensor
 
-from gradtx.adapter import settings, torch_format
-from gradtx.adapter.checkpoint import LoadReport, Match, as_numbers, header_of, lacks_float64
-from gradtx.adapter.driver import Driver
-from gradtx.adapter.ledger import COUNTER
-from gradtx.adapter.parameters import params_in, reset_gradients
-from gradtx.adapter.scaling import SCALER_INPUTS
+from gradtx.adapter import evaluation, loading, regroup
+from gradtx.adapter.base import ChainOptimizer
+from gradtx.adapter.branch import Branch
+from gradtx.adapter.changes import refuse_evaluating
+from gradtx.adapter.checkpoint import LoadReport, written
+from gradtx.adapter.closure import run_closure
+from gradtx.adapter.counter import COUNTER
+from gradtx.adapter.groups import (
+    STRUCTURE,
+    admit,
+    defaults_of,
+    fill,
+    is_written,
+    users,
+    warn_if_decay_is_zeroed,
+)
+from gradtx.adapter.inputs import per_example_gradients
+from gradtx.adapter.origins import Origin
+from gradtx.adapter.parameter_state import ParameterState
+from gradtx.adapter.parameters import HEADER, Group, ParameterNames, params_in, spans
+from gradtx.adapter.runner import Runner
+from gradtx.adapter.scaling import SCALER_INPUTS, scaler_inputs, unscale
+from gradtx.adapter.to_torch import exported
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.form import copy_of
+from gradtx.core.record import same
 from gradtx.core.torch_private import has_step_pre_hooks, run_hooks, with_hooks
 from gradtx.core.tree import NAMESPACE
 from gradtx.engine.choice import Fused, clean_fused
-from gradtx.engine.explain import explain
-from gradtx.plan.describe import Table, Text, describe
-from gradtx.plan.lower import lower
+from gradtx.plan.route import Route
 from gradtx.plan.state import State
 
 
-class Optimizer(torch.optim.Optimizer):
+class Optimizer(ChainOptimizer):
     """A `torch.optim.Optimizer` that runs a chain.
 
     Args:
@@ -56,28 +71,52 @@ class Optimizer(torch.optim.Optimizer):
         fused: Fused = None,
         names: torch.nn.Module | None = None,
     ) -> None:
-        driver = Driver(clean_transform(tx, "Optimizer: tx"), clean_fused(fused))
-        roster = driver.ledger.roster
-        groups, given = roster.groups_of(params)
+        runner = Runner(clean_transform(tx, "Optimizer: tx"), clean_fused(fused))
+        groups, given = runner.names.groups_of(params)
         if names is not None:
-            roster.look_up(groups, names)
+            runner.names.look_up(groups, names)
         if len(groups) == 1:
-            roster.order = roster.paths(groups)
+            runner.names.order = runner.names.paths(groups)
         if not given:
-            groups = settings.by_rate(driver.ledger.route(groups, ()), groups[0])
-            if "param_names" in groups[0]:
-                roster.looked_up = []
+            made = [Origin(is_made=True)]
+            parts = regroup.parts_by_rate(runner.route_over(groups, ()), groups, made, ())
+            groups, _, _, runner.names = regroup.rearranged(groups, made, runner.names, parts)
         super().__init__(groups, {})
-        self._driver = driver
-        route = driver.adopt_groups(self, 0)
+        self._runner = runner
+        route = self._adopt([], groups, runner.names, is_made=not given)
+        self._set_defaults(route)
         route.warn_of_doubts()
         if given:
-            settings.warn_if_decay_is_zeroed(route, self.param_groups)
+            warn_if_decay_is_zeroed(route, self.param_groups)
 
-    @property
-    def tx(self) -> Transform:
-        """The chain."""
-        return self._driver.ledger.tx
+    def _adopt(
+        self, before: list[Group], added: list[Group], names: ParameterNames, is_made: bool = False
+    ) -> Route:
+        """Check some further groups, give them the chain's numbers, and take them in."""
+        runner, groups = self._runner, [*before, *added]
+        if not all(param.is_leaf or param.retains_grad for param in params_in(added)):
+            raise ValueError("can't optimize a non-leaf Tensor")
+        route = runner.route_over(groups, runner.with_state(self), names=names)
+        runner.refuse_misuse(route)
+        origins = list(runner.origins.of(before))
+        for n, span in list(enumerate(spans(groups)))[len(before) :]:
+            origins.append(Origin(is_made=True) if is_made else admit(route, groups[n], n, span))
+            fill(route, groups[n], n, span, origins[n])
+        self.param_groups[:] = groups
+        runner.commit_groups(self, regroup.Regrouped(groups, origins, [*range(len(groups))], names))
+        runner.refresh(self)
+        return route
+
+    def _set_defaults(self, route: Route) -> None:
+        """Only keys that the chain uses, since schedulers go by them. A schedule has its number."""
+        shown = {k: g[k] for g in reversed(self.param_groups) for k in users(route) if k in g}
+        constants = defaults_of(route)
+        if all(is_written(group, "lr") for group in self.param_groups):
+            del constants["lr"]
+        for key in self._runner.defaults:
+            self.defaults.pop(key, None)
+        self._runner.defaults = {k: v for k, v in shown.items() if v is not None} | constants
+        self.defaults.update(self._runner.defaults)
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -96,32 +135,36 @@ class Optimizer(torch.optim.Optimizer):
         kept = self.__dict__.items()
         return {k: v for k, v in kept if k not in patched and not k.startswith("_optimizer_")}
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if "_driver" in state:  # A pickle of format version 1.
+            old = self.__dict__.pop("_driver")
+            self._runner = Runner.from_release(old.ledger, old.fused)
+            self._runner.evaluating, self._runner.defaults = old.evaluating, dict(self.defaults)
+        for param in [param for param in params_in(self.param_groups) if param in self.state]:
+            self.state[param] = ParameterState(self.state[param], param.is_complex())
+
     def __repr__(self) -> str:
-        hidden = ("params", "param_names", "gradtx")
-        lines = [f"{self.tx!r},", f"fused={self._driver.fused},"]
+        lines = [f"{self.tx!r},", f"fused={self._runner.fused},"]
         for n, group in enumerate(self.param_groups):
-            values = ", ".join(f"{k}={v!r}" for k, v in group.items() if k not in hidden)
+            shown = [key for key in group if key == "name" or key not in STRUCTURE]
+            values = ", ".join(f"{key}={group[key]!r}" for key in shown)
             lines.append(f"group {n}: {len(group['params'])} parameters, {values}")
         return f"{type(self).__name__}(\n" + "".join(f"    {line}\n" for line in lines) + ")"
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        """Add a group. What it does not set comes from the chain."""
-        groups, group = self.param_groups, param_group
+        """Add a group. What it does not set comes from the chain, or from edits to `defaults`."""
         # In torch's constructor the groups are clean, and torch's own checks take quadratic time.
-        constructed = hasattr(self, "_driver")
-        if constructed:
-            self._driver.ledger.roster.follow(groups)
-            group = self._driver.ledger.roster.cleaned([group], groups, as_named=False)[0]
-        if not all(param.is_leaf or param.retains_grad for param in group["params"]):
-            raise ValueError("can't optimize a non-leaf Tensor")
-        groups.append(group)
-        if not constructed:
+        if not hasattr(self, "_runner"):
+            self.param_groups.append(param_group)
             return
-        try:
-            self._driver.adopt_groups(self, len(groups) - 1)
-        except Exception:
-            groups.pop()
-            raise
+        runner = self._runner
+        groups, names = runner.groups(self), runner.names.fork()
+        [group] = names.cleaned([param_group], groups, as_named=False)
+        for key, value in self.defaults.items():
+            if not same(value, runner.defaults.get(key, False)):
+                group.setdefault(key, value)
+        self._adopt(groups, [group], names)
 
     @with_hooks
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:  # type: ignore[override]
@@ -130,72 +173,37 @@ class Optimizer(torch.optim.Optimizer):
         `inputs` go to the stages. The closure serves a stage that needs `loss` or `value_fn`.
         """
         loss = None
-        if closure is not None:
-            with torch.enable_grad():
-                loss = closure()
         if closure is not None or inputs:
-            roster = self._driver.ledger.roster
-            inputs = roster.inputs_for(
-                self._driver.inputs, self.param_groups, closure, loss, inputs
-            )
+            loss, inputs = run_closure(self._runner, self, closure, inputs)
         try:
             with torch.set_grad_enabled(False):
-                self._driver.step(self, inputs)
+                _step(self, inputs)
         except BaseException:
             for name in SCALER_INPUTS:  # The scaler would leave them, for the next step to apply.
                 self.__dict__.pop(name, None)
             raise
         return loss
 
-    def zero_grad(self, set_to_none: bool = True, *, only: Any = None) -> None:
-        """Reset the gradients: all of them, or with `only=` those of that branch of a partition."""
-        if only is None:
-            super().zero_grad(set_to_none)
-        else:
-            route = self._driver.survey(self).route
-            reset_gradients(route, params_in(self.param_groups), only, set_to_none)
-
-    @torch.no_grad()
-    def observe(self, **events: Any) -> None:
-        """Tell the chain news between steps, such as `anchor=model` or `metric=value`."""
-        self._driver.observe(self, events)
-
     def eval(self) -> None:
         """Put the evaluation weights in the model, if the chain keeps any, until `train()`."""
-        self._driver.swap_weights(self, evaluating=True)
+        evaluation.to_evaluation(self._runner, self)
 
     def train(self) -> None:
-        """Put the training weights back in the model."""
-        self._driver.swap_weights(self, evaluating=False)
+        """Put the training weights back. Weights that were changed since `eval()` stay."""
+        evaluation.warn_of_changed(evaluation.to_training(self._runner, self))
 
-    def metrics(self) -> dict[str, Tensor]:
-        """What the last step recorded: `lr`, `grad_norm` (each per label), `skipped_steps`."""
-        return self._driver.ledger.metrics(header_of(self.param_groups) or {})
+    def set_chain(self, tx: Transform) -> LoadReport:
+        report = super().set_chain(tx)
+        self._set_defaults(self._runner.route(self))
+        return report
 
-    def describe(self, *, max_names: int = 12) -> Table:
-        """A table of which parameters get which treatment, with the groups' present numbers."""
-        route, hyperparameters, _, running, _ = self._driver.survey(self)
-        replaced = {}
-        for key, stages in settings.users(route).items():
-            values = hyperparameters.values(self.param_groups, key)
-            group_of = enumerate(hyperparameters.group_of)
-            own = {i: values[n] for i, n in group_of if values[n] is not None}
-            replaced.update({(stage.name, key): own for stage in stages})
-        return describe(route, max_names, running[1:], replaced)
+    def branch(self, label: str) -> torch.optim.Optimizer:
+        """A partition's branch as an optimizer of its own, for a torch scheduler to drive.
 
-    @torch.no_grad()
-    def explain(self, *, code: bool = False) -> Text:
-        """How a step runs: its passes, their stages and back ends, and why a stage does not fuse.
-
-        With `code`, also the plan's steps and the generated code.
+        It shares its groups and state with this one. Its `step` is `step(only=label)`. A group
+        with parameters both in and out of the branch is split in two.
         """
-        driver = self._driver
-        route, hyperparameters, reading, stages, shared = driver.survey(self)
-        plan = lower(route, stages, None, reading.overrides, hyperparameters.previews)
-        state = driver.ledger.gather(route, stages, self.state, shared) if self.state else None
-        return explain(
-            route, plan, driver.fused, code, state, [p.grad for p in route.leaves.tensors]
-        )
+        return Branch(self, label)
 
     @torch.no_grad()
     def functional_state(self) -> State:
@@ -204,18 +212,36 @@ class Optimizer(torch.optim.Optimizer):
         Numbers that groups or torch's schedulers have changed are not in it: they belong to the
         chain that it is used with.
         """
-        state = self._driver.complete_state(self)[-1]
+        state = self._runner.complete_state(self)[1]
         copied: Any = {k: v for k, v in state.items() if k != COUNTER}
         return optree.tree_map(copy_of, copied, namespace=NAMESPACE)  # type: ignore[arg-type,return-value]
 
     @torch.no_grad()
     def load_functional_state(self, state: State) -> None:
         """Go on from a copy of a state that `tx.init` or `tx.update` returned."""
-        self._driver.install(
-            self,
-            [{}] * len(self.param_groups),
-            *self._driver.ledger.from_functional(self.param_groups, state),
-        )
+        loading.from_functional(self._runner, self, state).commit(self._runner, self)
+
+    @torch.no_grad()
+    def from_torch(
+        self, *optimizers: torch.optim.Optimizer, strict: bool = True, step: int | None = None
+    ) -> LoadReport:
+        """Go on from a copy of the state and numbers of torch optimizers over the same parameters.
+
+        Stages and parameters that they lack stay as they are. A difference in the maths is refused,
+        or with `strict=False` reported. Schedules go on from their step count, or from `step`.
+        """
+        for given in optimizers or [None]:
+            if not isinstance(given, torch.optim.Optimizer) or HEADER in given.param_groups[0]:
+                raise TypeError(
+                    f"from_torch takes one or more of torch.optim's optimizers; got {type(given)}. "
+                    "A checkpoint, or the state_dict() of a gradtx one, goes to load_state_dict"
+                )
+        refuse_evaluating(self._runner)
+        load = loading.from_optimizers(self._runner, self, optimizers, step)
+        if strict:
+            load.report.refuse()
+        load.commit(self._runner, self)
+        return load.report
 
     @torch.no_grad()
     def to_torch(self) -> torch.optim.Optimizer:
@@ -224,42 +250,55 @@ class Optimizer(torch.optim.Optimizer):
         A group is split where a mask splits it. Stages that torch lacks, such as clipping, are left
         out with a warning, and a scheduled rate stays at its next value.
         """
-        survey, state = self._driver.complete_state(self)
-        return torch_format.exported(survey.route, survey.stages, self.param_groups, state)
+        survey, state = self._runner.complete_state(self)
+        return exported(survey.route, survey.stages, self.param_groups, state)
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, in torch's layout. As in torch, its tensors are the live ones."""
-        if self._driver.ledger.early:  # An anchor set before the first step belongs in it too.
-            self._driver.start(self)
-        self._driver.ledger.roster.follow(self.param_groups)
-        saved = super().state_dict()
-        header = dict(header_of(self.param_groups) or {})  # Distributed loading writes into this.
-        if lacks_float64(self.param_groups):
-            header = as_numbers(header)
-            saved["state"] = {key: as_numbers(held) for key, held in saved["state"].items()}
-        for group in saved.get("param_groups", ()):
-            group.update({"gradtx": header} if "gradtx" in group else {})
-        return saved
+        run_hooks(self, "state_dict_pre")
+        self._runner.tidy(self)
+        saved = written(self.param_groups, self.state, self._runner.header(self))
+        return run_hooks(self, "state_dict_post", saved)
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> LoadReport:  # type: ignore[override]
         """Load a copy of a checkpoint, matched by name where there are names.
 
-        It may be from torch.optim's `SGD`, `Adam` or `AdamW`, if the chain matches that.
-        One from another chain or model is refused, and changes nothing. With `strict=False`,
-        what matches is loaded and the rest is reported.
+        It may be from a class of torch.optim, if the chain matches that. One from another chain or
+        model is refused, and changes nothing. With `strict=False`, what matches is loaded, as
+        `set_chain` matches it, and the rest is reported.
         """
         saved = run_hooks(self, "load_state_dict_pre", dict(state_dict))
-        driver = self._driver
-        driver.ledger.roster.follow(self.param_groups)
-        match = Match(saved, self.param_groups, driver.ledger)
-        route, header = match.route(), header_of(saved["param_groups"])
-        groups, entries = match.group_values(route), match.entries()
-        if header is None:
-            header, entries = torch_format.imported(match, route, groups)
-        store, shared = match.state(route, header, entries)
+        load = loading.from_checkpoint(self._runner, self, saved)
         if strict:
-            match.report.refuse()
-        driver.install(self, groups, store, shared)
+            load.report.refuse()
+        load.commit(self._runner, self)
         run_hooks(self, "load_state_dict_post")
-        return match.report
+        return load.report
+
+
+def _step(opt: Optimizer, inputs: dict[str, Any]) -> None:
+    if torch.compiler.is_compiling():  # It runs between the graphs, with its own kernels.
+        return torch.compiler.disable(_step)(opt, inputs)
+    runner = opt._runner
+    if not opt.state and runner.is_fake_step(opt):
+        runner.start(opt)
+        return None
+    refuse_evaluating(runner)
+    scaling = {} if opt.__dict__.keys().isdisjoint(SCALER_INPUTS) else scaler_inputs(opt)
+    stepper, bound = runner.ready(opt, bool(scaling))
+    engine, groups, header = stepper.engine, opt.param_groups, runner.header(opt)
+    stepper.hyperparameters.refuse_edits(groups, header)
+    grads = [param.grad for param in bound.params]
+    if inputs:
+        inputs = runner.with_own_paths(opt, engine.stages, dict(inputs))
+        if "per_example_grads" in inputs and any(stage.per_example for stage in engine.stages):
+            given = inputs.pop("per_example_grads")
+            grads = per_example_gradients(given, runner.names, groups, engine.route.leaves)
+    run = engine.run(bound, grads, inputs | scaling, stepper.reading.values)
+    run.write_in_place()
+    if "grad_scale" in scaling:
+        unscale([param.grad for param in bound.params], scaling["grad_scale"])
+    if stepper.hyperparameters.schedules.sources:
+        stepper.hyperparameters.schedules.show(groups, header, run.table.scalars)
+    return None

@@ -2,27 +2,42 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
+import weakref
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor, nn
 
 from gradtx.core.names import named_tensors, unwrapped
-from gradtx.core.objective import VALUE_FN, ClosureObjective, with_objective
 from gradtx.core.tree import Leaves
-from gradtx.core.weights import read
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage
 
 Group: TypeAlias = "dict[str, Any]"
-
-# The buffers of torch's normalization layers, which a state dict does not tell from parameters.
-_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+#: The key under which each group has the state that belongs to no parameter.
+HEADER = "gradtx"
 
 
 def params_in(groups: Sequence[Group]) -> list[Tensor]:
     return [param for group in groups for param in group["params"]]
+
+
+def spans(groups: Sequence[Group]) -> list[range]:
+    """The leaf indices of each group."""
+    ends = [0, *itertools.accumulate(len(group["params"]) for group in groups)]
+    return [range(start, end) for start, end in itertools.pairwise(ends)]
+
+
+def title(group: Group, n: int) -> str:
+    """What a message calls a group."""
+    return f"parameter group {group.get('name', n)!r}"
+
+
+def stand_in(param: Tensor) -> Tensor:
+    """A parameter; or an empty tensor, for one of a lazy module before its first forward."""
+    lazy = nn.parameter.is_lazy(param)
+    return torch.empty(0, dtype=param.dtype, device=param.device) if lazy else param
 
 
 def paths_in(groups: Sequence[Group]) -> list[str]:
@@ -65,13 +80,16 @@ class _Seen(NamedTuple):
     listed: list[str]
 
 
-class Roster:
+class ParameterNames:
     """What the groups do not say about the parameters. It keeps none of them alive."""
 
     _seen: _Seen | None = None
+    _model: weakref.ref[nn.Module] | None = None
+    #: The `param_names` that are only positions, put there for parameters without names.
+    _invented: frozenset[str] = frozenset()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_seen": None}
+        return {**self.__dict__, "_seen": None, "_model": None}
 
     def __init__(self) -> None:
         #: The further names of tied parameters.
@@ -83,11 +101,27 @@ class Roster:
         self.looked_up: list[str] = []
         self.elsewhere: list[str] = []
 
+    @property
+    def model(self) -> nn.Module | None:
+        """The module that the parameters came from, if that is known."""
+        return None if self._model is None else self._model()
+
+    def fork(self) -> ParameterNames:
+        """A copy to try a change on."""
+        other = ParameterNames()
+        other.__dict__.update({key: copy.copy(value) for key, value in self.__dict__.items()})
+        return other
+
+    def _names_in_model(self) -> dict[int, list[str]]:
+        names: dict[int, list[str]] = {}
+        for name, param in named_tensors(self.model) if self.model is not None else ():
+            names.setdefault(id(param), []).append(name)
+        return names
+
     def look_up(self, groups: Sequence[Group], model: nn.Module) -> None:
         """Name the groups' parameters as `model` does."""
-        names: dict[int, list[str]] = {}
-        for name, param in named_tensors(model):
-            names.setdefault(id(param), []).append(name)
+        self._model = weakref.ref(model)
+        names = self._names_in_model()
         for path, param in zip(paths_in(groups), params_in(groups), strict=True):
             if id(param) not in names:
                 raise ValueError(f"parameter {path!r} is not in the model that was given as names=")
@@ -98,6 +132,22 @@ class Roster:
 
     def paths(self, groups: Sequence[Group]) -> list[str]:
         return self.looked_up + paths_in(groups)[len(self.looked_up) :]
+
+    def nameless(self, groups: Sequence[Group]) -> set[str]:
+        """The paths that are only positions."""
+        paths = self.paths(groups)
+        found = set(self._invented.intersection(paths))
+        for group, span in zip(groups, spans(groups), strict=True):
+            if not group.get("param_names"):
+                found.update(paths[max(span.start, len(self.looked_up)) : span.stop])
+        return found
+
+    def pin(self, groups: Sequence[Group]) -> None:
+        """Write the paths into the groups, so that they stay with parameters that move."""
+        paths = self.paths(groups)
+        self._invented, self.looked_up = self._invented | self.nameless(groups), []
+        for group, span in zip(groups, spans(groups), strict=True):
+            group["param_names"] = paths[span.start : span.stop]
 
     def follow(self, groups: Sequence[Group]) -> None:
         """Keep names with their parameters, if someone has moved, added or removed any."""
@@ -116,7 +166,9 @@ class Roster:
     def _rename(self, groups: Sequence[Group], ids: list[int], known: dict[int, str]) -> None:
         taken = set(known.values())
         unused = (str(n) for n in itertools.count(len(known)) if str(n) not in taken)
-        paths = [known.get(key) or next(unused) for key in ids]
+        in_model = {k: ns[0] for k, ns in self._names_in_model().items() if ns[0] not in taken}
+        paths = [known.get(key) or in_model.get(key) or next(unused) for key in ids]
+        self._invented |= set(paths) - taken - set(in_model.values())
         if len(set(paths)) < len(paths):
             twice = next(path for path in paths if paths.count(path) > 1)
             raise ValueError(f"{twice!r} is in more than one parameter group")
@@ -135,6 +187,8 @@ class Roster:
         if not items:
             raise ValueError("the optimizer got no parameters; a generator can be read only once")
         given = isinstance(items[0], Mapping)
+        if isinstance(params, nn.Module):
+            self._model = weakref.ref(params)
         if not given:
             items = [{"params": params if isinstance(params, nn.Module) else items}]
         return self.cleaned(items, [], as_named=isinstance(params, nn.Module)), given
@@ -142,38 +196,49 @@ class Roster:
     def cleaned(self, given: Sequence[Any], before: list[Group], as_named: bool) -> list[Group]:
         """Copies of groups, with `param_names` if any has names, and each tied parameter once."""
         groups = [self._split_names(group) for group in given]
-        names = _listed(groups)
-        known = paths_in(before)
+        names, known = _listed(groups), self.paths(before)
         if not as_named and not (known and all(path.startswith("module.") for path in known)):
             names = unwrapped(names)
         named = any(g.get("param_names") for g in (before if params_in(before) else groups))
-        owner = {id(p): (None, path) for p, path in zip(params_in(before), known, strict=True)}
-        taken, aliases = set(known), {}  # type: ignore[var-annotated]
-        remaining = iter(names)
+        # Lightning's fine-tuning adds groups without names, which the model can still tell.
+        in_model = self._names_in_model() if before else {}
+        first_of = dict(zip(map(id, params_in(before)), known, strict=True))
+        taken, remaining = set(known), iter(names)
         for group in groups:
-            has_names, kept = "param_names" in group, {}
+            kept: dict[str, Tensor] = {}
             for param in group["params"]:
-                path = next(remaining) if has_names else str(len(taken))
-                if id(param) in owner:
-                    home, first = owner[id(param)]
-                    if home is not group:
-                        also = f" (also named {path!r})" if has_names and path != first else ""
-                        raise ValueError(f"{first!r}{also} is in more than one parameter group")
-                    aliases.setdefault(first, []).extend([path] * (has_names and path != first))
-                    continue
-                path = path if named else str(len(taken))
-                if path in taken:
-                    raise ValueError(
-                        f"two parameters are named {path!r}; pass one module that holds them all, "
-                        "such as an nn.ModuleDict, or use named_parameters(prefix=...)"
-                    )
-                owner[id(param)], kept[path] = (group, path), param  # type: ignore[assignment]
-                taken.add(path)
+                own = [next(remaining)] if "param_names" in group else []
+                own = own or [name for name in in_model.get(id(param), ()) if name not in taken]
+                if id(param) not in first_of:
+                    path = first_of[id(param)] = own[0] if own else str(len(taken))
+                    if path in taken:
+                        raise ValueError(
+                            f"two parameters are named {path!r}; pass one module that holds them "
+                            "all, such as an nn.ModuleDict, or use named_parameters(prefix=...)"
+                        )
+                    kept[path] = param
+                    taken.add(path)
+                    self._invented |= {path} if named and not own else set()
+                first = first_of[id(param)]
+                others = [name for name in own if name != first]
+                if first not in kept:
+                    also = f" (also named {others[0]!r})" if others else ""
+                    raise ValueError(f"{first!r}{also} is in more than one parameter group")
+                if others:
+                    self.aliases[first] = list(dict.fromkeys(self.aliases.get(first, []) + others))
             group["params"], group["param_names"] = list(kept.values()), list(kept)
             if not named:
+                # As in torch, all groups have `param_names` or none has.
                 del group["param_names"]
-        self.aliases.update(aliases)
+                self._keep_aside(known, list(kept))
         return groups
+
+    def _keep_aside(self, known: list[str], added: list[str]) -> None:
+        """Keep the paths of an added group out of the groups, if that is where names are kept."""
+        if known and (self.looked_up or not is_unnamed(added)):
+            self._invented |= {*known[len(self.looked_up) :], *filter(str.isdigit, added)}
+            self.looked_up = known + added
+            self.elsewhere = [name for name in self.elsewhere if name not in added]
 
     @staticmethod
     def _split_names(given: Any) -> Group:
@@ -181,7 +246,7 @@ class Roster:
             raise TypeError(
                 f"a parameter group must be a dict with the key 'params'; got {given!r}"
             )
-        group = {key: value for key, value in given.items() if key != "gradtx"}
+        group = {key: value for key, value in given.items() if key != HEADER}
         items = _items(group["params"])
         if items and all(isinstance(item, tuple) for item in items):
             group["param_names"], items = [name for name, _ in items], [p for _, p in items]
@@ -196,7 +261,7 @@ class Roster:
 
     def leaves(self, groups: Sequence[Group], with_state: Collection[Tensor]) -> Leaves:
         """The groups' parameters. One is dormant while frozen, with no gradient or state."""
-        params = params_in(groups)
+        params = list(map(stand_in, params_in(groups)))
         names = [str(group.get("name", n)) for n, group in enumerate(groups)]
         labels = [name for name, group in zip(names, groups, strict=True) for _ in group["params"]]
         dormant = {
@@ -205,82 +270,9 @@ class Roster:
             if not p.requires_grad and p.grad is None and p not in with_state
         }
         flat: Any = dict(zip(self.paths(groups), params, strict=True))
-        return Leaves(flat, self.aliases, labels, dormant, names, self.elsewhere)
-
-    def inputs_for(
-        self,
-        taken: Collection[str],
-        groups: Sequence[Group],
-        closure: Any,
-        loss: Any,
-        inputs: dict[str, Any],
-    ) -> dict[str, Any]:
-        """A step's inputs, with those that the chain takes and the closure can give."""
-        if loss is not None and "loss" in taken:
-            inputs = {"loss": loss, **inputs}
-        if VALUE_FN not in taken:
-            return inputs
-        params = dict(zip(self.paths(groups), params_in(groups), strict=True))
-        if closure is not None:
-            inputs = {VALUE_FN: ClosureObjective(closure, params), **inputs}
-        return with_objective(inputs, params)
-
-    def with_paths(
-        self, stages: Sequence[Stage], groups: Sequence[Group], inputs: dict[str, Any]
-    ) -> dict[str, Any]:
-        """A step's inputs, with those that are trees under the optimizer's own paths."""
-        trees = {name for stage in stages for name in stage.inputs_of("tree")} if inputs else ()
-        return {
-            name: self.by_path(value, groups, f"the input {name}")
-            if name in trees and not (value is None or isinstance(value, (int, float, Tensor)))
-            else value
-            for name, value in inputs.items()
-        }
-
-    def by_path(self, weights: Any, groups: Sequence[Group], what: str) -> dict[str, Any]:
-        """A module, state dict, tree or groups, under the optimizer's own paths."""
-        paths, params = self.paths(groups), params_in(groups)
-        found = read(weights, what)
-        if isinstance(found, dict) and not (is_unnamed(paths) and not is_unnamed(found)):
-            others = {path: found[n] for path, ns in self.aliases.items() for n in ns if n in found}
-            return {**others, **found}
-        if isinstance(weights, nn.Module):
-            found = [[param.detach() for param in weights.parameters()]]
-            if {id(param) for param in params} <= {id(param) for param in weights.parameters()}:
-                return dict(zip(paths, params, strict=True))
-        elif isinstance(found, dict):
-            kept = [t for name, t in found.items() if not name.endswith(_STATISTICS)]
-            kept = [t for t in kept if isinstance(t, Tensor) and t.dtype.is_floating_point]
-            found = [list({(t.data_ptr(), t.shape): t for t in kept}.values())]  # Tied ones once.
-        tensors = [tensor for group in found for tensor in group]
-        if [len(group) for group in found] == [len(group["params"]) for group in groups]:
-            return dict(zip(paths, tensors, strict=True))
-        order = self.order if len(self.order) == len(paths) else self._by_shape(groups, tensors)
-        trainable = {path for path, param in zip(paths, params, strict=True) if param.requires_grad}
-        for candidates in (order, [path for path in order if path in trainable]):
-            if len(candidates) == len(tensors):
-                return dict(zip(candidates, tensors, strict=True))
-        raise ValueError(
-            f"cannot tell which of the {len(tensors)} tensors of {what} belongs to which of the "
-            f"optimizer's {len(paths)} parameters; build the optimizer from named_parameters() and "
-            "pass a module or state dict, or pass groups laid out like the optimizer's"
-        )
-
-    def _by_shape(self, groups: Sequence[Group], tensors: list[Tensor]) -> list[str]:
-        """The paths in the order of `tensors`, if shapes settle it, or else none."""
-        paths = iter(self.paths(groups))
-        waiting: dict[Any, list[str]] = {}
-        home: dict[Any, int] = {}
-        for n, group in enumerate(groups):
-            for param in group["params"]:
-                if home.setdefault(param.shape, n) != n:
-                    return []
-                waiting.setdefault(param.shape, []).append(next(paths))
-        return [waiting[t.shape].pop(0) for t in tensors if waiting.get(t.shape)]
+        nameless = self.nameless(groups)
+        return Leaves(flat, self.aliases, labels, dormant, names, self.elsewhere, nameless)
 
 
-def reset_gradients(route: Route, params: Sequence[Tensor], only: Any, set_to_none: bool) -> None:
-    """`zero_grad` for the parameters of some branches."""
-    for i in route.included(only) or ():
-        grad = params[i].grad
-        params[i].grad = None if set_to_none or grad is None else grad.detach().zero_()
+#: The name that pickled optimizers of format version 1 refer to.
+Roster = ParameterNames

@@ -4,34 +4,80 @@ from __future__ import annotations
 
 import copy
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 
-from gradtx.adapter.checkpoint import LoadReport, Match, as_numbers, header_of, lacks_float64
-from gradtx.adapter.driver import is_fake_step
-from gradtx.adapter.ledger import Ledger
-from gradtx.adapter.parameters import Group, params_in, reset_gradients
-from gradtx.adapter.settings import spans
-from gradtx.adapter.stepper import Stepper
+from gradtx.adapter import changes, pairing
+from gradtx.adapter.base import ChainOptimizer
+from gradtx.adapter.checkpoint import WRAP, Loaded, LoadReport, plain_groups, read_state, savable
+from gradtx.adapter.closure import run_closure
+from gradtx.adapter.counterparts import TORCH_NAMES
+from gradtx.adapter.parameters import Group, params_in, spans
+from gradtx.adapter.regroup import Regrouped
+from gradtx.adapter.runner import Runner
+from gradtx.adapter.state import Entry, Store, header_of
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.declarations import AFTER_RATE
 from gradtx.core.names import unwrapped
 from gradtx.core.torch_private import run_hooks
-from gradtx.core.tree import Leaves
-from gradtx.engine.binding import Bound
 from gradtx.engine.choice import Fused, clean_fused
-from gradtx.engine.engine import Engine
-from gradtx.engine.explain import explain
 from gradtx.engine.recorder import building
 from gradtx.engine.run import Transformed
-from gradtx.plan.arguments import taken
-from gradtx.plan.describe import Table, Text, describe
-from gradtx.plan.lower import lower
 from gradtx.plan.route import Route
+from gradtx.plan.rows import Rows, rows_moved
+
+
+class _InFront(Runner):
+    """Keeps the chain's state to itself: an optimizer takes any entry in `state` for its own."""
+
+    steps = False
+
+    def __init__(self, tx: Transform, fused: Fused) -> None:
+        super().__init__(tx, fused)
+        self.own_store: Store = {}
+        self.own_header: dict[str, Any] = {}
+        #: What its keys in a checkpoint start with.
+        self.key = WRAP
+
+    def groups(self, opt: Optimizer) -> list[Group]:
+        """With names that have lost the prefixes of wrappers."""
+        groups = super().groups(opt)
+        names = iter(unwrapped([name for g in groups for name in g.get("param_names", ())]))
+        return [
+            {**g, "param_names": [next(names) for _ in g["param_names"]]}
+            if "param_names" in g
+            else g
+            for g in groups
+        ]
+
+    def store(self, opt: Optimizer) -> Store:
+        return self.own_store
+
+    def header(self, opt: Optimizer) -> dict[str, Any]:
+        return self.own_header
+
+    def set_header(self, opt: Optimizer, header: dict[str, Any]) -> None:
+        self.own_header = header
+
+    def regrouped(self, opt: Optimizer, tx: Transform) -> tuple[Regrouped, list[str]]:
+        groups = self.groups(opt)
+        self.refuse_misuse(self.route_over(groups, self.with_state(opt), tx=tx))
+        return Regrouped(groups, [], list(range(len(groups))), self.names), []
+
+    def commit_groups(self, opt: Optimizer, new: Regrouped) -> None:
+        """They are the inner optimizer's."""
+
+    def refuse_misuse(self, route: Route) -> None:
+        for stage in [stage for stage in route.stages if stage.role in ("rate", *AFTER_RATE)]:
+            raise ValueError(
+                f"wrap: {stage.name} works on the step itself, but the wrapped optimizer has "
+                "the learning rate; drop that stage, or use gradtx.Optimizer"
+            )
 
 
 def _inner(name: str) -> Any:
@@ -40,7 +86,7 @@ def _inner(name: str) -> Any:
     )
 
 
-class wrap(torch.optim.Optimizer):
+class wrap(ChainOptimizer):
     """Any torch optimizer, with `tx` run on the gradients before each of its steps.
 
     The result shares the inner optimizer's groups, so schedulers drive either, and its checkpoint
@@ -54,78 +100,33 @@ class wrap(torch.optim.Optimizer):
     """
 
     param_groups, state, defaults = _inner("param_groups"), _inner("state"), _inner("defaults")
-    # Released pickles have no `_fused`.
-    _fused: Fused = None
+    _runner: _InFront
 
     def __init__(
         self, optimizer: torch.optim.Optimizer, tx: Transform, *, fused: Fused = None
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"wrap takes a torch optimizer, then a chain; got {optimizer!r} first")
-        self.inner, self._ledger = optimizer, Ledger(clean_transform(tx, "wrap: tx"))
-        # Optimizers take any entry in their own state for a sign that they have made theirs.
-        self._store: dict[Tensor, dict[str, Any]] = {}
-        self._shared: dict[str, Any] = {}
-        self._key: str = optimizer._key + "_wrap" if isinstance(optimizer, wrap) else "gradtx_wrap"
-        self._fused = clean_fused(fused)
+        self.inner = optimizer
+        self._runner = runner = _InFront(clean_transform(tx, "wrap: tx"), clean_fused(fused))
+        if isinstance(optimizer, wrap):
+            runner.key = f"{optimizer._runner.key}_wrap"
         self.__setstate__({})  # Makes the tables of hooks.
-        for stage in self._route().stages:
-            if stage.role in ("rate", *AFTER_RATE):
-                raise ValueError(
-                    f"wrap: {stage.name} works on the step itself, but the wrapped optimizer has "
-                    "the learning rate; drop that stage, or use gradtx.Optimizer"
-                )
-
-    @property
-    def tx(self) -> Transform:
-        """The chain."""
-        return self._ledger.tx
+        runner.refuse_misuse(runner.route(self))
+        runner.refresh(self)
 
     def __getstate__(self) -> dict[str, Any]:
-        kept = "inner", "_ledger", "_store", "_shared", "_key", "_fused"
-        return {name: getattr(self, name) for name in kept}
+        return {"inner": self.inner, "_runner": self._runner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        if "_ledger" in state:  # A pickle of format version 1.
+            runner = _InFront.from_release(state["_ledger"], None)
+            runner.own_store, runner.own_header = state["_store"], state["_shared"]
+            runner.key, state = state["_key"], {"inner": state["inner"], "_runner": runner}
         super().__setstate__(state)
-        # In a list, because trainers' wrappers forward attribute reads but not writes.
-        self._steppers: list[Stepper] = []
 
     def __repr__(self) -> str:
         return f"wrap({self.inner!r}, {self.tx!r})"
-
-    def _named(self) -> list[Group]:
-        """The groups, with names that have lost the prefixes of wrappers."""
-        groups = self.param_groups
-        self._ledger.roster.follow(groups)
-        names = iter(unwrapped([name for g in groups for name in g.get("param_names", ())]))
-        return [
-            {**g, "param_names": [next(names) for _ in g["param_names"]]}
-            if "param_names" in g
-            else g
-            for g in groups
-        ]
-
-    def _route(self) -> Route:
-        route = self._ledger.route(self._named(), self._store)
-        self._shared.update(self._ledger.header(route, self._shared))
-        return route
-
-    @building()
-    def _start(self) -> tuple[Engine, Bound]:
-        """Give every trained parameter its state, and make an engine for it."""
-        route = self._route()
-        state = self._ledger.gather(route, route.running(()), self._store, self._shared)
-        engine = Engine(route, state, self._fused, in_place=False)
-        self._ledger.publish(route, state, self._store, self._shared)
-        self._steppers[:] = [Stepper(engine, self.param_groups)]
-        return engine, engine.bound_to(route, state)
-
-    def _ready(self, params: list[Tensor]) -> tuple[Engine, Bound]:
-        for stepper in self._steppers:
-            bound = stepper.bind(self.param_groups, params, self._store, self._shared)
-            if bound is not None:
-                return stepper.engine, bound
-        return self._start()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         self.inner.add_param_group(param_group)
@@ -135,7 +136,7 @@ class wrap(torch.optim.Optimizer):
         if only is None:
             self.inner.zero_grad(set_to_none)
         else:
-            reset_gradients(self._route(), params_in(self.param_groups), only, set_to_none)
+            super().zero_grad(set_to_none, only=only)
 
     def train(self) -> None:
         """Passed on, if the inner optimizer has it."""
@@ -150,9 +151,9 @@ class wrap(torch.optim.Optimizer):
         """The gradients for the inner optimizer. The chain's state does not change yet."""
         if torch.compiler.is_compiling():  # It runs between the graphs, with its own kernels.
             return torch.compiler.disable(self._transformed)(params, inputs)
-        engine, bound = self._ready(params)
-        if inputs:
-            inputs = self._ledger.roster.with_paths(engine.stages, self._named(), inputs)
+        stepper, bound = self._runner.ready(self)
+        engine = stepper.engine
+        inputs = self._runner.with_own_paths(self, engine.stages, inputs) if inputs else inputs
         result = engine.run(bound, [param.grad for param in params], inputs).transformed()
         staged = {i for stage in engine.stages[1:] if not stage.watches for i in stage.members}
         for i, (param, update) in enumerate(zip(params, result.updates, strict=True)):
@@ -162,15 +163,11 @@ class wrap(torch.optim.Optimizer):
 
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:  # type: ignore[override]
         """Run `closure`, then `tx`, then the inner step. Returns what `closure` returned."""
-        with torch.enable_grad():
-            loss = None if closure is None else closure()
-        params = params_in(self.param_groups)
-        if not self.state and is_fake_step(self.param_groups):
-            self._start()
+        loss, inputs = run_closure(self._runner, self, closure, inputs)
+        if self._runner.is_fake_step(self):
+            self._runner.start(self)
             return self.inner.step()
-        if closure is not None or inputs:
-            takes = taken(self._ledger.tx._routed(Leaves({})))
-            inputs = self._ledger.roster.inputs_for(takes, self._named(), closure, loss, inputs)
+        params = params_in(self.param_groups)
         grads, held_back, commit = self._transformed(params, inputs)
         losses = [loss]
 
@@ -191,82 +188,100 @@ class wrap(torch.optim.Optimizer):
             commit()
         return loss
 
-    @torch.no_grad()
-    def observe(self, **events: Any) -> None:
-        """Tell the chain news between steps, such as `anchor=model`."""
-        self._route()
-        self._ledger.observe(self._named(), self._store, self._shared, events)
+    @building()
+    def replace_param(
+        self, old: Tensor, new: Tensor, rows: Sequence[int] | Tensor | None = None
+    ) -> None:
+        replacement = changes.Replacement(self._runner, self, old, new, rows)
+        if isinstance(self.inner, ChainOptimizer):
+            self.inner.replace_param(old, new, rows)
+        elif self.state.get(old):
+            moved = _with_rows(self.state[old], new, replacement.rows, replacement.path)
+            del self.state[old]
+            self.state[new] = moved
+        replacement.commit()
 
-    def metrics(self) -> dict[str, Tensor]:
-        """What the chain recorded in the last step."""
-        return self._ledger.metrics(self._shared)
-
-    def describe(self, *, max_names: int = 12) -> Table:
-        """A table of what the chain does to which parameters."""
-        route = self._route()
-        return describe(route, max_names, route.running(())[1:])
-
-    def explain(self, *, code: bool = False) -> Text:
-        """How the chain runs, as `Optimizer.explain` says it."""
-        route = self._route()
-        return explain(route, lower(route, route.running(())), self._fused, code, in_place=False)
+    @building()
+    def reset_state(self, mask: Any = None) -> None:
+        route = self._runner.route(self)
+        paths = set(changes.chosen_paths(route, mask))
+        params = [
+            p
+            for path, p in zip(route.leaves.paths, route.leaves.tensors, strict=True)
+            if path in paths
+        ]
+        if isinstance(self.inner, ChainOptimizer):
+            self.inner.reset_state(params)
+        for param in () if isinstance(self.inner, ChainOptimizer) else params:
+            self.state.pop(param, None)
+        super().reset_state(params)
 
     def state_dict(self) -> dict[str, Any]:
         """The inner optimizer's checkpoint, with the chain's state added under its own keys."""
         run_hooks(self, "state_dict_pre")
-        if self._ledger.early:
-            self._start()
+        runner, live = self._runner, self.param_groups
+        runner.tidy(self)
         saved = self.inner.state_dict()
-        copied: Any = as_numbers if lacks_float64(self.param_groups) else dict
-        state = {key: dict(entries) for key, entries in saved["state"].items()}
-        for key, param in zip(
-            params_in(saved["param_groups"]), params_in(self.param_groups), strict=True
-        ):
-            for name, tensor in copied(self._store.get(param, {})).items():
-                state.setdefault(key, {})[f"{self._key}/{name}"] = tensor
-        shared = copied(self._shared)
-        groups = [{**group, self._key: shared} for group in saved["param_groups"]]
+        state = dict(saved["state"])
+        for key, param in zip(params_in(saved["param_groups"]), params_in(live), strict=True):
+            own = savable(runner.own_store.get(param, {}), live)
+            if own:
+                state[key] = {**state.get(key, {}), **{f"{runner.key}/{k}": own[k] for k in own}}
+        header = savable(runner.own_header, live)
+        groups = [{**group, runner.key: header} for group in saved["param_groups"]]
         return run_hooks(self, "state_dict_post", {**saved, "state": state, "param_groups": groups})
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> LoadReport:  # type: ignore[override]
         """Load both states. A checkpoint of the bare inner optimizer starts the chain afresh."""
-        saved = run_hooks(self, "load_state_dict_pre", state_dict)
-        match, prefix = Match(saved, self._named(), self._ledger), f"{self._key}/"
-        ours = {
-            i: {k.removeprefix(prefix): v for k, v in entries.items() if str(k).startswith(prefix)}
-            for i, entries in match.entries().items()
-        }
-        header = header_of(saved["param_groups"], self._key)
-        store, shared = (
-            match.state(match.route(), header, {i: e for i, e in ours.items() if e})
-            if header
-            else ({}, {})
+        saved, runner, report = (
+            run_hooks(self, "load_state_dict_pre", state_dict),
+            self._runner,
+            LoadReport(),
         )
-        values = match.group_values(None)
+        groups, params, prefix = runner.groups(self), params_in(self.param_groups), f"{runner.key}/"
+        paired = pairing.with_checkpoint(saved, groups, runner.names, self.state, report)
+        ours: dict[int, Entry] = {}
+        theirs: dict[Any, Any] = dict(paired.loose)
+        for i, key, value in [
+            (i, *item) for i, entry in paired.entries.items() for item in entry.items()
+        ]:
+            if str(key).startswith(prefix):
+                ours.setdefault(i, {})[key.removeprefix(prefix)] = value
+            else:
+                theirs.setdefault(i, {})[key] = value
+        route = runner.route_over(groups, {params[i] for i in paired.entries})
+        header = header_of(saved["param_groups"], runner.key)
+        loaded = read_state(route, ours, header, report) if header else Loaded({}, {})
+        merged = plain_groups(self.param_groups, paired, report)
         if strict:
-            match.report.refuse()
-
+            report.refuse()
         # The inner optimizer matches by position, so it gets the entries in its own order.
-        state = {
-            i: {k: v for k, v in entries.items() if not str(k).startswith(prefix)}
-            for i, entries in match.entries().items()
-        }
-        groups = [
-            {**{k: v for k, v in group.items() if k != self._key}, "params": list(span)}
-            for group, span in zip(values, spans(values), strict=True)
-        ]
-        for group, live in zip(groups, self.param_groups, strict=True):
-            group.update({"param_names": live["param_names"]} if "param_names" in live else {})
-        state = copy.deepcopy({i: entries for i, entries in state.items() if entries})
-        self.inner.load_state_dict({**saved, "state": state, "param_groups": groups})
-        for own in (self._store, self._shared, self._ledger.early):
-            own.clear()
-        self._store.update(store)
-        self._shared.update(shared)
-        self._route()
+        for group, span in zip(merged, spans(merged), strict=True):
+            group.pop(runner.key, None)
+            group["params"] = list(span)
+        self.inner.load_state_dict(
+            {**saved, "state": copy.deepcopy(theirs), "param_groups": merged}
+        )
+        runner.install(self, route, *loaded)
         run_hooks(self, "load_state_dict_post")
-        return match.report
+        return report
+
+
+def _with_rows(entry: Entry, new: Tensor, rows: Rows, path: str) -> Entry:
+    """torch's state for a parameter's new rows. It must be of the kinds that start at 0."""
+    moved = dict(entry)
+    for key, value in entry.items():
+        if isinstance(value, (int, float, type(None))) or getattr(value, "ndim", None) == 0:
+            continue
+        plain = key in TORCH_NAMES - {"step_size", "row_var", "col_var", "ax"}
+        if not plain or value.shape[1:] != new.shape[1:]:
+            raise ValueError(
+                f"the wrapped optimizer's {key!r} of {path!r} cannot follow the new rows; call "
+                f"opt.reset_state({path!r}) first"
+            )
+        moved[key] = rows_moved(value, torch.zeros_like(new, dtype=value.dtype), 0, rows, path)
+    return moved
 
 
 def _assign(params: list[Tensor], grads: list[Any]) -> None:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
+import optree
 import torch
 import torch.utils._cxx_pytree  # Shows classes registered with torch's pytree to optree.
 from torch import Tensor
@@ -104,6 +105,29 @@ def with_hooks(step: F) -> F:
 
     run.hooked = True  # type: ignore[attr-defined]
     return cast(F, run)
+
+
+def register_as_dict(cls: type[dict[Any, Any]]) -> None:
+    """Let the `tree_map` of torch and of optree walk a subclass of dict, and build a plain one."""
+
+    def flatten(node: Any) -> Any:
+        return list(node.values()), tuple(node)
+
+    def build(keys: Any, values: Any) -> Any:
+        return dict(zip(keys, values, strict=True))
+
+    torch.utils._cxx_pytree.register_pytree_node(cls, flatten, lambda vs, keys: build(keys, vs))
+    everywhere = vars(optree.registry)["__GLOBAL_NAMESPACE"]
+    optree.register_pytree_node(cls, flatten, build, namespace=everywhere)
+
+
+def reshard_modules() -> None:
+    """Make every FSDP2 module drop its gathered weights. A parameter does not know its module."""
+    from torch.distributed._composable_state import _module_state_mapping
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in [module for module in _module_state_mapping if isinstance(module, FSDPModule)]:
+        module.reshard()
 
 
 def mutates(op: Any) -> bool:

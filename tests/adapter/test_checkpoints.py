@@ -203,3 +203,59 @@ def test_a_torch_checkpoint_with_other_maths_is_refused(cls, options, tx, messag
 def test_a_chain_that_torch_lacks_is_not_exported():
     with pytest.raises(ValueError, match="scale_by_rms has no counterpart"):
         gtx.Optimizer(network(), gtx.rmsprop()).to_torch()
+
+
+def saved_after_two_steps(tx):
+    model = network()
+    opt = gtx.Optimizer(model, tx, fused=False)
+    train(model, opt, range(2))
+    return model, saved_and_loaded(opt.state_dict())
+
+
+def test_a_saved_constant_beats_the_chains_and_is_reported():
+    model, saved = saved_after_two_steps(gtx.adamw(0.5, weight_decay=0.1))
+    opt = gtx.Optimizer(model, gtx.adamw(0.25, weight_decay=0.1))
+    report = opt.load_state_dict(saved)
+    assert not report and opt.param_groups[0]["lr"] == 0.5
+    assert report.overridden == ["parameter group 0 has the saved lr=0.5, not 0.25"]
+
+
+@pytest.mark.parametrize("key", ["lr", "weight_decay"])
+@pytest.mark.parametrize("was_scheduled", [False, True])
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_schedule_runs_and_what_one_wrote_beats_nothing(key, was_scheduled, wrapped):
+    def make(scheduled):
+        value = gtx.linear_schedule(0.4, 0.0, 4) if scheduled else 0.05
+        opt = gtx.Optimizer(model, gtx.adamw(**{key: value}), fused=False)
+        return gtx.wrap(opt, gtx.chain(), fused=False) if wrapped else opt
+
+    model, twin = network(), network()
+    old, opt, theirs = (
+        make(was_scheduled),
+        make(not was_scheduled),
+        torch.optim.AdamW(twin.parameters()),
+    )
+    train(model, old, range(2))
+    assert not opt.load_state_dict(saved_and_loaded(old.state_dict())).overridden
+    for step in range(4):
+        theirs.param_groups[0][key] = 0.4 - step / 10 if was_scheduled == (step < 2) else 0.05
+        train(twin, theirs, [step])
+    close(train(model, opt, range(2, 4)), twin.state_dict())
+
+
+@pytest.mark.parametrize(
+    ("spoil", "message"),
+    [
+        (lambda saved: saved["state"].update({9: saved["state"][0]}), "9, which no group lists"),
+        (lambda saved: saved["param_groups"][0].update(lr=float("nan")), "lr must be in"),
+        (lambda saved: saved["param_groups"][0].update(betas=(0.9, 1.5)), "betas[1] must be in"),
+    ],
+)
+def test_a_spoilt_checkpoint_is_refused(spoil, message):
+    model, saved = saved_after_two_steps(gtx.adamw(0.5))
+    spoil(saved)
+    opt = gtx.Optimizer(model, gtx.adamw(0.25))
+    with pytest.raises(ValueError, match=re.escape(message)):
+        opt.load_state_dict(saved)
+    assert not opt.state and opt.param_groups[0]["lr"] == 0.25
+    assert opt.load_state_dict(saved, strict=False) and opt.state

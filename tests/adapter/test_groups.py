@@ -1,5 +1,6 @@
 """Parameter groups, and who owns which number."""
 
+import copy
 import re
 
 import pytest
@@ -151,3 +152,165 @@ def test_names_lose_the_prefixes_of_wrappers():
 def test_describe_shows_the_groups_numbers():
     opt = gtx.Optimizer([{"params": [("w", scalar())], "lr": 0.25}], gtx.sgd(1.0))
     assert opt.describe().splitlines()[2].split()[:5] == ["w", "-", "-", "-", "0.25"]
+
+
+@pytest.mark.parametrize(
+    ("tx", "key", "value"),
+    [
+        (gtx.adam(), "maximize", True),
+        (gtx.adam(maximize=True), "maximize", False),
+        (gtx.adam(), "amsgrad", True),
+        (gtx.adam(), "momentum", 0.9),
+        (gtx.adam(), "differentiable", True),
+        (gtx.adamw(), "decoupled_weight_decay", False),
+        (gtx.sgd(momentum=0.9), "nesterov", True),
+        (gtx.chain(gtx.clip_by_global_norm(1.0), gtx.sgd()), "max_norm", 2.0),
+    ],
+)
+def test_an_edit_that_would_be_ignored_is_refused_at_the_next_step(tx, key, value):
+    p = scalar()
+    opt = gtx.Optimizer([p], tx, fused=False)
+    opt.param_groups[0].update({key: not value} if isinstance(value, bool) else {}, note="mine")
+    opt.step()
+    opt.param_groups[0][key], before = value, p.item()
+    with pytest.raises(ValueError, match=f"{key}={value}, which no stage"):
+        opt.step()
+    assert p == before
+    del opt.param_groups[0][key]
+    opt.step()
+
+
+def test_a_group_shows_every_scheduled_number_until_it_is_given_one():
+    p, down = scalar(1.0), gtx.linear_schedule(0.5, 0.0, 4)
+    tx = gtx.adamw(1.0, (down, 0.9), weight_decay=down)
+    opt = gtx.Optimizer([{"params": [p]}, {"params": []}], tx, fused=False)
+    for expected in (0.5, 0.375):
+        for group in opt.param_groups:
+            assert (group["betas"], group["weight_decay"]) == ((expected, 0.9), expected)
+        opt.step()
+    opt.param_groups[0]["weight_decay"] = 0.0
+    for _ in range(2):
+        before = p.item()
+        opt.step()
+        assert opt.param_groups[0]["weight_decay"] == 0 and 0.8 < before - p < 1.2
+        saved, opt = opt.state_dict(), gtx.Optimizer([{"params": [p]}, {"params": []}], tx)
+        opt.load_state_dict(saved)
+    assert opt.param_groups[0]["betas"] == (0, 0.9)
+
+
+@pytest.mark.parametrize("lr", [0.1, gtx.constant_schedule(0.1)])
+@pytest.mark.parametrize(
+    ("factory", "options"),
+    [
+        (gtx.sgd, {"momentum": 0.9, "nesterov": True, "foreach": True, "differentiable": False}),
+        (lambda lr: gtx.sgd(lr, 0.9, nesterov=True), {"capturable": False, "fused": False}),
+        (lambda **kw: gtx.sgd(**kw), {"momentum": 0.9, "nesterov": True}),
+        (lambda lr, beta=0.9: gtx.sgd(lr, gtx.constant_schedule(beta), nesterov=True), {}),
+    ],
+)
+def test_a_class_round_trips_through_its_defaults(factory, options, lr):
+    first, p = gtx.optimizer_class(factory)([scalar()], lr=lr, **options), scalar()
+    for opt in (first, copy.deepcopy(first)):
+        again = type(opt)([p], **opt.defaults)
+        assert again.tx == first.tx
+    again.step()
+    close(p, -0.19)
+    again.add_param_group({"params": [scalar()]})
+    assert "nesterov" not in again.param_groups[1]
+
+
+def test_a_class_refuses_what_it_cannot_do():
+    cls = gtx.optimizer_class(lambda lr: gtx.adam(lr))
+    with pytest.raises(ValueError, match=r"tx\.update"):
+        cls([scalar()], lr=0.1, differentiable=True)
+    with pytest.raises(TypeError, match="betas"):
+        cls([scalar()], lr=0.1, betas=(0.5, 0.5))
+
+
+def test_an_edit_to_the_defaults_reaches_new_groups():
+    opt = gtx.Optimizer([scalar()], gtx.sgd(1.0))
+    opt.defaults.update(lr=0.5, mine=3)
+    opt.add_param_group({"params": [scalar()]})
+    assert [(g["lr"], g.get("mine")) for g in opt.param_groups] == [(1, None), (0.5, 3)]
+
+
+@pytest.mark.cpu_only
+def test_lazy_modules_before_their_first_forward():
+    def run(make):
+        torch.manual_seed(0)
+        model = nn.ModuleList([nn.LazyLinear(3), nn.LazyLinear(1)])
+        opt = make(model)
+        opt.load_state_dict(opt.state_dict())
+        for step in range(4):
+            opt.zero_grad()
+            x = model[0](torch.ones(2))
+            (model[1](x) if step > 1 else x).square().sum().backward()
+            opt.step()
+        return model.state_dict()
+
+    def by_hand(model):
+        weights, biases = ([getattr(m, name) for m in model] for name in ("weight", "bias"))
+        groups = [{"params": weights}, {"params": biases, "lr": 0.01, "weight_decay": 0}]
+        return torch.optim.AdamW(groups, 0.1, weight_decay=0.5)
+
+    labels = gtx.label({"matrix": lambda _, p: p.ndim == 2}, default="rest")
+    tx = gtx.partition({"matrix": gtx.adamw(0.1, weight_decay=0.5), "rest": gtx.adam(0.01)}, labels)
+    close(run(lambda model: gtx.Optimizer(model, tx, fused=False)), run(by_hand), 1e-6)
+
+
+@pytest.mark.parametrize(
+    "selector", ["*.bias", re.compile("bias"), lambda path, _: path.endswith("bias")]
+)
+def test_names_are_never_silently_missing(selector):
+    model = nn.Sequential(nn.Linear(1, 1), nn.Linear(1, 1))
+    tx = gtx.chain(gtx.freeze(selector), gtx.sgd(1.0))
+    named, bare = (
+        {"params": list(model[:1].named_parameters())},
+        {"params": [*model[1].parameters()]},
+    )
+    for build in (
+        lambda: gtx.Optimizer([named, bare], tx),
+        lambda: gtx.Optimizer([bare, named], tx),
+        lambda: gtx.Optimizer(model.parameters(), tx),
+        lambda: gtx.Optimizer([named], tx).add_param_group(bare),
+        lambda: gtx.wrap(torch.optim.SGD(model.parameters()), gtx.freeze(selector)),
+    ):
+        with pytest.raises(ValueError, match="named_parameters"):
+            build()
+    by_shape = gtx.adamw(mask=gtx.weight_decay_mask()), gtx.adamw(mask=lambda _, p: p.ndim > 1)
+    assert gtx.Optimizer(model.parameters(), by_shape[0]) and gtx.Optimizer([bare], by_shape[1])
+
+
+@pytest.mark.parametrize("given", [lambda m: (m, None), lambda m: (m.parameters(), m)])
+def test_the_model_names_a_group_that_is_added_without_names(given):
+    model = nn.Sequential(nn.Linear(1, 1))
+    params, names = given(model)
+    opt = gtx.Optimizer(params, gtx.chain(gtx.freeze("*.bias"), gtx.sgd(1.0)), names=names)
+    model.append(nn.Linear(1, 1))
+    opt.add_param_group({"params": model[1].parameters()})
+    before = copy.deepcopy(model[1])
+    model(torch.ones(1)).backward()
+    opt.step()
+    assert model[1].bias == before.bias and model[1].weight != before.weight
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda: gtx.adam("1e-3"),
+        lambda: gtx.adam(betas=["0.9", 0.99]),
+        lambda: gtx.linear_schedule(1.0, 0.0, "1e4"),
+        lambda: gtx.accumulate(gtx.sgd(), "4"),
+        lambda: gtx.clip_by_global_norm(1.0, norm_type="2"),
+        lambda: gtx.Optimizer([{"params": [scalar()], "lr": "1e-3"}], gtx.sgd()),
+    ],
+)
+def test_a_number_as_text_is_refused_with_the_cause(build):
+    with pytest.raises(TypeError, match="YAML reads 1e-3 as text"):
+        build()
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "torch.bfloat16", "BF16"])
+def test_a_dtype_may_be_named(name):
+    assert gtx.muon(ns_dtype=name) == gtx.muon(ns_dtype=torch.bfloat16) != gtx.muon(ns_dtype="fp32")
+    assert gtx.store_state(gtx.adam(), name) == gtx.store_state(gtx.adam(), torch.bfloat16)

@@ -231,8 +231,7 @@ def test_an_interrupt_at_any_line_leaves_the_optimizer_usable(scheduled, fused):
 class Twin:
     """An optimizer, ours or torch's, and the edits that a user might make to it."""
 
-    def __init__(self, make, slots):
-        self.make, self.slots = make, slots
+    def __init__(self, make):
         self.params = [nn.Parameter(t) for t in random_tree(dict(enumerate(SHAPES))).values()]
         self.opt = make([{"params": self.params[:3]}, {"params": self.params[3:5], "lr": 0.01}])
 
@@ -241,8 +240,19 @@ class Twin:
 
     def moment(self, rng):
         """A stepped parameter's state and the key of a moment in it, or an empty stand-in."""
-        p, name = self.some(rng), rng.choice(self.slots)
-        return (self.opt.state[p], name) if p in self.opt.state else ({0: torch.zeros(())}, 0)
+        p, name = self.some(rng), rng.choice(["exp_avg", "exp_avg_sq"])
+        return (self.opt.state[p], name) if self.has_stepped(p) else ({0: torch.zeros(())}, 0)
+
+    def has_stepped(self, p):
+        return self.opt.state.get(p, {}).get("step", 0) > 0
+
+    def swap(self, p, twin, in_groups=True):
+        for holder in (self.params, *(g["params"] for g in self.opt.param_groups if in_groups)):
+            holder[:] = [twin if other is p else other for other in holder]
+
+    @property
+    def is_ours(self):
+        return isinstance(self.opt, gtx.Optimizer)
 
     def step(self, rng):
         generator = torch.Generator().manual_seed(rng.randrange(1000))
@@ -287,8 +297,7 @@ class Twin:
 
     def new_object(self, rng):
         p, twin = (p := self.some(rng)), nn.Parameter(p.detach() + 1)
-        for holder in (self.params, *(group["params"] for group in self.opt.param_groups)):
-            holder[:] = [twin if other is p else other for other in holder]
+        self.swap(p, twin)
         if p in self.opt.state:
             self.opt.state[twin] = self.opt.state.pop(p)
 
@@ -303,6 +312,70 @@ class Twin:
     def share_a_moment(self, rng):
         held, name = self.moment(rng)
         held[name].share_memory_()
+
+    def set_the_count(self, rng):
+        p, count = self.some(rng), rng.randrange(1, 9)
+        if self.has_stepped(p):
+            self.opt.state[p]["step"] = torch.tensor(float(count), device="cpu")
+
+    def rebuild_an_entry(self, rng):
+        p, torchs_names = self.some(rng), rng.random() < 0.5
+        if self.has_stepped(p):
+            held = self.opt.state[p]
+            keys = ("step", "exp_avg", "exp_avg_sq") if torchs_names else held
+            self.opt.state[p] = {key: held[key] * 2 for key in keys}
+
+    def note_in_an_entry(self, rng):
+        p = self.some(rng)
+        if self.has_stepped(p):  # A key that is lost would change the weights.
+            self.opt.state[p]["mine"] = self.opt.state[p].get("mine", torch.zeros_like(p)) + 0.5
+            p.data += self.opt.state[p]["mine"]
+
+    def ask_for_what_the_chain_lacks(self, rng):
+        group, key = rng.choice(self.opt.param_groups), rng.choice(["maximize", "amsgrad"])
+        if self.is_ours and group["params"] and any(p.requires_grad for p in group["params"]):
+            group[key] = True
+            with pytest.raises(ValueError, match=key):
+                self.opt.step()
+            group[key] = False
+
+    def replace_rows(self, rng):
+        p = self.some(rng)
+        if not p.ndim or "mine" in self.opt.state.get(p, ()):
+            return
+        rows = torch.tensor([rng.randrange(-1, len(p)) for _ in range(rng.randrange(1, 6))])
+        twin = nn.Parameter(p.detach()[rows], p.requires_grad)
+        if self.is_ours:
+            self.opt.replace_param(p, twin, rows)
+        elif p in self.opt.state:
+            held = self.opt.state[twin] = self.opt.state.pop(p)
+            for name in ("exp_avg", "exp_avg_sq"):
+                held[name] = held[name][rows]
+                held[name][rows < 0] = 0
+        self.swap(p, twin, in_groups=not self.is_ours)
+
+    def reset_a_parameter(self, rng):
+        p = self.some(rng)
+        self.opt.state.get(p, {}).pop("mine", None)
+        self.opt.reset_state([p]) if self.is_ours else self.opt.state.pop(p, None)
+
+    def change_the_chain(self, rng):
+        adamw, by_rank = gtx.adamw(0.1), lambda _, p: "ab"[p.ndim % 2]
+        inner = gtx.chain(gtx.scale_by_adam(), gtx.add_decayed_weights(0.01))
+        branches = gtx.chain(gtx.partition({"a": inner, "b": inner}, by_rank), gtx.scale_by_lr(0.1))
+        tx = rng.choice([adamw, gtx.skip_nonfinite(adamw), branches])
+        self.opt.set_chain(tx) if self.is_ours else None
+
+    def through_torch(self, rng):
+        if self.is_ours and all(group["params"] for group in self.opt.param_groups):
+            old = torch.optim.AdamW([{"params": g["params"]} for g in self.opt.param_groups])
+            for ours, theirs in zip(self.opt.param_groups, old.param_groups):
+                theirs.update({key: ours[key] for key in ("lr", "betas", "eps", "weight_decay")})
+                for p in filter(self.has_stepped, ours["params"]):
+                    old.state[p] = {
+                        k: self.opt.state[p][k] for k in ("step", "exp_avg", "exp_avg_sq")
+                    }
+            self.opt.reset_state(), self.opt.from_torch(old)
 
     def forget_a_parameter(self, rng):
         self.opt.state.pop(self.some(rng), None)
@@ -324,14 +397,11 @@ EDITS = [name for name in list(vars(Twin))[list(vars(Twin)).index("step") :] if 
 @both_modes
 @pytest.mark.parametrize("seed", range(40))
 def test_random_edits_act_as_in_torch(seed, fused):
-    ours = Twin(
-        lambda groups: gtx.Optimizer(groups, gtx.adamw(0.1), fused=fused),
-        ["scale_by_adam/m", "scale_by_adam/v"],
-    )
-    theirs = Twin(lambda groups: torch.optim.AdamW(groups, 0.1), ["exp_avg", "exp_avg_sq"])
+    ours = Twin(lambda groups: gtx.Optimizer(groups, gtx.adamw(0.1), fused=fused))
+    theirs = Twin(lambda groups: torch.optim.AdamW(groups, 0.1))
     rng = random.Random(seed)
     for _ in range(40):
-        edit, draw = rng.choice(EDITS + ["step"] * 10), rng.random()
+        edit, draw = rng.choice(EDITS + ["step"] * 14), rng.random()
         for twin in (ours, theirs):
             getattr(twin, edit)(random.Random(draw))
         close(dict(enumerate(ours.params)), dict(enumerate(theirs.params)))

@@ -244,9 +244,39 @@ def pipeline(fused, folder):
     close(part[0].weight, whole[2 * rank].weight)
 
 
+def evaluation_weights_on_shards(fused, folder):
+    def run(model, rows):
+        opt, scores = gtx.Optimizer(model, gtx.average_params(gtx.sgd(1e-3), 0.5), fused=fused), []
+        for _ in range(2):
+            train(model, opt, range(2), rows)
+            opt.zero_grad()  # A gathered root does not show the shards, to zero them.
+            for switch in (opt.eval, opt.train):  # Each forward leaves the root gathered.
+                switch()
+                with torch.no_grad():
+                    scores.append(model(torch.ones(1, 131, dtype=torch.float64)))
+        return {"scores": torch.cat(scores), **train(model, opt, range(2), rows)}
+
+    close(run(sharded(), mine()), run(Net(), slice(None)))
+
+
+def changes_on_shards(fused, folder):
+    def run(model, rows):
+        old = torch.optim.Adam(model.parameters(), 0.01)
+        train(model, old, range(2), rows)
+        opt = gtx.Optimizer(model, gtx.adam(), fused=fused)
+        opt.from_torch(old)
+        opt.set_chain(gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adamw(0.02)))
+        opt.reset_state("text.*")
+        opt.replace_param(model.visual.bias, model.visual.bias, [*range(300, 0, -1), -1])
+        return train(model, opt, range(2, 4), rows)
+
+    close(run(sharded(), mine()), run(Net(), slice(None)))
+
+
 SCENARIOS = [ddp, fsdp, pure_update_on_shards, tensor_parallel, a_nan_on_one_rank]
 SCENARIOS += [a_rule_sees_the_whole_leafs_shape, noise_and_small_state_on_shards]
 SCENARIOS += [distributed_checkpoint, full_state_dict, zero_redundancy, pipeline]
+SCENARIOS += [evaluation_weights_on_shards, changes_on_shards]
 
 if __name__ == "__main__":
     rank, folder = int(sys.argv[1]), Path(sys.argv[2])

@@ -162,3 +162,17 @@ def test_hydra_builds_chains_and_optimizers():
     tx = instantiate(config.branches)
     assert tx.txs == {"a": gtx.adamw(0.1, mask=["*.weight", "pos"])}
     assert instantiate(config.optimizer, params=Model(), tx=tx).tx == tx
+
+
+@pytest.mark.parametrize(
+    ("name", "same"),
+    [
+        ("fused_adamw", "adamw"),
+        ("FusedAdam", "adam"),
+        ("fusedmomentum", "momentum"),
+        ("lookahead_fusedsgd", "lookahead_sgd"),
+    ],
+)
+def test_a_fused_name_is_the_same_optimizer(name, same):
+    first, second = (recipes.tower_chain({**FLAGS, "opt": opt}, Model()) for opt in (name, same))
+    assert first == second

@@ -1,0 +1,101 @@
+"""What `Optimizer` and `wrap` both offer besides torch's methods."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.adapter import changes, state as layout
+from gradtx.adapter.checkpoint import LoadReport
+from gradtx.adapter.groups import users
+from gradtx.adapter.parameters import params_in
+from gradtx.adapter.runner import Runner
+from gradtx.api.transform import Transform, clean_transform
+from gradtx.engine.explain import explain
+from gradtx.engine.recorder import building
+from gradtx.plan.describe import Table, Text, describe
+from gradtx.plan.lower import lower
+
+
+class ChainOptimizer(torch.optim.Optimizer):
+    """A torch optimizer with a chain in it."""
+
+    _runner: Runner
+
+    @property
+    def tx(self) -> Transform:
+        """The chain."""
+        return self._runner.tx
+
+    def zero_grad(self, set_to_none: bool = True, *, only: Any = None) -> None:
+        """Reset the gradients: all of them, or with `only=` those of that branch of a partition."""
+        if only is None:
+            super().zero_grad(set_to_none)
+            return
+        included, params = self._runner.route(self).included(only), params_in(self.param_groups)
+        for param in [params[i] for i in included or ()]:
+            param.grad = None if set_to_none or param.grad is None else param.grad.detach().zero_()
+
+    @torch.no_grad()
+    def observe(self, **events: Any) -> None:
+        """Tell the chain news between steps, such as `anchor=model` or `metric=value`."""
+        self._runner.observe(self, events)
+
+    def metrics(self) -> dict[str, Tensor]:
+        """What the last step recorded: `lr`, `grad_norm` (each per label), `skipped_steps`."""
+        return self._runner.metrics(self)
+
+    def describe(self, *, max_names: int = 12) -> Table:
+        """A table of which parameters get which treatment, with the groups' present numbers."""
+        route, hyperparameters, _, running, _ = self._runner.survey(self)
+        replaced = {}
+        for key, stages in users(route).items() if self._runner.steps else ():
+            values = hyperparameters.values(self.param_groups, key)
+            group_of = enumerate(hyperparameters.group_of)
+            own = {i: values[n] for i, n in group_of if values[n] is not None}
+            replaced.update({(stage.name, key): own for stage in stages})
+        return describe(route, max_names, running[1:], replaced)
+
+    @torch.no_grad()
+    def explain(self, *, code: bool = False) -> Text:
+        """How a step runs: its passes, their stages and back ends, and why a stage does not fuse.
+
+        With `code`, also the plan's steps and the generated code.
+        """
+        runner = self._runner
+        route, hyperparameters, reading, stages, _ = runner.survey(self)
+        plan = lower(route, stages, None, reading.overrides, hyperparameters.schedules.previews)
+        state = runner.complete_state(self)[1] if layout.has_stepped(runner.store(self)) else None
+        grads = [param.grad for param in route.leaves.tensors]
+        return explain(route, plan, runner.fused, code, state, grads, in_place=runner.steps)
+
+    @building()
+    def set_chain(self, tx: Transform) -> LoadReport:
+        """Go on with another chain, whose stages keep the state of those of the same rule.
+
+        Counts and schedule positions go on. The groups take the numbers that the chain changes,
+        except those that they were given. Returns a report of what starts afresh or was dropped.
+        """
+        return changes.set_chain(self._runner, self, clean_transform(tx, "set_chain: tx"))
+
+    @building()
+    def replace_param(
+        self, old: Tensor, new: Tensor, rows: Sequence[int] | Tensor | None = None
+    ) -> None:
+        """Train `new` in place of `old`, which may be the same object after a resize.
+
+        `rows[i]` is the old row that row `i` goes on from, or -1 for a fresh one. By default the
+        leading rows stay. The leaf's step count goes on.
+        """
+        changes.Replacement(self._runner, self, old, new, rows).commit()
+
+    @building()
+    def reset_state(self, mask: Any = None) -> None:
+        """Start some leaves afresh: those of a selector, module or list; by default all.
+
+        Schedules stay where they are, as do the keys that others have added to `state`.
+        """
+        changes.reset_state(self._runner, self, mask)

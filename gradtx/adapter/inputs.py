@@ -1,0 +1,87 @@
+"""A step's inputs and the news between steps, under the optimizer's own paths."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor, nn
+
+from gradtx.adapter.parameters import Group, ParameterNames, is_unnamed, params_in
+from gradtx.core.tree import Leaves
+from gradtx.core.weights import by_path, read
+
+# The buffers of torch's normalization layers, which a state dict does not tell from parameters.
+_STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
+
+
+def with_trees(
+    values: Mapping[str, Any],
+    trees: Collection[str],
+    names: ParameterNames,
+    groups: Sequence[Group],
+    what: str,
+) -> dict[str, Any]:
+    """Inputs or events, with those that are named in `trees` under the optimizer's own paths."""
+    return {
+        name: under_own_paths(value, names, groups, f"{what} {name}")
+        if name in trees and not (value is None or isinstance(value, (int, float, Tensor)))
+        else value
+        for name, value in values.items()
+    }
+
+
+def per_example_gradients(
+    given: Any, names: ParameterNames, groups: Sequence[Group], leaves: Leaves
+) -> list[Tensor | None]:
+    """The input `per_example_grads`, for each leaf."""
+    given = under_own_paths(given, names, groups, "per_example_grads")
+    trained = [path for i, path in enumerate(leaves.paths) if i not in leaves.dormant]
+    wanted = [path for path in trained if given.get(path, path) is not None]
+    found = by_path(given, wanted, "per_example_grads")
+    return [found.get(path) for path in leaves.paths]
+
+
+def under_own_paths(
+    weights: Any, names: ParameterNames, groups: Sequence[Group], what: str
+) -> dict[str, Any]:
+    """A module, state dict, tree or groups, under the optimizer's own paths."""
+    paths, params = names.paths(groups), params_in(groups)
+    found = read(weights, what)
+    if isinstance(found, dict) and not (is_unnamed(paths) and not is_unnamed(found)):
+        others = {path: found[n] for path, ns in names.aliases.items() for n in ns if n in found}
+        return {**others, **found}
+    if isinstance(weights, nn.Module):
+        found = [[param.detach() for param in weights.parameters()]]
+        if {id(param) for param in params} <= {id(param) for param in weights.parameters()}:
+            return dict(zip(paths, params, strict=True))
+    elif isinstance(found, dict):
+        kept = [t for name, t in found.items() if not name.endswith(_STATISTICS)]
+        kept = [t for t in kept if isinstance(t, Tensor) and t.dtype.is_floating_point]
+        found = [list({(t.data_ptr(), t.shape): t for t in kept}.values())]  # Tied ones once.
+    tensors = [tensor for group in found for tensor in group]
+    if [len(group) for group in found] == [len(group["params"]) for group in groups]:
+        return dict(zip(paths, tensors, strict=True))
+    order = names.order if len(names.order) == len(paths) else _by_shape(paths, groups, tensors)
+    trainable = {path for path, param in zip(paths, params, strict=True) if param.requires_grad}
+    for candidates in (order, [path for path in order if path in trainable]):
+        if len(candidates) == len(tensors):
+            return dict(zip(candidates, tensors, strict=True))
+    raise ValueError(
+        f"cannot tell which of the {len(tensors)} tensors of {what} belongs to which of the "
+        f"optimizer's {len(paths)} parameters; build the optimizer from named_parameters() and "
+        "pass a module or state dict, or pass groups laid out like the optimizer's"
+    )
+
+
+def _by_shape(paths: list[str], groups: Sequence[Group], tensors: list[Tensor]) -> list[str]:
+    """The paths in the order of `tensors`, if shapes settle it, or else none."""
+    remaining = iter(paths)
+    waiting: dict[Any, list[str]] = {}
+    home: dict[Any, int] = {}
+    for n, group in enumerate(groups):
+        for param in group["params"]:
+            if home.setdefault(param.shape, n) != n:
+                return []
+            waiting.setdefault(param.shape, []).append(next(remaining))
+    return [waiting[t.shape].pop(0) for t in tensors if waiting.get(t.shape)]

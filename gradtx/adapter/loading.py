@@ -1,0 +1,124 @@
+"""Loading into an `Optimizer`: from a checkpoint, torch's optimizers or a functional state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch.optim import Optimizer
+
+from gradtx.adapter import pairing, regroup, state as layout
+from gradtx.adapter.checkpoint import GroupLoader, Loaded, LoadReport, read_state, refuse_lazy
+from gradtx.adapter.counter import COUNTER
+from gradtx.adapter.evaluation import to_training
+from gradtx.adapter.from_torch import imported
+from gradtx.adapter.groups import fill
+from gradtx.adapter.pairing import Paired
+from gradtx.adapter.parameters import params_in, spans
+from gradtx.adapter.runner import Runner
+from gradtx.core.form import copy_of
+from gradtx.core.names import unwrapped
+from gradtx.plan import state as states
+from gradtx.plan.route import Route
+from gradtx.plan.state import State
+
+
+class Load(NamedTuple):
+    """All that a load will put in an optimizer, which has not changed yet."""
+
+    route: Route
+    groups: regroup.Regrouped
+    state: Loaded
+    loose: Mapping[Any, Any]
+    report: LoadReport
+
+    def commit(self, runner: Runner, opt: Optimizer) -> None:
+        if not self.state.header.get(layout.EVALUATING):
+            to_training(runner, opt)
+        runner.commit_groups(opt, self.groups)
+        opt.state.update(self.loose)
+        runner.install(opt, self.route, *self.state)
+
+
+def _groups(
+    runner: Runner, opt: Optimizer, route: Route, paired: Paired, report: LoadReport
+) -> regroup.Regrouped:
+    groups = opt.param_groups
+    runner.origins.follow_links(groups)  # What is loaded is newer than any change so far.
+    new = regroup.rearranged(
+        groups, runner.origins.of(groups), runner.names, regroup.as_they_are(groups)
+    )
+    for n, (group, span, origin) in enumerate(
+        zip(new.groups, spans(groups), new.origins, strict=True)
+    ):
+        GroupLoader(route, group, n, span, origin, report).load(paired)
+        fill(route, group, n, span, origin)
+    return new
+
+
+def _route(runner: Runner, opt: Optimizer, paired: Paired) -> Route:
+    groups, params = opt.param_groups, params_in(opt.param_groups)
+    refuse_lazy(groups, runner.names.paths(groups), paired)
+    return runner.route_over(groups, {params[i] for i in paired.entries})
+
+
+def from_checkpoint(runner: Runner, opt: Optimizer, saved: Any) -> Load:
+    report = LoadReport()
+    runner.route(opt)
+    paired = pairing.with_checkpoint(saved, opt.param_groups, runner.names, opt.state, report)
+    route, header = _route(runner, opt, paired), layout.header_of(saved["param_groups"])
+    if header is None:
+        paired, header = imported(route, paired, layout.full_header(route, {}), report)
+    groups = _groups(runner, opt, route, paired, report)
+    return Load(
+        route, groups, read_state(route, paired.entries, header, report), paired.loose, report
+    )
+
+
+def from_optimizers(
+    runner: Runner, opt: Optimizer, optimizers: Sequence[Optimizer], step: int | None
+) -> Load:
+    report, before = LoadReport(), runner.route(opt)
+    paired = pairing.with_optimizers(optimizers, opt.param_groups, runner.names, report)
+    held = runner.held(opt, before)
+    entries, header = layout.flattened(held.state)
+    own = [entries.get(path, {}) | held.others.get(path, {}) for path in before.leaves.paths]
+    present = {i: entry for i, entry in enumerate(own) if entry}
+    route = _route(runner, opt, paired._replace(entries=present | paired.entries))
+    header = layout.full_header(route, header)
+    paired, header = imported(route, paired, header, report, present=present, step=step)
+    groups = _groups(runner, opt, route, paired, report)
+    state = read_state(route, paired.entries, header, report, converts=True)
+    report.missing.clear()  # What torch has no state for starts afresh, as it would there.
+    return Load(route, groups, state, {}, report)
+
+
+def from_functional(runner: Runner, opt: Optimizer, state: State) -> Load:
+    """Raises unless the state fits."""
+    everything = runner.route(opt).leaves
+    known = dict(zip(everything.paths, everything.tensors, strict=True))
+    paths = {p for held in state.values() for e in held.values() if isinstance(e, dict) for p in e}
+    # Functional training may have had other names for the parameters, or none.
+    bare = dict(zip(paths, unwrapped(list(paths)), strict=True))
+    names = {path: path if path in known else bare[path] for path in paths}
+    names |= {other: path for path, others in runner.names.aliases.items() for other in others}
+    copied = {
+        stage: {
+            name: {names[p]: copy_of(t) for p, t in e.items()}
+            if isinstance(e, dict)
+            else copy_of(e)
+            for name, e in held.items()
+        }
+        for stage, held in state.items()
+    }
+    route = runner.route_over(
+        opt.param_groups, {known[n] for n in names.values() if n in known and n in paths}
+    )
+    copied = states.initial(route, route.stages[:1]) | copied
+    states.check(route, copied)
+    counts: list[Any] = [h["count"] for h in copied.values() if isinstance(h.get("count"), dict)]
+    for path in counts[0] if COUNTER in copied else ():
+        counts[0][path] = max(count[path] for count in counts if path in count).clone()
+    report = LoadReport()
+    groups = _groups(runner, opt, route, Paired({}, {}, (), {}), report)
+    return Load(route, groups, Loaded(*layout.flattened(copied)), {}, report)

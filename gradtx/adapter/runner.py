@@ -1,0 +1,300 @@
+"""Runs a chain on an optimizer's groups and state, as others have left them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from typing_extensions import Self
+
+from gradtx.adapter import regroup, state as layout
+from gradtx.adapter.counter import Counted, Unscaled
+from gradtx.adapter.hyperparameters import GroupHyperparameters, Reading
+from gradtx.adapter.inputs import with_trees
+from gradtx.adapter.origins import Origins
+from gradtx.adapter.parameters import HEADER, Group, ParameterNames, params_in
+from gradtx.adapter.schedules import Cell, Shown
+from gradtx.adapter.state import EVALUATING, Entry, Store, Unflattened, header_of
+from gradtx.adapter.stepper import Stepper
+from gradtx.api.transform import Transform
+from gradtx.core.form import to_local
+from gradtx.core.nameless import refuse_nameless
+from gradtx.core.tree import Leaves
+from gradtx.engine.binding import Bound
+from gradtx.engine.choice import Fused
+from gradtx.engine.engine import Engine
+from gradtx.engine.recorder import building
+from gradtx.plan import events as between_steps
+from gradtx.plan.arguments import taken
+from gradtx.plan.route import Route
+from gradtx.plan.stage import Stage
+from gradtx.plan.state import State
+
+
+def _lazy(groups: Sequence[Group]) -> list[int]:
+    return [i for i, param in enumerate(params_in(groups)) if nn.parameter.is_lazy(param)]
+
+
+class Survey(NamedTuple):
+    """The chain over an optimizer's parameters, groups and state as they are now."""
+
+    route: Route
+    hyperparameters: GroupHyperparameters
+    reading: Reading
+    #: The stages that run.
+    stages: list[Stage]
+    header: dict[str, Any]
+
+
+class Runner:
+    """All that an optimizer keeps besides torch's attributes.
+
+    It is one mutable object because trainers' wrappers forward attribute reads but not writes.
+    It gets the optimizer with each call, so that no cycle keeps the state alive.
+    """
+
+    #: It steps the parameters, with the groups' numbers. `wrap` leaves both to another optimizer.
+    steps = True
+
+    def __init__(self, tx: Transform, fused: Fused) -> None:
+        self.tx, self.fused = tx, fused
+        self.names, self.origins = ParameterNames(), Origins()
+        #: Entries that events set before the first step, by path. An optimizer's `state` must stay
+        #: empty until then, or distributed checkpoints would take it for complete.
+        self.early: dict[str, Entry] = {}
+        self.evaluating = False
+        #: The optimizer's `defaults` as gradtx left them.
+        self.defaults: dict[str, Any] = {}
+        #: How many parameters of lazy modules had no shape when the groups were made.
+        self.lazy = 0
+        self.shown: dict[Cell, Shown] = {}
+        self.stepper: Stepper | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**self.__dict__, "shown": {}, "stepper": None}
+
+    @classmethod
+    def from_release(cls, ledger: Any, fused: Fused) -> Self:
+        """From the `Ledger` in a pickle of format version 1."""
+        runner = cls(ledger.tx, fused)
+        runner.names, runner.early = ledger.roster, ledger.early
+        return runner
+
+    @property
+    def inputs(self) -> frozenset[str]:
+        """The names of the inputs that the chain takes."""
+        return taken(self.stepper.engine.route if self.stepper else self.tx._routed(Leaves({})))
+
+    def groups(self, opt: Optimizer) -> list[Group]:
+        """The groups, with each name on its parameter."""
+        self.names.follow(opt.param_groups)
+        return opt.param_groups
+
+    def store(self, opt: Optimizer) -> Store:
+        return opt.state
+
+    def header(self, opt: Optimizer) -> dict[str, Any]:
+        return header_of(opt.param_groups) or {}
+
+    def set_header(self, opt: Optimizer, header: dict[str, Any]) -> None:
+        for group in opt.param_groups:
+            group[HEADER] = header
+
+    def refuse_misuse(self, route: Route) -> None:
+        """Raise if a leaf goes only through stages that are known to keep the sign."""
+        safe = {*route.rates, *route.frozen, *route.leaves.dormant}
+        for stage in route.stages:
+            if stage.role in ("flip", "signed") or (stage.role is None and not stage.vouched):
+                safe.update(stage.members)
+        for i in [i for i in route.stages[0].members if i not in safe]:
+            raise ValueError(
+                f"{route.leaves.paths[i]!r} passes no learning-rate stage, so each step would add "
+                "its gradient and climb the loss; end the chain with scale_by_lr(lr), or freeze it"
+            )
+
+    def route_over(
+        self,
+        groups: Sequence[Group],
+        with_state: Collection[Tensor],
+        *,
+        tx: Transform | None = None,
+        names: ParameterNames | None = None,
+        scaled: bool = False,
+    ) -> Route:
+        """The route over some groups: of the present chain and names, unless others are given."""
+        leaves = (names or self.names).leaves(groups, with_state)
+        route = (self.tx if tx is None else tx)._routed(leaves, Unscaled if scaled else Counted)
+        refuse_nameless(route.leaves.wanting_names)
+        return route
+
+    def with_state(self, opt: Optimizer) -> set[Tensor]:
+        return {
+            param for param, entry in self.store(opt).items() if isinstance(entry, dict) and entry
+        }
+
+    def route(self, opt: Optimizer, scaled: bool = False) -> Route:
+        groups = self.groups(opt)
+        if self.lazy and len(_lazy(groups)) < self.lazy:  # Selectors can now see the shapes.
+            self.commit_groups(opt, self.regrouped(opt, self.tx)[0])
+        return self.route_over(groups, self.with_state(opt), scaled=scaled)
+
+    def regrouped(self, opt: Optimizer, tx: Transform) -> tuple[regroup.Regrouped, list[str]]:
+        """The groups for a chain, and the numbers in them that beat its own. Nothing changes."""
+        groups, with_state = self.groups(opt), self.with_state(opt)
+        origins, route = self.origins.of(groups), self.route_over(groups, with_state, tx=tx)
+        parts = regroup.parts_by_rate(route, groups, origins, self.names.order)
+        new = regroup.rearranged(groups, origins, self.names, parts)
+        route = self.route_over(new.groups, with_state, tx=tx, names=new.names)
+        self.refuse_misuse(route)
+        return new, regroup.take_numbers(route, new)
+
+    def commit_groups(self, opt: Optimizer, new: regroup.Regrouped) -> None:
+        regroup.commit(opt.param_groups, new)
+        self.names, self.origins = new.names, Origins(opt.param_groups, new.origins)
+        self.lazy, self.stepper = len(_lazy(new.groups)), None
+        self.shown.clear()
+
+    def _hyperparameters(self, opt: Optimizer, route: Route) -> GroupHyperparameters:
+        return GroupHyperparameters(route, opt.param_groups if self.steps else (), self.shown)
+
+    def survey(self, opt: Optimizer, scaled: bool = False) -> Survey:
+        route = self.route(opt, scaled)
+        self.origins.follow_links(opt.param_groups)
+        header = layout.full_header(route, self.header(opt))
+        hyperparameters = self._hyperparameters(opt, route)
+        reading = hyperparameters.read(opt.param_groups, header)
+        stages = hyperparameters.running(reading, layout.stages_with_state(self.store(opt), header))
+        return Survey(route, hyperparameters, reading, stages, header)
+
+    def refresh(self, opt: Optimizer) -> None:
+        """After groups or state were replaced: drop the engine, and show the chain's schedules."""
+        self.stepper, route = None, self.route(opt)
+        header = layout.full_header(route, self.header(opt))
+        schedules = self._hyperparameters(opt, route).schedules
+        schedules.notice_edits(opt.param_groups, header)
+        schedules.show(opt.param_groups, header)
+        self.set_header(opt, header)
+
+    def held(self, opt: Optimizer, route: Route) -> Unflattened:
+        """The functional state, as far as the optimizer has any."""
+        header = layout.full_header(route, self.header(opt))
+        return layout.held_state(route, self.store(opt), header, self.early)
+
+    def complete_state(self, opt: Optimizer, scaled: bool = False) -> tuple[Survey, State]:
+        """The functional state, with first values where there is none yet. Nothing is stored."""
+        survey = self.survey(opt, scaled)
+        state = layout.completed(survey.route, survey.stages, self.held(opt, survey.route).state)
+        layout.refuse_misfits(survey.route, survey.stages, state)
+        return survey, state
+
+    def _publish(self, opt: Optimizer, route: Route, state: State) -> None:
+        entries, shared = layout.flattened(state)
+        layout.publish(route, entries, self.store(opt))
+        self.set_header(opt, layout.full_header(route, {**self.header(opt), **shared}))
+        self.early.clear()
+
+    @building()
+    def tidy(self, opt: Optimizer) -> None:
+        """Before a save: complete the state, if it has been begun. The groups are not read."""
+        route, store = self.route(opt), self.store(opt)
+        held = self.held(opt, route).state
+        begun = {
+            name
+            for name, own in held.items()
+            if any(isinstance(e, dict) and e for e in own.values())
+        }
+        if begun:
+            present = begun | layout.stages_with_state(store, self.header(opt))
+            stages = [s for s in route.stages if s.name in present or not s.may_be_off]
+            self._publish(opt, route, layout.completed(route, stages, held))
+
+    def install(
+        self, opt: Optimizer, route: Route, entries: Mapping[str, Entry], header: dict[str, Any]
+    ) -> None:
+        """Replace the parameters' state and the header, keeping the containers."""
+        store = self.store(opt)
+        for param in [key for key in store if isinstance(key, Tensor)]:
+            del store[param]
+        layout.publish(route, entries, store)
+        self.early.clear()
+        self.evaluating = bool(header.get(EVALUATING, False))
+        self.set_header(opt, header)
+        self.refresh(opt)
+
+    @building()
+    def start(self, opt: Optimizer, scaled: bool = False) -> tuple[Stepper, Bound]:
+        """Give every trained parameter its state, and make an engine for it."""
+        (route, hyperparameters, reading, stages, _), state = self.complete_state(opt, scaled)
+        self.refuse_misuse(route)
+        refuse_nameless([selector for stage in stages for selector in stage.wanting_names])
+        previews = hyperparameters.schedules.previews
+        engine = Engine(route, state, self.fused, stages, reading.overrides, previews, self.steps)
+        self._publish(opt, route, state)
+        groups = opt.param_groups
+        stand_ins = {i: route.leaves.tensors[i] for i in _lazy(groups)}
+        self.stepper = Stepper(engine, groups, hyperparameters, reading, stand_ins, scaled)
+        return self.stepper, engine.bound_to(route, state)
+
+    def ready(self, opt: Optimizer, scaled: bool = False) -> tuple[Stepper, Bound]:
+        """An engine for the optimizer as it is now, and the tensors for its step."""
+        stepper, groups = self.stepper, opt.param_groups
+        if self.origins.has_links:
+            self.origins.follow_links(groups)
+        bound = stepper.bind(groups, self.store(opt), self.header(opt), scaled) if stepper else None
+        return self.start(opt, scaled) if stepper is None or bound is None else (stepper, bound)
+
+    def is_fake_step(self, opt: Optimizer) -> bool:
+        """Whether this is the step with which torch.distributed.checkpoint makes a state appear."""
+        groups = opt.param_groups
+        if opt.state or not all(group.get("lr") == 0 for group in groups):
+            return False
+        rates = [(n, shown) for (n, key), shown in self.shown.items() if key == "lr"]
+        if any(n < len(groups) and shown.is_still(groups[n]["lr"]) for n, shown in rates):
+            return False  # A warm-up that starts at 0.
+        grads = [param.grad for param in params_in(groups) if param.requires_grad]
+        return all(g is not None and not g.is_sparse and not to_local(g).any() for g in grads)
+
+    def with_own_paths(
+        self, opt: Optimizer, stages: Sequence[Stage], inputs: dict[str, Any]
+    ) -> dict[str, Any]:
+        """A step's inputs, with those that are trees under the optimizer's own paths."""
+        trees = {name for stage in stages for name in stage.inputs_of("tree")} & inputs.keys()
+        return (
+            with_trees(inputs, trees, self.names, self.groups(opt), "the input")
+            if trees
+            else inputs
+        )
+
+    def metrics(self, opt: Optimizer) -> dict[str, Tensor]:
+        route = self.tx._routed(Leaves({}))
+        shared = layout.unflattened({}, self.header(opt), {stage.name for stage in route.stages})
+        return between_steps.metrics(route, shared.state)
+
+    def observe(self, opt: Optimizer, events: dict[str, Any]) -> None:
+        """Apply events to the stored state, in place where possible."""
+        route, hyperparameters, _, _, header = self.survey(opt)
+        hyperparameters.schedules.refuse_rates(opt.param_groups, header)
+        listening = [s for s in route.running(()) if any(e in events for e in s.events)]
+        trees = {name for stage in listening for name in stage.events}
+        events = with_trees(events, trees, self.names, self.groups(opt), "the")
+        store, names = self.store(opt), {stage.name for stage in route.stages}
+        before = layout.unflattened({}, header, names).state
+        if listening:
+            before |= layout.completed(
+                route, listening, layout.held_state(route, store, header, self.early).state
+            )
+        old_entries, old_header = layout.flattened(before)
+        entries, shared = layout.flattened(
+            between_steps.observe(route, before, events, shrink=True)
+        )
+        for key, tensor in shared.items():
+            layout.overwrite(header, key, tensor, old_header[key])
+        for path, param in zip(route.leaves.paths, route.leaves.tensors, strict=True):
+            for key, tensor in entries.get(path, {}).items():
+                if tensor is not old_entries[path][key]:
+                    home = store.get(param) or self.early.setdefault(path, {})
+                    layout.overwrite(home, key, tensor, old_entries[path][key])
+        self.set_header(opt, header)
+        hyperparameters.schedules.show(opt.param_groups, header)

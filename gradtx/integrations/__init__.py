@@ -1,0 +1,1 @@
+"""Callbacks for trainers. Each module imports its trainer, and gradtx itself imports none."""
