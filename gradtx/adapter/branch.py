@@ -46,11 +46,10 @@ def _split(whole: ChainOptimizer, label: str) -> None:
         new = regroup.rearranged(groups, runner.origins.of(groups), runner.names, parts)
         for origin in new.origins:
             origin.is_made = False
-        regroup.take_numbers(
-            runner.route_over(new.groups, runner.with_state(whole), names=new.names), new
-        )
+        route = runner.route_over(new.groups, runner.with_state(whole), names=new.names)
+        regroup.take_numbers(route, new)
         runner.commit_groups(whole, new)
-        runner.refresh(whole)
+        runner.refresh(whole, route)
 
 
 class Branch(torch.optim.Optimizer):

@@ -19,6 +19,7 @@ from gradtx.adapter.groups import (
     STRUCTURE,
     chain_values,
     checked,
+    givers,
     is_option,
     is_unheeded,
     is_written,
@@ -256,9 +257,7 @@ class GroupLoader:
     def _take(self, key: str, value: Any) -> None:
         where = title(self._group, self._n)
         if value is not None:
-            stages = [
-                s for s in users(self._route)[key] if not set(self._span).isdisjoint(s.chosen)
-            ]
+            stages = [giver.stage for giver in givers(self._route, self._span, key)]
             try:
                 for stage in stages[:1]:
                     checked(stage, key, value, where)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -163,7 +164,8 @@ def admit(route: Route, group: Group, n: int, span: range) -> Origin:
     """Check what a group was given."""
     origin, where = Origin(), title(group, n)
     for key in [key for key in group if key not in STRUCTURE]:
-        takers = [stage for stage in _reached(route, span) if stage in users(route).get(key, ())]
+        using = route.derived(("users", key), partial(set, users(route).get(key, ())))
+        takers = [stage for stage in _reached(route, span) if stage in using]
         if not takers:
             refuse_unheeded(route, group, n, span, key)
         elif group[key] is not None:

@@ -64,8 +64,9 @@ def _route(runner: Runner, opt: Optimizer, paired: Paired) -> Route:
 
 def from_checkpoint(runner: Runner, opt: Optimizer, saved: Any) -> Load:
     report = LoadReport()
-    runner.route(opt)
-    paired = pairing.with_checkpoint(saved, opt.param_groups, runner.names, opt.state, report)
+    paired = pairing.with_checkpoint(
+        saved, runner.settled_groups(opt), runner.names, opt.state, report
+    )
     route, header = _route(runner, opt, paired), layout.header_of(saved["param_groups"])
     if header is None:
         paired, header = imported(route, paired, layout.full_header(route, {}), report)

@@ -104,7 +104,7 @@ class Optimizer(ChainOptimizer):
             fill(route, groups[n], n, span, origins[n])
         self.param_groups[:] = groups
         runner.commit_groups(self, regroup.Regrouped(groups, origins, [*range(len(groups))], names))
-        runner.refresh(self)
+        runner.refresh(self, route)
         return route
 
     def _set_defaults(self, route: Route) -> None:

@@ -134,11 +134,14 @@ class Runner:
             param for param, entry in self.store(opt).items() if isinstance(entry, dict) and entry
         }
 
-    def route(self, opt: Optimizer, scaled: bool = False) -> Route:
-        groups = self.groups(opt)
-        if self.lazy and len(_lazy(groups)) < self.lazy:  # Selectors can now see the shapes.
+    def settled_groups(self, opt: Optimizer) -> list[Group]:
+        """The groups, made again if lazy modules have since shown the selectors their shapes."""
+        if self.lazy and len(_lazy(opt.param_groups)) < self.lazy:
             self.commit_groups(opt, self.regrouped(opt, self.tx)[0])
-        return self.route_over(groups, self.with_state(opt), scaled=scaled)
+        return self.groups(opt)
+
+    def route(self, opt: Optimizer, scaled: bool = False) -> Route:
+        return self.route_over(self.settled_groups(opt), self.with_state(opt), scaled=scaled)
 
     def regrouped(self, opt: Optimizer, tx: Transform) -> tuple[regroup.Regrouped, list[str]]:
         """The groups for a chain, and the numbers in them that beat its own. Nothing changes."""
@@ -168,9 +171,10 @@ class Runner:
         stages = hyperparameters.running(reading, layout.stages_with_state(self.store(opt), header))
         return Survey(route, hyperparameters, reading, stages, header)
 
-    def refresh(self, opt: Optimizer) -> None:
+    def refresh(self, opt: Optimizer, route: Route) -> None:
         """After groups or state were replaced: drop the engine, and show the chain's schedules."""
-        self.stepper, route = None, self.route(opt)
+        self.stepper = None
+        self.names.follow(opt.param_groups)
         header = layout.full_header(route, self.header(opt))
         schedules = self._hyperparameters(opt, route).schedules
         schedules.notice_edits(opt.param_groups, header)
@@ -221,7 +225,7 @@ class Runner:
         self.early.clear()
         self.evaluating = bool(header.get(EVALUATING, False))
         self.set_header(opt, header)
-        self.refresh(opt)
+        self.refresh(opt, route)
 
     @building()
     def start(self, opt: Optimizer, scaled: bool = False) -> tuple[Stepper, Bound]:

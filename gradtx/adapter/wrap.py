@@ -112,8 +112,9 @@ class wrap(ChainOptimizer):
         if isinstance(optimizer, wrap):
             runner.key = f"{optimizer._runner.key}_wrap"
         self.__setstate__({})  # Makes the tables of hooks.
-        runner.refuse_misuse(runner.route(self))
-        runner.refresh(self)
+        route = runner.route(self)
+        runner.refuse_misuse(route)
+        runner.refresh(self, route)
 
     def __getstate__(self) -> dict[str, Any]:
         return {"inner": self.inner, "_runner": self._runner}

@@ -6,11 +6,12 @@ its paths say which leaves they had.
 
 from __future__ import annotations
 
+import functools
 import re
-from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -42,7 +43,7 @@ class _Old:
     """One stage of the old state."""
 
     def __init__(self, name: str, held: Mapping[str, Any]) -> None:
-        self.name, self.rule, self.branch = name, rule_name(name), name.split(":")[:-1]
+        self.name, self.rule, self.branch = name, rule_name(name), tuple(name.split(":")[:-1])
         self.shared = {key: entry for key, entry in held.items() if not isinstance(entry, dict)}
         self.leaves: dict[str, dict[str, Any]] = {}
         for key, entry in held.items():
@@ -67,6 +68,36 @@ class _Candidate(NamedTuple):
 
 def _repeat(name: str) -> str:
     return re.sub(r"^.*?(_\d+)?$", r"\1", name)
+
+
+#: Some old stages, by name.
+_Olds: TypeAlias = "dict[str, _Old]"
+
+
+class _OldRule:
+    """The old stages of one rule."""
+
+    def __init__(self) -> None:
+        self.all: _Olds = {}
+        self.by_path: dict[str, _Olds] = {}
+        #: Those without state for any leaf, by the number that tells a repeat.
+        self.leafless: dict[str, _Olds] = {}
+        #: The names of its hyperparameters, once a new stage has told them.
+        self.hypers: set[str] | None = None
+
+    def add(self, old: _Old) -> None:
+        self.all[old.name] = old
+        for path in old.leaves:
+            self.by_path.setdefault(path, {})[old.name] = old
+        if not old.leaves:
+            self.leafless.setdefault(_repeat(old.name), {})[old.name] = old
+
+    def is_schedules(self, key: str) -> bool:
+        """Whether a shared value is a schedule's, which may have given way to a constant."""
+        name = key.partition("/")[0]
+        return self.hypers is not None and (
+            name == "step" or any(name.startswith(f"{hyper}_") for hyper in self.hypers)
+        )
 
 
 class Carry:
@@ -95,6 +126,10 @@ class Carry:
         #: The stages and leaves that start afresh because their old state has another form.
         self.misfits: list[tuple[Stage, str]] = []
         self._old = [_Old(name, held) for name, held in old.items()]
+        self._rules: defaultdict[str, _OldRule] = defaultdict(_OldRule)
+        for stage in self._old:
+            self._rules[stage.rule].add(stage)
+        self._leaves_in = functools.cache(functools.partial(_leaves_in, self._old))
         self._stepped = {path for stage in self._old for path in stage.leaves}
 
     def taken_by(self, stages: Sequence[Stage]) -> State:
@@ -104,7 +139,9 @@ class Carry:
             held = self._stage(stage, sources)
             state.update({stage.name: held} if held else {})
         for old in self._old:
-            entries: list[tuple[str, str | None]] = [(key, None) for key in old.shared]
+            entries: list[tuple[str, str | None]] = [
+                (key, None) for key in old.shared if not self._rules[old.rule].is_schedules(key)
+            ]
             entries += [(key, path) for path, held in old.leaves.items() for key in held]
             self._differences.unexpected += [
                 _what(old.name, *entry) for entry in entries if entry not in old.seen
@@ -120,7 +157,7 @@ class Carry:
                 new.setdefault((rule_name(stage.name), path), []).append(stage)
         sources: dict[tuple[Stage, str], _Old] = {}
         for (rule, path), wanting in new.items():
-            having = {old.name: old for old in self._old if old.rule == rule and path in old.leaves}
+            having = dict(self._rules[rule].by_path.get(path, {}))
             # A rule that a leaf meets several times pairs off in order, unless the names settle it.
             if len(having) != len(wanting) or having.keys() == {stage.name for stage in wanting}:
                 sources |= {(s, path): having.pop(s.name) for s in wanting if s.name in having}
@@ -131,7 +168,8 @@ class Carry:
     def _stage(self, stage: Stage, sources: Mapping[tuple[Stage, str], _Old]) -> dict[str, Any]:
         forms, paths = template(self._route, stage), self._route.leaves.paths
         per_leaf = {name: form for name, form in forms.items() if isinstance(form, dict)}
-        namesakes = [old for old in self._old if old.rule == rule_name(stage.name)]
+        rule = self._rules[rule_name(stage.name)]
+        namesakes, rule.hypers = rule.all, set(stage.hypers)
         # A stage that a 0 can turn off may have had no state for that reason.
         was_off = not namesakes and stage.may_be_off
         if was_off and not is_scheduled(tuple(stage.hypers.values())):
@@ -148,16 +186,11 @@ class Carry:
                 for name, tensor in taken.items():
                     held.setdefault(name, {})[path] = tensor
 
-        if per_leaf:  # What it has learnt from its leaves does not outlive their state.
-            kin = [old for old, _ in donors.most_common()] or [o for o in namesakes if not o.leaves]
-        else:
-            kin = [old for old in namesakes if _repeat(old.name) == _repeat(stage.name)]
+        # What a stage has learnt from its leaves does not outlive their state.
+        kin = {old.name: old for old, _ in donors.most_common()}
+        kin = kin or rule.leafless.get(_repeat(stage.name), {})
         for label in stage.labels:
             held |= self._shared(stage, label, forms, kin, namesakes, was_off)
-        for old in namesakes:  # A schedule may have given way to a constant.
-            memory = tuple([f"{name}_" for name in stage.hypers])
-            keys = [k for k in old.shared if k.split("/")[0] == "step" or k.startswith(memory)]
-            old.seen.update([(key, None) for key in keys])
         return held
 
     def _leaf(
@@ -186,8 +219,8 @@ class Carry:
         stage: Stage,
         label: str | None,
         forms: Mapping[str, Any],
-        kin: list[_Old],
-        namesakes: list[_Old],
+        kin: _Olds,
+        namesakes: _Olds,
         was_off: bool,
     ) -> dict[str, Tensor]:
         """The values that a stage keeps for one label, or for all its leaves."""
@@ -202,7 +235,7 @@ class Carry:
             if found is None and name == "step" and key in scheduling:
                 # A new schedule starts where the run is.
                 found = self._nearest(
-                    stage, label, name, [o for o in self._old if o.labels_of("lr")]
+                    stage, label, name, {o.name: o for o in self._old if o.labels_of("lr")}
                 )
             what = _what(stage.name, key, None)
             if found is not None:
@@ -216,26 +249,23 @@ class Carry:
         return held
 
     def _nearest(
-        self, stage: Stage, label: str | None, name: str, among: Sequence[_Old]
+        self, stage: Stage, label: str | None, name: str, among: _Olds
     ) -> _Candidate | None:
         """The old value of this name whose place in the chain is most like a new one's."""
-        for old in among:
-            if old.name == stage.name and key_of(name, label) in old.shared:
-                return _Candidate(old, label, key_of(name, label))
+        if stage.name in among and key_of(name, label) in among[stage.name].shared:
+            return _Candidate(among[stage.name], label, key_of(name, label))
         paths, place = self._route.leaves.paths, {*stage.branch, label} - {None}
         members = [i for i in stage.members if stage.labels[stage.label_of.get(i, 0)] == label]
 
         def likeness(candidate: _Candidate) -> tuple[bool, int, int]:
             theirs = {*candidate.old.branch, candidate.label} - {None}
-            had = set(self._leaves_in(candidate.old.branch))
+            had = self._leaves_in(candidate.old.branch)
             return theirs == place, sum(paths[i] in had for i in members), len(theirs & place)
 
-        found = [_Candidate(o, k, key_of(name, k)) for o in among for k in o.labels_of(name)]
+        found = [
+            _Candidate(o, k, key_of(name, k)) for o in among.values() for k in o.labels_of(name)
+        ]
         return max(found, key=likeness, default=None)
-
-    def _leaves_in(self, branch: list[str]) -> Iterator[str]:
-        for old in self._old:
-            yield from old.leaves if old.branch[: len(branch)] == branch else ()
 
     def _fitted(
         self,
@@ -285,6 +315,10 @@ class Carry:
         if not self._copy and i is not None:
             return parts
         return {suffix: copy_of(part, device) for suffix, part in parts.items()}
+
+
+def _leaves_in(stages: Sequence[_Old], branch: tuple[str, ...]) -> set[str]:
+    return {path for old in stages if old.branch[: len(branch)] == branch for path in old.leaves}
 
 
 def _converts(values: Tensor, shape: tuple[int, ...], dtype: torch.dtype, stored: bool) -> bool:
