@@ -24,7 +24,7 @@ from gradtx.plan.placement import device_for
 from gradtx.plan.route import Route
 from gradtx.plan.rows import Rows, with_rows
 from gradtx.plan.stage import Stage, key_of, rule_name
-from gradtx.plan.state import Form, State, form_of, schedule_keys, template
+from gradtx.plan.state import Form, State, adaptives, form_of, template
 
 
 @dataclass
@@ -169,9 +169,9 @@ class Carry:
         forms, paths = template(self._route, stage), self._route.leaves.paths
         per_leaf = {name: form for name, form in forms.items() if isinstance(form, dict)}
         rule = self._rules[rule_name(stage.name)]
-        namesakes, rule.hypers = rule.all, set(stage.hypers)
+        rule.hypers = set(stage.hypers)
         # A stage that a 0 can turn off may have had no state for that reason.
-        was_off = not namesakes and stage.may_be_off
+        was_off = not rule.all and stage.may_be_off
         if was_off and not is_scheduled(tuple(stage.hypers.values())):
             return {}
 
@@ -189,8 +189,11 @@ class Carry:
         # What a stage has learnt from its leaves does not outlive their state.
         kin = {old.name: old for old, _ in donors.most_common()}
         kin = kin or rule.leafless.get(_repeat(stage.name), {})
-        for label in stage.labels:
-            held |= self._shared(stage, label, forms, kin, namesakes, was_off)
+        memories: dict[str | None, list[str]] = {label: [] for label in stage.labels}
+        for label, _, keys in adaptives(stage, stage.labels):
+            memories[label] += keys.values()
+        for label, memory in memories.items():
+            held |= self._shared(stage, label, memory, kin, was_off)
         return held
 
     def _leaf(
@@ -215,17 +218,12 @@ class Carry:
         return taken if fits and (not slots or any(name in taken for name in slots)) else {}
 
     def _shared(
-        self,
-        stage: Stage,
-        label: str | None,
-        forms: Mapping[str, Any],
-        kin: _Olds,
-        namesakes: _Olds,
-        was_off: bool,
+        self, stage: Stage, label: str | None, memory: list[str], kin: _Olds, was_off: bool
     ) -> dict[str, Tensor]:
-        """The values that a stage keeps for one label, or for all its leaves."""
-        scheduling = schedule_keys(stage, label)[1 if stage.shows_step else 0 :]
-        keys = [key_of(name, label) for name in stage.shared] + schedule_keys(stage, label)[1:]
+        """The values that a stage keeps for one label. `memory` has the keys of its plateaus."""
+        forms, namesakes = template(self._route, stage), self._rules[rule_name(stage.name)].all
+        scheduling = memory if stage.shows_step else [key_of("step", label), *memory]
+        keys = [key_of(name, label) for name in stage.shared] + memory
         if stage.tree_rule:
             keys = [key for key, form in forms.items() if not isinstance(form, dict)]
         held: dict[str, Tensor] = {}
