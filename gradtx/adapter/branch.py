@@ -55,18 +55,18 @@ def _split(whole: ChainOptimizer, label: str) -> None:
 class Branch(torch.optim.Optimizer):
     """It has nothing of its own. Its checkpoint is the whole optimizer's."""
 
+    whole: ChainOptimizer
+    label: str
+
     def __init__(self, whole: ChainOptimizer, label: str) -> None:
         _split(whole, label)
         route = whole._runner.route(whole)
         # Schedulers cycle `betas` if the defaults have them, and else `momentum`.
         used = [key for key in users(route) if chain_values(route, _members(route, label), key)]
-        state = {"whole": whole, "label": label, "defaults": {}}
-        self.__setstate__(state)  # Makes the tables of hooks.
+        self.whole, self.label, self.defaults = whole, label, {}
+        self.__setstate__({})  # Makes the tables of hooks.
         first = [*self.param_groups, whole.defaults][0]
         self.defaults.update({key: first.get(key) for key in {"lr", *used}})
-
-    whole: ChainOptimizer
-    label: str
 
     def __getstate__(self) -> dict[str, Any]:
         return {"whole": self.whole, "label": self.label, "defaults": self.defaults}
@@ -77,9 +77,9 @@ class Branch(torch.optim.Optimizer):
     def _places(self) -> list[int]:
         runner, groups = self.whole._runner, self.whole.param_groups
         # Schedulers ask at every step, and the last step's route serves unless a group was edited.
-        current = runner.stepper is not None and runner.stepper.is_for(groups)
+        stepper = runner.stepper
         route = (
-            runner.stepper.engine.route if runner.stepper and current else runner.route(self.whole)
+            stepper.engine.route if stepper and stepper.is_for(groups) else runner.route(self.whole)
         )
         members = _members(route, self.label)
         return [n for n, span in enumerate(spans(groups)) if not members.isdisjoint(span)]
@@ -108,6 +108,9 @@ class Branch(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:  # type: ignore[override]
         return self.whole.step(closure, only=self.label, **inputs)  # type: ignore[call-overload]
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self.whole.zero_grad(set_to_none, only=self.label)
+
     def train(self) -> None:
         self.whole.train()  # type: ignore[attr-defined]
 
@@ -127,6 +130,7 @@ class Branch(torch.optim.Optimizer):
         )
         if strict:
             load.report.refuse()
+        runner.tidy(whole)
         route, places = load.route, self._places()
         members, (entries, header) = _members(route, self.label), load.state
         for n in set(range(len(whole.param_groups))).difference(places):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +18,7 @@ from gradtx.adapter.runner import Runner
 from gradtx.adapter.state import Unflattened
 from gradtx.api.transform import Transform
 from gradtx.core.nameless import refuse_nameless
+from gradtx.core.record import same
 from gradtx.core.select import clean_selector, select
 from gradtx.plan.carry import Carry
 from gradtx.plan.route import Route
@@ -43,12 +44,16 @@ def set_chain(runner: Runner, opt: Optimizer, tx: Transform) -> LoadReport:
         new, report.overridden = runner.regrouped(opt, tx)
         route = runner.route_over(new.groups, runner.with_state(opt), tx=tx, names=new.names)
         state = Carry(route, old.state, report, converts=True).taken_by(route.stages)
-        if new.sources != list(range(len(opt.param_groups))) and "initial_lr" in new.groups[0]:
+        rates = [[group.get("lr") for group in side] for side in (opt.param_groups, new.groups)]
+        is_driven = any("initial_lr" in group for group in opt.param_groups)
+        if is_driven and (new.sources != [*range(len(rates[0]))] or not all(map(same, *rates))):
             warnings.warn(
-                "the new chain has other parameter groups, so build the scheduler again",
+                "the new chain has other rates or groups than the scheduler remembers, and some "
+                "schedulers would put the old rates back; build the scheduler again",
                 stacklevel=4,
             )
         route.warn_of_doubts()
+        layout.full_header(route, {})  # A faulty schedule raises here, before anything changes.
         runner.tx = tx
         runner.commit_groups(opt, new)
         _install(runner, opt, route, state, old)
@@ -63,14 +68,9 @@ def refuse_evaluating(runner: Runner) -> None:
 def chosen_paths(route: Route, mask: Any) -> list[str]:
     """The leaves that a selector picks, or those of a module or a list of parameters."""
     leaves = route.leaves
-    given = list(mask.parameters()) if isinstance(mask, nn.Module) else mask
-    given = (
-        [given]
-        if isinstance(given, Tensor)
-        else list(given)
-        if hasattr(given, "__next__")
-        else given
-    )
+    given = mask.parameters() if isinstance(mask, nn.Module) else mask
+    if isinstance(given, (Tensor, Iterator)):
+        given = [given] if isinstance(given, Tensor) else list(given)
     if isinstance(given, (list, tuple)) and any(isinstance(item, Tensor) for item in given):
         return [leaves.paths[_index(param, leaves.tensors, "reset_state")] for param in given]
     leaves = leaves.holding(leaves.tensors)

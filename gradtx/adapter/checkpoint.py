@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from gradtx.adapter import state as layout
 from gradtx.adapter.counter import COUNTER
+from gradtx.adapter.counterparts import stages_by_leaf
 from gradtx.adapter.groups import (
     EDITED,
     SCHEDULED,
@@ -129,7 +130,8 @@ def read_state(
     if header.get("chain") != chain:
         report.mismatched.append(f"the stages were {header.get('chain')}, and are now {chain}")
     stages = {COUNTER, *str(header.get("chain")).split(","), *(s.name for s in route.stages)}
-    by_path = {leaves.paths[i]: stored(entry) for i, entry in entries.items()}
+    paths, by_leaf = leaves.paths, stages_by_leaf(route)
+    by_path = {paths[i]: layout.translated(e, by_leaf[i], paths[i]) for i, e in entries.items()}
     old, others = layout.unflattened(by_path, header, stages)
     carry = Carry(route, old, report, copy=True, converts=converts)
     loaded = Loaded(*layout.flattened(carry.taken_by(route.stages)))

@@ -43,7 +43,9 @@ COUNTERPARTS = {
         ("eps_in_sqrt", "bias_correction"),
     ),
     "scale_by_adadelta": Counterpart("Adadelta", {"v": "square_avg", "d": "acc_delta"}),
-    "scale_by_rss": Counterpart("Adagrad", {"sum": "sum"}, lacks=("eps_in_sqrt",)),
+    "scale_by_rss": Counterpart(
+        "Adagrad", {"sum": "sum"}, ("initial_accumulator_value",), ("eps_in_sqrt",)
+    ),
     "scale_by_asgd": Counterpart("ASGD", {"average": "ax", "eta": "eta"}),
     "scale_by_rprop": Counterpart("Rprop", {"last": "prev", "stride": "step_size"}),
     "scale_by_adafactor": Counterpart(

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import nn
 
+from gradtx.adapter.counterparts import order_flags
 from gradtx.adapter.groups import defaults_of, users
 from gradtx.adapter.optimizer import Optimizer
 from gradtx.adapter.origins import as_number
@@ -23,10 +24,11 @@ _SWITCHES = ("foreach", "capturable", "differentiable")
 
 
 def _is_chains(tx: Transform, key: str, value: Any) -> bool:
-    """Whether a keyword is what an optimizer with this chain has in `defaults` anyway."""
+    """Whether a keyword only says what the chain does anyway, as those from `defaults` may."""
     route = tx._routed(Leaves({}))
     scheduled = any(is_scheduled(getattr(stage.rule, key)) for stage in users(route).get(key, ()))
-    return scheduled or same(as_number(value), defaults_of(route).get(key))
+    flags = order_flags(route.stages, users(route).get("weight_decay", ()))
+    return scheduled or same(as_number(value), (flags | defaults_of(route)).get(key))
 
 
 class _Arguments:

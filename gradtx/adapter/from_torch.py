@@ -77,6 +77,8 @@ def _differences(route: Route, group: Group, stages: Sequence[Stage], lenient: b
     for stage in [stage for stage in stages if stage not in serving and not stage.idle]:
         if counterpart(stage) or (stage.has_slots and not lenient):
             found.append(f"the optimizer that was saved has no counterpart of {stage.name}")
+    if lenient and not any(stage.role == "rate" for stage in stages):
+        found.append(f"lr was {group.get('lr')}, but the chain has no stage for it")
     if name not in (None, "SGD") and not serving:
         found.append(f"the chain has no counterpart of torch.optim.{name}")
     return found
@@ -108,7 +110,8 @@ def _entry(saved: Entry, serving: Sequence[Stage], step: int | None) -> Entry:
         own = {ours: _widened(left.pop(name)) for ours, name in names.items() if name in left}
         own |= {"count": count} if own and stage.rule.counts else {}
         entry |= {flat_key(stage.name, name): tensor for name, tensor in own.items()}
-        left.pop("mu", None) if "eta" in own else None  # ASGD's follows from the count.
+        if "eta" in own:
+            left.pop("mu", None)  # ASGD's follows from the count.
     return ({STEP: count} if entry or STEP in saved else {}) | entry | left
 
 
@@ -153,6 +156,44 @@ def _set_clocks(route: Route, paired: Paired, header: dict[str, Any], step: int 
             header[flat_key(stage.name, key)] = as_scalar(float(saved) / uncut if uncut else 1, CPU)
 
 
+def _groups(route: Route, paired: Paired, report: Differences, lenient: bool) -> dict[int, Group]:
+    """Each leaf's group, with the numbers that the chain needs to step as torch did."""
+    by_leaf, groups = stages_by_leaf(route), {}
+    known: dict[tuple[int, tuple[Stage, ...]], Group] = {}
+    for i, group in [(i, group) for i, group in paired.groups.items() if i not in route.frozen]:
+        stages, case = by_leaf[i], (id(group), by_leaf[i])
+        if case not in known:
+            found = _differences(route, group, stages, lenient)
+            report.mismatched += [line for line in found if line not in report.mismatched]
+            known[case] = {key: value for key, value in group.items() if key not in _DROPPED}
+            if (ratio := _ratio(stages, _serving(stages, group))) != 1:
+                known[case]["lr"] = group["lr"] / ratio
+        groups[i] = known[case]
+    return groups
+
+
+def _entries(
+    route: Route,
+    paired: Paired,
+    report: Differences,
+    present: Mapping[int, Entry],
+    step: int | None,
+) -> dict[int, Entry]:
+    """Each leaf's present state, with torch's in place of that of the stages that torch has."""
+    entries = dict(present)
+    for i, group in paired.groups.items():
+        saved, serving = paired.entries.get(i, {}), _serving(stages_by_leaf(route)[i], group)
+        replaced = tuple([flat_key(stage.name, "") for stage in serving])
+        own = {k: v for k, v in present.get(i, {}).items() if not str(k).startswith(replaced)}
+        entry = {} if class_of(group) == "LBFGS" else _entry(saved, serving, step)
+        for key in [k for k in saved if k in entry and k != STEP]:
+            if key in TORCH_NAMES or not class_of(group):
+                report.unexpected.append(f"{key!r} of {route.leaves.paths[i]!r}")
+                del entry[key]
+        entries[i] = own | entry
+    return entries
+
+
 def imported(
     route: Route,
     paired: Paired,
@@ -168,42 +209,19 @@ def imported(
         header: What the chain's shared state is otherwise.
         present: The optimizer's own state, if stages that torch lacks are to go on from that.
     """
-    by_leaf, paths, header = stages_by_leaf(route), route.leaves.paths, dict(header)
-    result = Paired({}, dict(present or {}), paired.in_order, paired.loose)
-    known: dict[tuple[int, tuple[Stage, ...]], Group] = {}
-    for i, group in [(i, group) for i, group in paired.groups.items() if i not in route.frozen]:
-        stages, saved = by_leaf[i], paired.entries.get(i, {})
-        serving, case = _serving(stages, group), (id(group), stages)
-        if case not in known:
-            found = _differences(route, group, stages, lenient=present is not None)
-            report.mismatched += [line for line in found if line not in report.mismatched]
-            known[case] = {key: value for key, value in group.items() if key not in _DROPPED}
-            if (ratio := _ratio(stages, serving)) != 1 and "lr" in group:
-                known[case]["lr"] = group["lr"] / ratio
-        result.groups[i] = known[case]
-        theirs = tuple([flat_key(stage.name, "") for stage in serving])
-        own = {k: v for k, v in result.entries.get(i, {}).items() if not str(k).startswith(theirs)}
-        entry = {} if class_of(group) == "LBFGS" else _entry(saved, serving, step)
-        for key in [k for k in saved if k in entry and k != STEP]:
-            if key in TORCH_NAMES or not class_of(group):
-                report.unexpected.append(f"{key!r} of {paths[i]!r}")
-                del entry[key]
-        result.entries[i] = own | entry
+    groups = _groups(route, paired, report, lenient=present is not None)
+    entries, header = _entries(route, paired, report, present or {}, step), dict(header)
     steps = [int(saved[STEP]) for saved in paired.entries.values() if STEP in saved]
-    for i, saved in [
-        (i, saved) for i, saved in paired.entries.items() if "prev_flat_grad" in saved
-    ]:
+    for i, saved in paired.entries.items():
+        if "prev_flat_grad" not in saved or report.unexpected:
+            continue
         members = [k for k, group in paired.groups.items() if group is paired.groups[i]]
-        for stage in _serving(by_leaf[i], paired.groups[i]) if not report.unexpected else ():
+        for stage in _serving(stages_by_leaf(route)[i], paired.groups[i]):
             for k, entry in _history(route, stage, members, saved).items():
-                result.entries[k] = result.entries.get(k, {}) | entry
+                entries[k] |= entry
             header[flat_key(stage.name, "count")] = as_count(saved["n_iter"])
             steps.append(saved["n_iter"])
-    result = result._replace(entries={i: entry for i, entry in result.entries.items() if entry})
-    _set_clocks(
-        route,
-        paired._replace(groups=result.groups),
-        header,
-        max(steps, default=None) if step is None else step,
-    )
-    return Imported(result, header)
+    step = max(steps, default=None) if step is None else step
+    _set_clocks(route, paired._replace(groups=groups), header, step)
+    entries = {i: entry for i, entry in entries.items() if entry}
+    return Imported(paired._replace(groups=groups, entries=entries), header)

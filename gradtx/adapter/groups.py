@@ -163,8 +163,11 @@ def chain_values(route: Route, span: Iterable[int], key: str) -> list[Any]:
 def admit(route: Route, group: Group, n: int, span: range) -> Origin:
     """Check what a group was given."""
     origin, where = Origin(), title(group, n)
+    for key in [key for key in group.get(SCHEDULED, ()) if is_written(group, key)]:
+        group.pop(key, None)  # It comes from an optimizer in which a schedule wrote this.
+    group.pop(SCHEDULED, None)
     for key in [key for key in group if key not in STRUCTURE]:
-        using = route.derived(("users", key), partial(set, users(route).get(key, ())))
+        using: set[Stage] = route.derived(("users", key), partial(set, users(route).get(key, ())))
         takers = [stage for stage in _reached(route, span) if stage in using]
         if not takers:
             refuse_unheeded(route, group, n, span, key)

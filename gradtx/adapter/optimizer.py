@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
@@ -82,7 +83,7 @@ class Optimizer(ChainOptimizer):
             parts = regroup.parts_by_rate(runner.route_over(groups, ()), groups, made, ())
             groups, _, _, runner.names = regroup.rearranged(groups, made, runner.names, parts)
         super().__init__(groups, {})
-        self._runner = runner
+        self._runner, self.state = runner, defaultdict(ParameterState)
         route = self._adopt([], groups, runner.names, is_made=not given)
         self._set_defaults(route)
         route.warn_of_doubts()
@@ -131,6 +132,7 @@ class Optimizer(ChainOptimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         # As torch does, leave out hooks and what schedulers patch in; but keep a subclass's own.
+        self._runner.catch_up(self)
         patched = ("step", "_opt_called")
         kept = self.__dict__.items()
         return {k: v for k, v in kept if k not in patched and not k.startswith("_optimizer_")}
@@ -164,6 +166,8 @@ class Optimizer(ChainOptimizer):
         for key, value in self.defaults.items():
             if not same(value, runner.defaults.get(key, False)):
                 group.setdefault(key, value)
+            elif group.get(key) is value and any(is_written(other, key) for other in groups):
+                del group[key]  # It was copied from the defaults, and stands for the schedule.
         self._adopt(groups, [group], names)
 
     @with_hooks
@@ -282,7 +286,7 @@ def _step(opt: Optimizer, inputs: dict[str, Any]) -> None:
         return torch.compiler.disable(_step)(opt, inputs)
     runner = opt._runner
     if not opt.state and runner.is_fake_step(opt):
-        runner.start(opt)
+        runner.start(opt, fake=True)
         return None
     refuse_evaluating(runner)
     scaling = {} if opt.__dict__.keys().isdisjoint(SCALER_INPUTS) else scaler_inputs(opt)

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
-from gradtx.adapter.parameters import Group, ParameterNames, is_unnamed, params_in, paths_in, spans
+from gradtx.adapter.parameters import (
+    Group,
+    ParameterNames,
+    is_unnamed,
+    misnamed,
+    params_in,
+    paths_in,
+    spans,
+)
 from gradtx.adapter.state import Entry
 from gradtx.core.names import unwrapped
 from gradtx.plan.carry import Differences
@@ -80,6 +88,9 @@ def with_checkpoint(
             f"an optimizer's checkpoint has the keys 'state' and 'param_groups'; got {keys}"
         )
     theirs, state = saved["param_groups"], saved["state"]
+    for group in [g for g in theirs if len(g.get("param_names", g["params"])) != len(g["params"])]:
+        if not any(isinstance(key, str) for key in group["params"]):
+            raise misnamed(len(group["params"]), len(group["param_names"]))
     leaf_of, listed = _leaves_by_key(theirs, groups, names, found), set(params_in(theirs))
     loose = {key: value for key, value in state.items() if key not in listed}
     found.unexpected += [f"state under {k!r}, which no group lists" for k in loose if k not in live]

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import copy
 import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, MutableMapping
+from copy import deepcopy
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Self
 
 from gradtx.adapter.counterparts import COUNTERPARTS, TORCH_NAMES, torch_name
 from gradtx.core.storage import SCALE, as_stored
@@ -158,11 +159,17 @@ class ParameterState(_OpenDict):
     def __repr__(self) -> str:
         return repr(dict(self.items()))
 
-    def __copy__(self) -> ParameterState:
+    def __ior__(self, other: Any) -> Self:  # type: ignore[override,misc]
+        self.update(other)
+        return self
+
+    def copy(self) -> ParameterState:
         return ParameterState(self, self.is_complex)
 
+    __copy__ = copy
+
     def __deepcopy__(self, memo: dict[int, Any]) -> ParameterState:
-        return ParameterState(copy.deepcopy(stored(self), memo), self.is_complex)
+        return ParameterState(deepcopy(stored(self), memo), self.is_complex)
 
     def __reduce_ex__(self, protocol: object) -> Any:
         # The one class of dict that `torch.load(weights_only=True)` will build.

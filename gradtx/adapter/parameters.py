@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 import weakref
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -54,7 +54,7 @@ def _listed(groups: Sequence[Group]) -> list[str]:
     return [name for group in groups for name in group.get("param_names", ())]
 
 
-def _misnamed(params: int, names: int) -> ValueError:
+def misnamed(params: int, names: int) -> ValueError:
     return ValueError(f"a group has {params} parameters but {names} param_names; give each a name")
 
 
@@ -155,7 +155,7 @@ class ParameterNames:
         named = [group for group in groups if "param_names" in group]
         misfits = [group for group in named if len(group["param_names"]) != len(group["params"])]
         if seen is None and misfits:
-            raise _misnamed(len(misfits[0]["params"]), len(misfits[0]["param_names"]))
+            raise misnamed(len(misfits[0]["params"]), len(misfits[0]["param_names"]))
         if seen is not None and (named or self.looked_up):
             # New objects, as after Accelerate's `prepare`, take the names of their places.
             rearranged = set(ids) <= seen.paths.keys() and ids != list(seen.paths)
@@ -201,7 +201,7 @@ class ParameterNames:
             names = unwrapped(names)
         named = any(g.get("param_names") for g in (before if params_in(before) else groups))
         # Lightning's fine-tuning adds groups without names, which the model can still tell.
-        in_model = self._names_in_model() if before else {}
+        in_model = self._names_in_model()
         first_of = dict(zip(map(id, params_in(before)), known, strict=True))
         taken, remaining = set(known), iter(names)
         for group in groups:
@@ -235,7 +235,7 @@ class ParameterNames:
 
     def _keep_aside(self, known: list[str], added: list[str]) -> None:
         """Keep the paths of an added group out of the groups, if that is where names are kept."""
-        if known and (self.looked_up or not is_unnamed(added)):
+        if self.looked_up or not is_unnamed(added):
             self._invented |= {*known[len(self.looked_up) :], *filter(str.isdigit, added)}
             self.looked_up = known + added
             self.elsewhere = [name for name in self.elsewhere if name not in added]
@@ -248,6 +248,8 @@ class ParameterNames:
             )
         group = {key: value for key, value in given.items() if key != HEADER}
         items = _items(group["params"])
+        if isinstance(given, dict) and isinstance(given["params"], Iterator):
+            given["params"] = items  # As in torch, so that a refused group can be given again.
         if items and all(isinstance(item, tuple) for item in items):
             group["param_names"], items = [name for name, _ in items], [p for _, p in items]
         for item in items:
@@ -256,7 +258,7 @@ class ParameterNames:
                     f"parameters must all be tensors or all (name, tensor) pairs; got {item!r}"
                 )
         if len(group.get("param_names", items)) != len(items):
-            raise _misnamed(len(items), len(group["param_names"]))
+            raise misnamed(len(items), len(group["param_names"]))
         return {**group, "params": items}
 
     def leaves(self, groups: Sequence[Group], with_state: Collection[Tensor]) -> Leaves:

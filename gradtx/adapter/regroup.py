@@ -17,7 +17,7 @@ from gradtx.adapter.groups import (
     users,
 )
 from gradtx.adapter.origins import Origin
-from gradtx.adapter.parameters import Group, ParameterNames, params_in, spans, title
+from gradtx.adapter.parameters import HEADER, Group, ParameterNames, params_in, spans, title
 from gradtx.core.hyper import is_scheduled
 from gradtx.core.record import same
 from gradtx.plan.route import Route
@@ -63,6 +63,20 @@ def parts_by_rate(
     return made + [part for part in parts if not origins[part.source].is_made]
 
 
+def _agreed(source: Group, homes: Sequence[Group]) -> Group:
+    """A group's values, less those that differ in other groups that are merged with it."""
+    others = {id(home): home for home in homes if home is not source}.values()
+    return {
+        key: value
+        for key, value in source.items()
+        if key == HEADER
+        or (
+            key not in ("params", "param_names", "name")
+            and all(same(value, other.get(key)) for other in others)
+        )
+    }
+
+
 def rearranged(
     groups: Sequence[Group], origins: Sequence[Origin], names: ParameterNames, parts: list[Part]
 ) -> Regrouped:
@@ -71,8 +85,9 @@ def rearranged(
     if parts != as_they_are(groups):
         names.pin(copies)
         params, paths = params_in(copies), names.paths(copies)
+        homes = [group for group in copies for _ in group["params"]]
         copies = [
-            {key: value for key, value in copies[part.source].items() if key != "name"}
+            _agreed(copies[part.source], [homes[i] for i in part.members])
             | {"params": [params[i] for i in part.members]}
             | {"param_names": [paths[i] for i in part.members]}
             | ({} if part.name is None else {"name": part.name})

@@ -69,6 +69,8 @@ class Runner:
         self.defaults: dict[str, Any] = {}
         #: How many parameters of lazy modules had no shape when the groups were made.
         self.lazy = 0
+        #: What the groups last had, in case someone replaces them all.
+        self._header: dict[str, Any] = {}
         self.shown: dict[Cell, Shown] = {}
         self.stepper: Stepper | None = None
 
@@ -92,13 +94,19 @@ class Runner:
         self.names.follow(opt.param_groups)
         return opt.param_groups
 
+    def catch_up(self, opt: Optimizer) -> None:
+        """Before a copy, in which parameters and groups that were moved could not be told."""
+        self.names.follow(opt.param_groups)
+        self.origins.of(opt.param_groups)
+
     def store(self, opt: Optimizer) -> Store:
         return opt.state
 
     def header(self, opt: Optimizer) -> dict[str, Any]:
-        return header_of(opt.param_groups) or {}
+        return header_of(opt.param_groups) or self._header
 
     def set_header(self, opt: Optimizer, header: dict[str, Any]) -> None:
+        self._header = header
         for group in opt.param_groups:
             group[HEADER] = header
 
@@ -228,10 +236,14 @@ class Runner:
         self.refresh(opt, route)
 
     @building()
-    def start(self, opt: Optimizer, scaled: bool = False) -> tuple[Stepper, Bound]:
+    def start(
+        self, opt: Optimizer, scaled: bool = False, fake: bool = False
+    ) -> tuple[Stepper, Bound]:
         """Give every trained parameter its state, and make an engine for it."""
-        (route, hyperparameters, reading, stages, _), state = self.complete_state(opt, scaled)
+        (route, hyperparameters, reading, stages, header), state = self.complete_state(opt, scaled)
         self.refuse_misuse(route)
+        if self.steps and not fake:
+            hyperparameters.refuse_edits(opt.param_groups, header)
         refuse_nameless([selector for stage in stages for selector in stage.wanting_names])
         previews = hyperparameters.schedules.previews
         engine = Engine(route, state, self.fused, stages, reading.overrides, previews, self.steps)
@@ -265,11 +277,8 @@ class Runner:
     ) -> dict[str, Any]:
         """A step's inputs, with those that are trees under the optimizer's own paths."""
         trees = {name for stage in stages for name in stage.inputs_of("tree")} & inputs.keys()
-        return (
-            with_trees(inputs, trees, self.names, self.groups(opt), "the input")
-            if trees
-            else inputs
-        )
+        groups = self.groups(opt) if trees else []
+        return with_trees(inputs, trees, self.names, groups, "the input")
 
     def metrics(self, opt: Optimizer) -> dict[str, Tensor]:
         route = self.tx._routed(Leaves({}))
@@ -286,9 +295,7 @@ class Runner:
         store, names = self.store(opt), {stage.name for stage in route.stages}
         before = layout.unflattened({}, header, names).state
         if listening:
-            before |= layout.completed(
-                route, listening, layout.held_state(route, store, header, self.early).state
-            )
+            before |= layout.completed(route, listening, self.held(opt, route).state)
         old_entries, old_header = layout.flattened(before)
         entries, shared = layout.flattened(
             between_steps.observe(route, before, events, shrink=True)

@@ -147,7 +147,8 @@ class ShownSchedules:
                 _mark(group, key, {})
             else:
                 following.discard(n)
-                _mark(group, key, EDITED) if written else None
+                if written:
+                    _mark(group, key, EDITED)
 
     def refuse_rates(self, groups: Sequence[Group], header: Mapping[str, Any]) -> None:
         """Raise if something else has set a rate that the chain owns."""

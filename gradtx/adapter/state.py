@@ -114,7 +114,7 @@ def unflattened(
     return result
 
 
-def _translated(given: Mapping[str, Any], stages: Sequence[Stage], path: str) -> Entry:
+def translated(given: Mapping[str, Any], stages: Sequence[Stage], path: str) -> Entry:
     """An entry as anyone may have written it, under gradtx's keys."""
     entry = stored(given)
     for name in TORCH_NAMES.intersection(entry):
@@ -124,7 +124,9 @@ def _translated(given: Mapping[str, Any], stages: Sequence[Stage], path: str) ->
             raise ValueError(f"the {name!r} of {path!r} could be any of {keys}; use one of those")
         for key in keys:
             value = as_slot(entry.pop(name))
-            entry.pop(key, None) if value is None else entry.update({key: value})
+            entry.pop(key, None)
+            if value is not None:
+                entry[key] = value
     return entry | ({STEP: as_count(entry[STEP])} if STEP in entry else {})
 
 
@@ -136,7 +138,7 @@ def held_state(
     entries, edited = {}, set()
     for path, param, stages in zip(leaves.paths, leaves.tensors, by_leaf, strict=True):
         given = store.get(param) or {}
-        entries[path] = {**early.get(path, {}), **_translated(given, stages, path)}
+        entries[path] = {**early.get(path, {}), **translated(given, stages, path)}
         edited.update([path] * (type(given) is not ParameterState))
     held = unflattened(entries, header, {stage.name for stage in route.stages})
     for stage in [stage for stage in route.stages if stage.tallies and not stage.hidden]:
@@ -210,8 +212,9 @@ def publish(route: Route, entries: Mapping[str, Entry], store: Store) -> None:
         if not entries.get(path):
             continue
         own = store.get(param)
-        if type(own) is not ParameterState:
-            own = store[param] = ParameterState(own, param.is_complex())
+        if not isinstance(own, ParameterState):
+            own = store[param] = ParameterState(own)
+        own.is_complex = param.is_complex()
         dict.update(own, entries[path])
         for name in TORCH_NAMES.intersection(dict.keys(own)):
             if name in map(torch_name, entries[path]):

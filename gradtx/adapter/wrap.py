@@ -40,7 +40,6 @@ class _InFront(Runner):
     def __init__(self, tx: Transform, fused: Fused) -> None:
         super().__init__(tx, fused)
         self.own_store: Store = {}
-        self.own_header: dict[str, Any] = {}
         #: What its keys in a checkpoint start with.
         self.key = WRAP
 
@@ -59,10 +58,10 @@ class _InFront(Runner):
         return self.own_store
 
     def header(self, opt: Optimizer) -> dict[str, Any]:
-        return self.own_header
+        return self._header
 
     def set_header(self, opt: Optimizer, header: dict[str, Any]) -> None:
-        self.own_header = header
+        self._header = header
 
     def regrouped(self, opt: Optimizer, tx: Transform) -> tuple[Regrouped, list[str]]:
         groups = self.groups(opt)
@@ -117,14 +116,18 @@ class wrap(ChainOptimizer):
         runner.refresh(self, route)
 
     def __getstate__(self) -> dict[str, Any]:
+        self._runner.catch_up(self)
         return {"inner": self.inner, "_runner": self._runner}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         if "_ledger" in state:  # A pickle of format version 1.
             runner = _InFront.from_release(state["_ledger"], None)
-            runner.own_store, runner.own_header = state["_store"], state["_shared"]
+            runner.own_store = state["_store"]
+            runner.set_header(self, state["_shared"])
             runner.key, state = state["_key"], {"inner": state["inner"], "_runner": runner}
         super().__setstate__(state)
+        for name in state.keys() & {"state", "param_groups", "defaults"}:  # As a reset passes them.
+            setattr(self, name, self.__dict__.pop(name))
 
     def __repr__(self) -> str:
         return f"wrap({self.inner!r}, {self.tx!r})"
@@ -166,7 +169,7 @@ class wrap(ChainOptimizer):
         """Run `closure`, then `tx`, then the inner step. Returns what `closure` returned."""
         loss, inputs = run_closure(self._runner, self, closure, inputs)
         if self._runner.is_fake_step(self):
-            self._runner.start(self)
+            self._runner.start(self, fake=True)
             return self.inner.step()
         params = params_in(self.param_groups)
         grads, held_back, commit = self._transformed(params, inputs)
@@ -228,7 +231,7 @@ class wrap(ChainOptimizer):
             own = savable(runner.own_store.get(param, {}), live)
             if own:
                 state[key] = {**state.get(key, {}), **{f"{runner.key}/{k}": own[k] for k in own}}
-        header = savable(runner.own_header, live)
+        header = savable(runner.header(self), live)
         groups = [{**group, runner.key: header} for group in saved["param_groups"]]
         return run_hooks(self, "state_dict_post", {**saved, "state": state, "param_groups": groups})
 
@@ -243,7 +246,7 @@ class wrap(ChainOptimizer):
         groups, params, prefix = runner.groups(self), params_in(self.param_groups), f"{runner.key}/"
         paired = pairing.with_checkpoint(saved, groups, runner.names, self.state, report)
         ours: dict[int, Entry] = {}
-        theirs: dict[Any, Any] = dict(paired.loose)
+        theirs: dict[int, Entry] = {}
         for i, key, value in [
             (i, *item) for i, entry in paired.entries.items() for item in entry.items()
         ]:
@@ -261,9 +264,8 @@ class wrap(ChainOptimizer):
         for group, span in zip(merged, spans(merged), strict=True):
             group.pop(runner.key, None)
             group["params"] = list(span)
-        self.inner.load_state_dict(
-            {**saved, "state": copy.deepcopy(theirs), "param_groups": merged}
-        )
+        state = copy.deepcopy(theirs) | paired.loose
+        self.inner.load_state_dict({**saved, "state": state, "param_groups": merged})
         runner.install(self, route, *loaded)
         run_hooks(self, "load_state_dict_post")
         return report

@@ -22,7 +22,7 @@ from gradtx.core.hyper import is_scheduled
 from gradtx.core.storage import SCALE, as_stored, as_values
 from gradtx.plan.placement import device_for
 from gradtx.plan.route import Route
-from gradtx.plan.rows import Rows, with_rows
+from gradtx.plan.rows import NoSuchRow, Rows, with_rows
 from gradtx.plan.stage import Stage, key_of, rule_name
 from gradtx.plan.state import Form, State, adaptives, form_of, template
 
@@ -96,7 +96,8 @@ class _OldRule:
         """Whether a shared value is a schedule's, which may have given way to a constant."""
         name = key.partition("/")[0]
         return self.hypers is not None and (
-            name == "step" or any(name.startswith(f"{hyper}_") for hyper in self.hypers)
+            name in ("step", *self.hypers)
+            or any(name.startswith(f"{hyper}_") for hyper in self.hypers)
         )
 
 
@@ -126,6 +127,7 @@ class Carry:
         #: The stages and leaves that start afresh because their old state has another form.
         self.misfits: list[tuple[Stage, str]] = []
         self._old = [_Old(name, held) for name, held in old.items()]
+        self._old = [stage for stage in self._old if stage.shared or stage.leaves]
         self._rules: defaultdict[str, _OldRule] = defaultdict(_OldRule)
         for stage in self._old:
             self._rules[stage.rule].add(stage)
@@ -171,7 +173,9 @@ class Carry:
         rule = self._rules[rule_name(stage.name)]
         rule.hypers = set(stage.hypers)
         # A stage that a 0 can turn off may have had no state for that reason.
-        was_off = not rule.all and stage.may_be_off
+        sourced = any((stage, paths[i]) in sources for i in stage.members)
+        goes_on = stage.name in rule.all or (sourced if per_leaf else bool(rule.leafless))
+        was_off = stage.may_be_off and not goes_on
         if was_off and not is_scheduled(tuple(stage.hypers.values())):
             return {}
 
@@ -202,6 +206,7 @@ class Carry:
         """One leaf's slots and tallies; or none, since counts must not outlive their moments."""
         path, fits = self._route.leaves.paths[i], True
         taken: dict[str, Tensor] = {}
+        beyond: list[NoSuchRow] = []
         had = {} if source is None else source.leaves[path]
         names = [name for name in forms if not name.endswith(SCALE)]
         for name in names:
@@ -210,9 +215,15 @@ class Carry:
                 self._differences.missing.append(what)
                 continue
             source.seen.update([(name, path), (name + SCALE, path)])
-            parts = self._fitted(stage, name, i, had[name], had.get(name + SCALE), forms, what)
+            try:
+                parts = self._fitted(stage, name, i, had[name], had.get(name + SCALE), forms, what)
+            except NoSuchRow as error:
+                beyond.append(error)
+                continue
             taken |= {name + suffix: part for suffix, part in parts.items()}
             fits = fits and bool(parts)
+        if beyond and fits:  # Otherwise the rule may have laid its slots out along another axis.
+            raise beyond[0]
         self.misfits += [] if fits else [(stage, path)]
         slots = [name for name in names if name not in stage.tallies]
         return taken if fits and (not slots or any(name in taken for name in slots)) else {}
@@ -230,6 +241,8 @@ class Carry:
         for key in keys:
             name = key if label is None else key.removesuffix(f"/{label}")
             found = self._nearest(stage, label, name, namesakes if key in scheduling else kin)
+            if found is not None and key in memory and self._is_anothers(found, stage, label):
+                found = None
             if found is None and name == "step" and key in scheduling:
                 # A new schedule starts where the run is.
                 found = self._nearest(
@@ -245,6 +258,11 @@ class Carry:
             elif not (key in scheduling or was_off or (stage.tree_rule and not self._stepped)):
                 self._differences.missing.append(what)
         return held
+
+    def _is_anothers(self, candidate: _Candidate, stage: Stage, label: str | None) -> bool:
+        """Whether an old value is of a label or branch that is still there, beside this one."""
+        elsewhere = {*candidate.old.branch, candidate.label} - {*stage.branch, label, None}
+        return any(name in stage.labels or name in self._route.branches for name in elsewhere)
 
     def _nearest(
         self, stage: Stage, label: str | None, name: str, among: _Olds

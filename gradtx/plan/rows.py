@@ -20,10 +20,16 @@ from gradtx.plan.state import initial_of_tree, initial_per_leaf, slot_forms
 Rows: TypeAlias = "Tensor | None"
 
 
+class NoSuchRow(ValueError):
+    """A new row is to go on from one that the old state lacks."""
+
+
 def clean_rows(rows: Sequence[int] | Tensor | None, path: str, param: Tensor) -> Rows:
     """The rows of one leaf as a tensor on the CPU. A mask of the old rows to keep will do."""
     if rows is None:
         return None
+    if isinstance(rows, (slice, str, set)):
+        raise TypeError(f"the rows of {path!r} must be a list or tensor of numbers; got {rows!r}")
     index = torch.as_tensor(rows, device="cpu")
     index = index.nonzero().flatten() if index.dtype is torch.bool and index.ndim == 1 else index
     if index.ndim != 1 or (index.numel() and (index.is_floating_point() or index.min() < -1)):
@@ -66,7 +72,7 @@ def rows_moved(old: Tensor, fresh: Tensor, axis: int, rows: Rows, path: str) -> 
     if rows is None:
         rows = torch.arange(min(had, fresh.shape[axis]), device="cpu")
     if len(rows) and rows.max() >= had:
-        raise ValueError(f"rows has {int(rows.max())}, but {path!r} had only {had} rows")
+        raise NoSuchRow(f"rows has {int(rows.max())}, but {path!r} had only {had} rows")
     kept = (rows >= 0).nonzero().flatten()
     old, whole = [placed_like(t, rows) if is_sharded(t) else t for t in (old, fresh)]
     values = old.index_select(axis, rows[kept].to(old.device)).to(whole)

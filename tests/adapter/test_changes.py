@@ -196,12 +196,15 @@ def test_a_refused_replacement_changes_nothing(shape, rows, message):
     identical(opt.state_dict()["state"], before)
 
 
-def test_a_preconditioner_starts_afresh_with_a_warning():
-    params = matrices([(4, 3)])
-    opt = gtx.Optimizer(params, gtx.shampoo(0.1), fused=False)
+@pytest.mark.parametrize(
+    ("tx", "rows"), [(gtx.shampoo(0.1), [0, 1, 2, 3, 4, 5, -1]), (gtx.galore(0.1, 2), [4, 1, 2])]
+)
+def test_a_preconditioner_starts_afresh_with_a_warning(tx, rows):
+    params = matrices([(6, 4)])
+    opt = gtx.Optimizer(params, tx, fused=False)
     step_on(params, opt, range(1))
-    with pytest.warns(UserWarning, match="scale_by_shampoo has state without rows"):
-        opt.replace_param(params[0], new := matrices([(6, 3)])[0])
+    with pytest.warns(UserWarning, match="has state without rows"):
+        opt.replace_param(params[0], new := matrices([(len(rows), 4)])[0], rows)
     step_on([new], opt, range(1))
     assert opt.state[new]["step"] == 1
 
@@ -294,3 +297,30 @@ def test_a_branch_leaves_the_others_alone():
     StepLR(driven, 1)
     with pytest.raises(ValueError, match="before building any"):
         driven.branch("a")
+
+
+def test_merged_groups_that_differ_take_the_chains_number_and_a_scheduler_is_warned_of():
+    opt = gtx.Optimizer(network(), gtx.partition({"a": gtx.adam(0.1), "b": gtx.adam(0.1)}, HALVES))
+    for group, lr in zip(opt.param_groups, (0.0, 0.2)):
+        group.update(lr=lr, eps=0.5)
+    assert not opt.set_chain(gtx.adam(0.1))
+    assert [(group["lr"], group["eps"]) for group in opt.param_groups] == [(0.1, 0.5)]
+    torch.optim.lr_scheduler.LambdaLR(opt, lambda _: 1.0)
+    with pytest.warns(UserWarning, match="build the scheduler again"):
+        opt.set_chain(gtx.adam(0.01))
+
+
+def test_a_new_plateau_does_not_inherit_another_labels_cuts():
+    plateau = gtx.reduce_on_plateau(0.1, factor=0.5, patience=0)
+    opt = gtx.Optimizer(network(), gtx.scale_by_lr({"a": plateau, "b": 0.1}, HALVES))
+    opt.observe(metric=1.0), opt.observe(metric=1.0)
+    opt.set_chain(gtx.scale_by_lr({"a": plateau, "b": plateau}, HALVES))
+    assert [group["lr"] for group in opt.param_groups] == [0.05, 0.1]
+
+
+@pytest.mark.parametrize("tx", [gtx.sgd(0.1), gtx.chain(gtx.trace(0.5), gtx.sgd(0.1))])
+def test_a_stage_that_is_off_is_no_difference(tx):
+    model = network()
+    opt = gtx.Optimizer(model, tx, fused=False)
+    train(model, opt, range(1))
+    assert not opt.set_chain(tx) and not opt.load_state_dict(opt.state_dict())

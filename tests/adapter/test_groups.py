@@ -314,3 +314,49 @@ def test_a_number_as_text_is_refused_with_the_cause(build):
 def test_a_dtype_may_be_named(name):
     assert gtx.muon(ns_dtype=name) == gtx.muon(ns_dtype=torch.bfloat16) != gtx.muon(ns_dtype="fp32")
     assert gtx.store_state(gtx.adam(), name) == gtx.store_state(gtx.adam(), torch.bfloat16)
+
+
+@pytest.mark.parametrize("how", ["a new group", "the same group", "from the defaults", "assigned"])
+def test_a_schedule_outlives_the_groups(how):
+    p, other = scalar(), scalar()
+    opt = gtx.Optimizer([p], gtx.sgd(gtx.linear_schedule(1.0, 0.0, 4)), fused=False)
+    opt.step()
+    if how == "assigned":
+        opt.param_groups = [{"params": [p]}]
+    elif how == "from the defaults":
+        opt.add_param_group({**opt.defaults, "params": [other]})
+    else:
+        old = opt.param_groups.pop()
+        opt.add_param_group(old if how == "the same group" else {"params": [p]})
+    opt.step()
+    assert p == -1.75 and opt.param_groups[-1]["lr"] == 0.5
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_a_copy_knows_of_moves_since_the_last_step(wrapped):
+    named, frozen = [("a", scalar()), ("b", scalar())], gtx.freeze("b")
+    opt = gtx.Optimizer(named, gtx.chain(frozen, gtx.sgd(1.0)), fused=False)
+    opt = gtx.wrap(torch.optim.SGD(named, 1.0), frozen, fused=False) if wrapped else opt
+    opt.param_groups[0]["params"].reverse()
+    opt = copy.deepcopy(opt)
+    b, a = opt.param_groups[0]["params"]
+    a.grad, b.grad = torch.ones_like(a), torch.ones_like(b)
+    opt.step()
+    assert (a, b) == (-1, 0)
+
+
+def test_a_refused_group_can_be_given_again():
+    opt, group = (
+        gtx.Optimizer([scalar()], gtx.adam()),
+        {"params": iter([scalar()]), "momentum": 0.9},
+    )
+    with pytest.raises(ValueError, match="momentum"):
+        opt.add_param_group(group)
+    del group["momentum"]
+    opt.add_param_group(group)
+    assert len(opt.param_groups[1]["params"]) == 1
+
+
+def test_a_class_takes_the_defaults_of_torchs():
+    theirs = torch.optim.AdamW([scalar()], 0.5)
+    assert gtx.optimizer_class(gtx.adamw)([scalar()], **theirs.defaults).tx == gtx.adamw(0.5)

@@ -37,7 +37,7 @@ def test_torchs_names_read_and_write(name):
     for key, value in list(reference.state[theirs[0]].items()):
         if key != "mu":
             assert key in opt.state[ours[0]]
-            close(opt.state[ours[0]][key].double(), value.double(), 1e-6)
+            close(opt.state[ours[0]][key].double().cpu(), value.double().cpu(), 1e-6)
         for params, one in runs if key not in ("mu", "step") else ():
             one.state[params[0]][key] = one.state[params[0]][key] * 0.5
             one.state[params[1]][key].mul_(0.25)
@@ -75,6 +75,7 @@ def test_padding_every_entry_but_step(name, how):
         lambda state, p: state[p].__setitem__("step", torch.tensor(0.0)),
         lambda state, p: state[p]["step"].add_(5),
         lambda state, p: state[p].clear(),
+        lambda state, p: state[p].__ior__({"exp_avg": state[p].copy()["exp_avg"] * 2}),
         lambda state, p: state.__setitem__(p, copy.deepcopy(state[p])),
         lambda state, p: state.__setitem__(p, saved_and_loaded(state[p])),
         lambda state, p: state.__setitem__(p, tree_map_only(torch.Tensor, torch.clone, state[p])),
@@ -91,6 +92,16 @@ def test_edits_act_as_in_torch_also_through_a_resume(edit):
             edit(opt.state, params[0])
             opt.load_state_dict(saved_and_loaded(opt.state_dict())) if resume else None
     both(runs, range(2, 5))
+
+
+def test_torchs_names_in_a_checkpoint_are_obeyed():
+    runs = pair()
+    both(runs, range(2))
+    for params, opt in runs:
+        saved = saved_and_loaded(opt.state_dict())
+        saved["state"][0]["exp_avg"] = torch.zeros_like(params[0])
+        opt.load_state_dict(saved)
+    both(runs, range(2, 4))
 
 
 def test_a_momentum_buffer_of_none_starts_again():
