@@ -264,11 +264,12 @@ class Runner:
     def is_fake_step(self, opt: Optimizer) -> bool:
         """Whether this is the step with which torch.distributed.checkpoint makes a state appear."""
         groups = opt.param_groups
+        rates = [(n, shown) for (n, key), shown in self.shown.items() if key == "lr"]
+        # A rate of the chain's may be 0 in a warm-up, and to read it may wait for a device.
+        if any(n < len(groups) and shown.is_still(groups[n].get("lr")) for n, shown in rates):
+            return False
         if opt.state or not all(group.get("lr") == 0 for group in groups):
             return False
-        rates = [(n, shown) for (n, key), shown in self.shown.items() if key == "lr"]
-        if any(n < len(groups) and shown.is_still(groups[n]["lr"]) for n, shown in rates):
-            return False  # A warm-up that starts at 0.
         grads = [param.grad for param in params_in(groups) if param.requires_grad]
         return all(g is not None and not g.is_sparse and not to_local(g).any() for g in grads)
 

@@ -37,8 +37,8 @@ def transposed_data(opt, params):
 
 
 def moments(opt):
-    names = ("exp_avg", "scale_by_adam/m")
-    return [(held, name) for held in opt.state.values() for name in names if name in held]
+    name = "scale_by_adam/m" if isinstance(opt, gtx.Optimizer) else "exp_avg"
+    return [(held, name) for held in opt.state.values()]
 
 
 def replaced_state(opt, params):

@@ -116,7 +116,7 @@ def test_no_weight_decay_is_found_behind_a_wrapper():
         ({"opt": "sgd", "momentum": None}, "momentum"),
         ({"opt_betas": 0.9}, "opt_betas"),
         ({"consider_fusion_module": "maybe"}, "consider_fusion_module"),
-        ({"opt": "fused_adam"}, "opt"),
+        ({"opt": "fused_newton"}, "opt"),
     ],
 )
 def test_a_bad_flag_is_named(change, flag):
