@@ -57,6 +57,11 @@ def _agree(a: object, b: object) -> bool:
     return a is b or a.is_meta or b.is_meta or a.tolist() == b.tolist()
 
 
+def _is_checkpoint_asking() -> bool:
+    """Whether a method's caller is torch's loader, which restores only the keys that it finds."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith("torch.distributed.checkpoint")
+
+
 if TYPE_CHECKING:
     _OpenDict = dict[str, Any]
 else:
@@ -141,11 +146,13 @@ class ParameterState(_OpenDict):
         return dict.__contains__(self, self._keys_for(name)[0])
 
     def __iter__(self) -> Iterator[str]:
-        # A flattened distributed checkpoint loads only the keys that it finds here.
-        if sys._getframe(1).f_globals.get("__name__", "").startswith("torch.distributed.checkp"):
+        if _is_checkpoint_asking():
             return iter(list(dict.keys(self)))
         hidden = set(self._like_step()) - {STEP} if dict.__contains__(self, STEP) else ()
         return iter([key for key in dict.keys(self) if key not in hidden])
+
+    def keys(self) -> Any:
+        return dict.keys(self) if _is_checkpoint_asking() else super().keys()
 
     def __len__(self) -> int:
         return sum(1 for _ in self)
