@@ -101,6 +101,8 @@ class scale_by_soap(Rule):
 
     A leaf's first gradient only starts `H_i`, and `Q_i` as its eigenvectors; that update is 0. In
     its own basis a gradient is diagonal, and Adam would blow up the rounding errors around it.
+    That still happens if the second gradient repeats the first, as on a full batch: the run then
+    depends on how the machine rounds, unless `eps` is well above those errors.
 
     Higher ranks have a `Q_i` for each axis. An axis longer than `max_precond_dim` is not rotated,
     and scalars and vectors get plain Adam. A derivative through `Q_i` is refused.

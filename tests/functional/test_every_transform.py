@@ -39,11 +39,14 @@ def stacked(trees):
 
 
 def train(row, h, params, data, steps=3):
-    """Gradients depend on the parameters and the data, and events come between the steps."""
+    """Gradients depend on the parameters and the data, and events come between the steps.
+
+    Each step has a batch of its own: on a repeated gradient SOAP normalises rounding errors.
+    """
     tx = row.make(h)
     state = tx.init(params)
-    for _ in range(steps):
-        grads = {path: (p - data[path]).sin() + p for path, p in params.items()}
+    for step in range(steps):
+        grads = {path: (p - (step + 1) * data[path]).sin() + p for path, p in params.items()}
         updates, state = tx.update(row.shaped(grads), state, params, **row.inputs)
         params = gtx.apply_updates(params, updates)
         state = tx.observe(state, **row.events(data))
