@@ -11,18 +11,20 @@ from gradtx.api.custom import transform
 from gradtx.api.evaluation import eval_params
 from gradtx.api.inplace import inplace_step
 from gradtx.api.routing import chain, freeze, masked, partition, store_state
-from gradtx.api.rule import Descent, Follower, Gate, Rule, TreeRule
+from gradtx.api.rule import Descent, Follower, Gate, MatrixRule, Rule, TreeRule
 from gradtx.api.transform import Transform
 from gradtx.api.update import interpreting
 from gradtx.combine.averaging import average_params, lookahead, mechanize, schedule_free
 from gradtx.combine.gates import accumulate, skip_large_updates, skip_nonfinite
+from gradtx.combine.graft import graft
 from gradtx.combine.insert import insert_after_clipping
 from gradtx.combine.precision import round_stochastically
 from gradtx.combine.sam import sam
 from gradtx.combine.selective import cautious, conditionally_mask, conditionally_transform
 from gradtx.core.arithmetic import apply_updates, global_norm, incremental_update
-from gradtx.core.declarations import Input
+from gradtx.core.declarations import Along, Input
 from gradtx.core.deterministic import deterministic
+from gradtx.core.hidden import hidden_matrices
 from gradtx.core.hyper import Hyper, Schedule, hyper
 from gradtx.core.maths import Norm, Sum, safe_sqrt
 from gradtx.core.record import Record as _Record, vouch_for_subclasses as _vouch_for_subclasses
@@ -49,7 +51,7 @@ from gradtx.presets.contrib import (
     simplified_ademamix,
 )
 from gradtx.presets.curvature import lbfgs, sophia
-from gradtx.presets.matrix import adafactor, galore, muon, shampoo, sm3, soap
+from gradtx.presets.matrix import adafactor, adam_mini, galore, muon, normuon, shampoo, sm3, soap
 from gradtx.presets.optax import (
     adabelief,
     adamaxw,
@@ -153,13 +155,13 @@ from gradtx.transforms.extra_moments import (
     scale_by_ademamix,
     scale_by_simplified_ademamix,
 )
-from gradtx.transforms.factored import scale_by_adafactor, scale_by_sm3
+from gradtx.transforms.factored import scale_by_adafactor, scale_by_adam_mini, scale_by_sm3
 from gradtx.transforms.inputs import add_input, scale_by_input
 from gradtx.transforms.lbfgs import scale_by_lbfgs
 from gradtx.transforms.linesearch import scale_by_backtracking_linesearch, scale_by_zoom_linesearch
 from gradtx.transforms.low_rank import scale_by_galore
 from gradtx.transforms.momentum import ema, scale_by_asgd, scale_by_optimistic_gradient, trace
-from gradtx.transforms.muon import scale_by_muon
+from gradtx.transforms.muon import scale_by_muon, scale_by_normuon
 from gradtx.transforms.noise import add_noise, clip_per_example, differentially_private_aggregate
 from gradtx.transforms.penalties import (
     add_decayed_weights,
@@ -186,11 +188,13 @@ from gradtx.transforms.unitwise import adaptive_grad_clip, centralize
 __version__ = "0.1.0"
 
 __all__ = [
+    "Along",
     "Descent",
     "Follower",
     "Gate",
     "Hyper",
     "Input",
+    "MatrixRule",
     "Norm",
     "Optimizer",
     "PassiveLR",
@@ -208,6 +212,7 @@ __all__ = [
     "adafactor",
     "adagrad",
     "adam",
+    "adam_mini",
     "adamax",
     "adamaxw",
     "adamw",
@@ -251,6 +256,8 @@ __all__ = [
     "fromage",
     "galore",
     "global_norm",
+    "graft",
+    "hidden_matrices",
     "hyper",
     "identity",
     "incremental_update",
@@ -282,6 +289,7 @@ __all__ = [
     "noam_schedule",
     "noisy_sgd",
     "normalize_by_update_norm",
+    "normuon",
     "novograd",
     "optimistic_adam",
     "optimistic_gradient_descent",
@@ -319,6 +327,7 @@ __all__ = [
     "scale_by_adadelta",
     "scale_by_adafactor",
     "scale_by_adam",
+    "scale_by_adam_mini",
     "scale_by_adamax",
     "scale_by_adan",
     "scale_by_ademamix",
@@ -342,6 +351,7 @@ __all__ = [
     "scale_by_momo_adam",
     "scale_by_muon",
     "scale_by_nadam",
+    "scale_by_normuon",
     "scale_by_novograd",
     "scale_by_optimistic_gradient",
     "scale_by_polyak",

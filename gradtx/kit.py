@@ -1,9 +1,9 @@
 """All that the built-in rules, wrappers and projections are written with, for yours too."""
 
 from gradtx.api.routing import chain, freeze, masked, partition, store_state
-from gradtx.api.rule import Descent, Follower, Gate, Rule, TreeRule, rules_of
+from gradtx.api.rule import Descent, Follower, Gate, MatrixRule, Rule, TreeRule, rules_of
 from gradtx.api.transform import Transform, clean_transform
-from gradtx.core.declarations import Input, Role
+from gradtx.core.declarations import Along, Input, Role
 from gradtx.core.device import CPU, moved, scalar_device
 from gradtx.core.form import (
     cast,
@@ -33,6 +33,7 @@ from gradtx.core.hyper import (
     whole,
 )
 from gradtx.core.maths import Norm, Sum, safe_div, safe_pow, safe_sqrt
+from gradtx.core.matrices import Blocks, blocks_field
 from gradtx.core.noise import Noise
 from gradtx.core.objective import Objective
 from gradtx.core.record import call_text, cleaned, replace, required, vouch_for
@@ -40,7 +41,7 @@ from gradtx.core.rule import Step, defines
 from gradtx.core.select import Labels, Selector, labels_field, selector_field, selectors_field
 from gradtx.core.storage import dither, dither_offset, rounded
 from gradtx.core.torch_private import is_transformed
-from gradtx.core.tree import Flat, flatten, flatten_tensors, is_trainable, listing
+from gradtx.core.tree import Flat, flatten, flatten_tensors, is_trainable, listing, real_leaves_only
 from gradtx.core.view import View
 from gradtx.core.weights import copied_like
 
@@ -48,6 +49,8 @@ __all__ = [
     "ANY",
     "CPU",
     "Adaptive",
+    "Along",
+    "Blocks",
     "Descent",
     "Flat",
     "Follower",
@@ -55,6 +58,7 @@ __all__ = [
     "Hyper",
     "Input",
     "Labels",
+    "MatrixRule",
     "Noise",
     "Norm",
     "Objective",
@@ -69,6 +73,7 @@ __all__ = [
     "TreeRule",
     "View",
     "as_scalar",
+    "blocks_field",
     "call_text",
     "cast",
     "chain",
@@ -97,6 +102,7 @@ __all__ = [
     "masked",
     "moved",
     "partition",
+    "real_leaves_only",
     "replace",
     "required",
     "rounded",

@@ -130,7 +130,9 @@ class Replacement:
     def _refuse_losses(self, misfits: Sequence[tuple[Stage, str]]) -> None:
         lost = [stage for stage, path in misfits if path == self.path]
         reshaped = self._old.shape[1:] != self._new.shape[1:]
-        if lost and (reshaped or any(s.rule.elementwise and not s.tree_rule for s in lost)):
+        if lost and (
+            reshaped or any(s.rule.elementwise and not (s.tree_rule or s.measures) for s in lost)
+        ):
             raise ValueError(
                 f"the new {self.path!r} has the shape {tuple(self._new.shape)}, but its state can "
                 f"follow a change of the first axis only; call opt.reset_state({self.path!r}) first"

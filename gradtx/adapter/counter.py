@@ -26,7 +26,7 @@ class _step(Rule):
     scaled: bool = False
 
     counts = True
-    sparse = True
+    sparse = touched_rows_only = True
 
     @property
     def inputs(self) -> Mapping[str, float | bool]:  # type: ignore[override]

@@ -17,6 +17,7 @@ from gradtx.adapter.changes import refuse_evaluating
 from gradtx.adapter.checkpoint import LoadReport, written
 from gradtx.adapter.closure import run_closure
 from gradtx.adapter.counter import COUNTER
+from gradtx.adapter.embeddings import warn_of_embeddings
 from gradtx.adapter.groups import (
     STRUCTURE,
     admit,
@@ -87,6 +88,7 @@ class Optimizer(ChainOptimizer):
         route = self._adopt([], groups, runner.names, is_made=not given)
         self._set_defaults(route)
         route.warn_of_doubts()
+        warn_of_embeddings(route, runner.names.model)
         if given:
             warn_if_decay_is_zeroed(route, self.param_groups)
 
@@ -198,7 +200,9 @@ class Optimizer(ChainOptimizer):
 
     def set_chain(self, tx: Transform) -> LoadReport:
         report = super().set_chain(tx)
-        self._set_defaults(self._runner.route(self))
+        route = self._runner.route(self)
+        self._set_defaults(route)
+        warn_of_embeddings(route, self._runner.names.model)
         return report
 
     def branch(self, label: str) -> torch.optim.Optimizer:

@@ -18,6 +18,7 @@ from gradtx.adapter.parameters import HEADER, Group
 from gradtx.core.form import is_blank
 from gradtx.plan import state as states
 from gradtx.plan.route import Route
+from gradtx.plan.slots import Form
 from gradtx.plan.stage import Stage, rule_name
 from gradtx.plan.state import State
 
@@ -157,7 +158,7 @@ def held_state(
     return held
 
 
-def _recast(old: Any, form: states.Form) -> Any:
+def _recast(old: Any, form: Form) -> Any:
     # The state follows a model that was cast to another dtype.
     floats = isinstance(old, Tensor) and old.is_floating_point() and form[1].is_floating_point
     return old.to(form[1]) if floats and old.dtype != form[1] else old

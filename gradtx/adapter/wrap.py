@@ -17,6 +17,7 @@ from gradtx.adapter.base import ChainOptimizer
 from gradtx.adapter.checkpoint import WRAP, Loaded, LoadReport, plain_groups, read_state, savable
 from gradtx.adapter.closure import run_closure
 from gradtx.adapter.counterparts import TORCH_NAMES
+from gradtx.adapter.embeddings import takes_sparse
 from gradtx.adapter.parameters import Group, params_in, spans
 from gradtx.adapter.regroup import Regrouped
 from gradtx.adapter.runner import Runner
@@ -89,7 +90,8 @@ class wrap(ChainOptimizer):
     """Any torch optimizer, with `tx` run on the gradients before each of its steps.
 
     The result shares the inner optimizer's groups, so schedulers drive either, and its checkpoint
-    holds both states. `.grad` is restored after a step. While `tx` is idle, as `accumulate` is
+    holds both states. `.grad` is restored after a step. A sparse one stays sparse for `SparseAdam`,
+    and for `SGD` and `Adagrad` without momentum or decay. While `tx` is idle, as `accumulate` is
     between windows, the inner optimizer does not step. `tx` must have no learning rate. `fused` is
     as in `Optimizer`.
 
@@ -160,9 +162,16 @@ class wrap(ChainOptimizer):
         inputs = self._runner.with_own_paths(self, engine.stages, inputs) if inputs else inputs
         result = engine.run(bound, [param.grad for param in params], inputs).transformed()
         staged = {i for stage in engine.stages[1:] if not stage.watches for i in stage.members}
+        groups = [group for group in self.param_groups for _ in group["params"]]
         for i, (param, update) in enumerate(zip(params, result.updates, strict=True)):
-            if update is not None and i not in staged:  # So a sparse one stays sparse.
+            if update is None:
+                continue
+            if i not in staged:
                 result.updates[i] = param.grad
+            elif update.is_sparse and not takes_sparse(self.inner, groups[i], i):
+                result.updates[i] = update.to_dense()
+            elif not update.is_sparse and isinstance(self.inner, torch.optim.SparseAdam):
+                result.updates[i] = update.to_sparse(1)  # It takes nothing else.
         return result
 
     def step(self, closure: Callable[[], Any] | None = None, **inputs: Any) -> Any:  # type: ignore[override]

@@ -1,4 +1,4 @@
-"""`Rule`, and the bases for rules that hold the rate, wrap a transform or take whole trees."""
+"""`Rule`, and the bases for rules that hold the rate, wrap a transform, or take more at once."""
 
 from __future__ import annotations
 
@@ -6,11 +6,14 @@ import inspect
 from collections.abc import Mapping, Sequence
 from typing import ClassVar
 
+from torch import Tensor
+
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.record import cleaned, is_vouched, required
-from gradtx.core.rule import BaseRule, BaseTreeRule, defines
+from gradtx.core.rule import BaseMatrixRule, BaseRule, BaseTreeRule, Step, defines
 from gradtx.core.tree import Leaves
+from gradtx.core.view import View
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Scope
 
@@ -49,12 +52,20 @@ class Rule(BaseRule, Transform):
         """A transform that comes with this rule, just after it."""
         return None
 
+    def runs_beside(self) -> Transform | None:
+        """A transform that gets the same updates as `runs_after`'s. `x.beside` is its result."""
+        return None
+
     def _route(self, route: Route, scope: Scope) -> None:
         self._refuse_misspelt_apply()
         first, last, start = self.runs_after(), self.runs_before(), len(route.stages)
+        other, beside = self.runs_beside(), None
+        if other is not None:
+            other._route(route, scope)
+            beside = route.add(rewind(), scope, follows=start).index
         if first is not None:
             first._route(route, scope)
-        route.add(self, scope, follows=None if first is None else start)
+        route.add(self, scope, follows=None if first is None else start, beside=beside)
         if last is not None:
             last._route(route, scope)
 
@@ -67,13 +78,22 @@ class Rule(BaseRule, Transform):
                 f"{name} defines update, which a chain never calls; {way_out}, or use "
                 "gradtx.transform(init, update)"
             )
-        if isinstance(self, BaseTreeRule) or defines(self, "measure"):
+        if isinstance(self, (BaseTreeRule, BaseMatrixRule)) or defines(self, "measure"):
             return
         for key, method in vars(type(self)).items():
             if inspect.isfunction(method) and method.__code__.co_varnames[1:3] == ("g", "x"):
                 raise TypeError(f"{name} defines {key}, which a chain never calls; {way_out}")
         if isinstance(self, Descent):
             raise TypeError(f"{name} would step uphill, by the gradient as it is; {way_out}")
+
+
+class rewind(Rule):
+    """Goes back to the updates that entered a transform, so that another can run beside it."""
+
+    touched_rows_only = True
+
+    def apply(self, g: Tensor, x: View) -> Step:
+        return x.grad, {}
 
 
 class Descent(Rule):
@@ -129,6 +149,26 @@ class Follower(Rule):
 
     def runs_after(self) -> Transform:
         return self.tx
+
+
+class MatrixRule(BaseMatrixRule, Rule):
+    """A rule whose `apply`, which fuses, is followed by `apply_to_matrices` on whole matrices.
+
+    Matrices of one shape come in batches. Each goes to one of the ranks that hold its leaf, so
+    `slots` stay sharded. Rows are a leaf's first axis, and all its other axes are the columns.
+
+    Args:
+        stacked: Selects leaves whose last two axes are matrices, as those of experts are.
+        flattened: Selects leaves of rank 3 that are one matrix. Higher ranks are by default.
+        split: `{selector: a count or sizes}` makes each block of rows a matrix of its own.
+        process_group: Replicas, as under DDP, that share the work on leaves that are no DTensors.
+
+    >>> class Polar(gtx.MatrixRule):
+    ...     def apply_to_matrices(self, batch, x):
+    ...         u, _, vh = torch.linalg.svd(batch, full_matrices=False)
+    ...         return u @ vh, {}
+    >>> tx = gtx.chain(Polar(split={"*.qkv.weight": 3}), gtx.scale_by_lr(0.02))
+    """
 
 
 class TreeRule(BaseTreeRule, Rule):

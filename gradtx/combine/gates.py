@@ -82,6 +82,8 @@ class skip_nonfinite(_Skip):
     >>> tx = gtx.skip_nonfinite(gtx.adamw(1e-3))
     """
 
+    touched_rows_only = True
+
     def measure(self, g: Tensor, x: View) -> dict[str, Norm]:
         return {"largest": Norm(g, math.inf)}
 
@@ -96,6 +98,8 @@ class skip_large_updates(_Skip):
     """
 
     max_squared_norm: Hyper = required(hyper(within="[0, inf]"))
+
+    touched_rows_only = True
 
     def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         return {"square": Sum(g * g)}

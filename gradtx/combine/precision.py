@@ -37,7 +37,7 @@ class round_stochastically(Rule):
 
     role = "final"
     clocked = True
-    sparse = True
+    sparse = touched_rows_only = True
 
     def covers(self, path: str, param: Tensor) -> bool:
         return param.dtype in (torch.bfloat16, torch.float16)

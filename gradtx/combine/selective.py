@@ -61,7 +61,7 @@ class conditionally_mask(Gate):
     when: Hyper = hyper(1.0)
 
     inputs: ClassVar = {"condition": True}
-    sparse = True
+    sparse = touched_rows_only = True
 
     def derive(self, x: View) -> dict[str, Tensor]:
         return {"open": (x.when != 0) & x.condition}
@@ -77,7 +77,7 @@ class conditionally_transform(Follower):
     when: Hyper = hyper(1.0)
 
     inputs: ClassVar = {"condition": True}
-    sparse = True
+    sparse = touched_rows_only = True
     role = "fallback"
 
     def runs_after(self) -> Transform:

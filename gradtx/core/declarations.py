@@ -52,5 +52,15 @@ class Input(NamedTuple):
         return self.default is _Required.REQUIRED
 
 
+class Along(NamedTuple):
+    """Declares, in a rule's `slots`, a vector with one number for each index of the leaf's `axis`.
+
+    The rule reads and returns it with the leaf's other axes, of length 1, so that it broadcasts.
+    """
+
+    axis: int
+    first: float = 0.0
+
+
 #: The name of an input that is a dict of all the inputs that no stage takes by name.
 OTHER_INPUTS = "**"

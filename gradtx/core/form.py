@@ -28,6 +28,8 @@ class LeafForm(NamedTuple):
     device: torch.device
     #: If it is sharded: this rank's place along each mesh dimension that splits it.
     shard: tuple[int, ...] | None
+    #: How many ranks have a part or a copy of it.
+    ranks: int = 1
 
     @property
     def real_shape(self) -> tuple[int, ...]:
@@ -47,8 +49,9 @@ def shard_of(tensor: Any) -> tuple[int, ...] | None:
     return tuple([place for place, placement in places if not placement.is_replicate()])
 
 
-def leaf_form(tensor: Tensor) -> LeafForm:
-    return LeafForm(tensor.shape, tensor.dtype, tensor.device, shard_of(tensor))
+def leaf_form(tensor: Any) -> LeafForm:
+    ranks = tensor.device_mesh.size() if is_sharded(tensor) else 1
+    return LeafForm(tensor.shape, tensor.dtype, tensor.device, shard_of(tensor), ranks)
 
 
 def working_dtype(dtype: torch.dtype) -> torch.dtype:

@@ -40,13 +40,19 @@ class Spec:
         off: bool = False,
         none: float | None = None,
         ahead: int = 0,
+        words: tuple[str, ...] = (),
     ) -> None:
         self.within, self.size, self.group, self.off, self.none = within, size, group, off, none
-        self.ahead = ahead
+        self.ahead, self.words = ahead, words
         self.low, self.high = (float(end) for end in within[1:-1].split(","))
 
     def clean(self, value: Any, where: str) -> Any:
         """The value as it is stored, with containers copied. Raises if it is not valid."""
+        if isinstance(value, str) and self.words:
+            word = re.sub(r"[\s-]+", "_", value.strip().lower())
+            if word not in self.words:
+                raise ValueError(f"{where} must be numbers, or one of {self.words}; got {value!r}")
+            return word
         if isinstance(value, Mapping):
             return {str(k): self._one(v, f"{where}[{k!r}]") for k, v in value.items()}
         if self.size is None:
@@ -93,6 +99,7 @@ def hyper(
     off: bool = False,
     none: float | None = None,
     ahead: int = 0,
+    words: tuple[str, ...] = (),
 ) -> Any:
     """Declare a field of a `Rule` that may be a float, a 0-d tensor or a schedule.
 
@@ -105,8 +112,9 @@ def hyper(
         off: At 0 the stage does nothing, so it is left out and holds no state.
         none: The number that `None` stands for. Without it, `None` is refused.
         ahead: A schedule is read this many steps ahead.
+        words: Text that may stand in its place. `x` then lacks it, and the rule reads `self`.
     """
-    spec = Spec(within, size, group, off, none, ahead)
+    spec = Spec(within, size, group, off, none, ahead, words)
     return cleaned(spec.clean, default, spec=spec)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
@@ -35,13 +35,35 @@ def safe_div(a: Tensor, b: Tensor, otherwise: float = 0.0) -> Tensor:
 
 
 class Sum:
-    """Returned by `Rule.measure`: the sum of `values` over the group, or over each leaf."""
+    """Returned by `Rule.measure`: the sum of `values` over the group, or over each leaf.
+
+    With `axis`, it runs over those axes of each leaf, and `apply` gets it as a tensor that keeps
+    them with length 1. `values` must then broadcast to the leaf's shape. `blocks` lists the sizes
+    of blocks of rows, each of which gets one total, repeated for all its rows.
+    """
 
     #: Partial results combine by their maximum, not their sum.
     by_max = False
+    axis: tuple[int, ...] | None = None
+    blocks: tuple[int, ...] | None = None
 
-    def __init__(self, values: Tensor, *, per_leaf: bool = False) -> None:
+    def __init__(
+        self,
+        values: Tensor,
+        *,
+        per_leaf: bool = False,
+        axis: int | Iterable[int] | None = None,
+        blocks: Iterable[int] | None = None,
+    ) -> None:
         self.values, self.per_leaf = values, per_leaf
+        if axis is not None:
+            self.axis = (axis,) if isinstance(axis, int) else tuple(axis)
+        if blocks is not None:
+            self.blocks = tuple(blocks)
+
+    @property
+    def is_along_axes(self) -> bool:
+        return self.axis is not None or self.blocks is not None
 
     def terms(self, pair_sums: Callable[[Tensor], Tensor] | None) -> Tensor:
         """What each element contributes.
@@ -56,10 +78,18 @@ class Sum:
 
 
 class Norm(Sum):
-    """Returned by `Rule.measure`: the `p`-norm of `values` over the group, or over each leaf."""
+    """Returned by `Rule.measure`: the `p`-norm of `values` over whatever a `Sum` would take."""
 
-    def __init__(self, values: Tensor, p: float = 2.0, *, per_leaf: bool = False) -> None:
-        self.values, self.per_leaf = values, per_leaf
+    def __init__(
+        self,
+        values: Tensor,
+        p: float = 2.0,
+        *,
+        per_leaf: bool = False,
+        axis: int | Iterable[int] | None = None,
+        blocks: Iterable[int] | None = None,
+    ) -> None:
+        super().__init__(values, per_leaf=per_leaf, axis=axis, blocks=blocks)
         self.p, self.by_max = p, p == math.inf
 
     def terms(self, pair_sums: Callable[[Tensor], Tensor] | None) -> Tensor:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
 from torch import Tensor
 
-from gradtx.core.declarations import Input, Role
+from gradtx.core.declarations import Along, Input, Role
 from gradtx.core.hyper import Tunable
 from gradtx.core.maths import Sum
+from gradtx.core.matrices import Blocks, blocks_field
+from gradtx.core.select import Selector, selector_field
 from gradtx.core.tree import Flat
 from gradtx.core.view import View
 
@@ -45,6 +48,11 @@ class BaseRule(Tunable):
     branches_on: ClassVar[Sequence[str]] = ()
     #: A sparse gradient gives the right result when made dense.
     sparse: ClassVar[bool] = False
+    #: Where a sparse gradient has no row, the update is 0, the slots may stay as they are, and the
+    #: statistics get nothing. In-place steps then skip those rows. It implies `sparse`.
+    touched_rows_only: ClassVar[bool] = False
+    #: The ranks of its `process_group` hold the same leaves, and share its work on whole ones.
+    shares_work: ClassVar[bool] = False
     #: A missing gradient counts as zeros, and `x.present` says which were there.
     missing_is_zero: ClassVar[bool] = False
 
@@ -59,7 +67,7 @@ class BaseRule(Tunable):
         """Numbers for `x` that follow from a leaf's path, shape and dtype. It has no values."""
         return {}
 
-    def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
+    def slots(self, param: Tensor) -> Mapping[str, float | Tensor | Along]:
         """The tensors kept for a leaf, at their first values. A number fills the leaf's shape.
 
         It is also called on a meta tensor, to learn their shapes, so make tensors from `param`.
@@ -80,6 +88,10 @@ class BaseRule(Tunable):
 
     def measure(self, g: Tensor, x: View) -> Mapping[str, Sum]:
         """The statistics that `derive` needs, each a `Sum` or a `Norm`."""
+        return {}
+
+    def measure_again(self, g: Tensor, x: View) -> Mapping[str, Sum]:
+        """Further statistics, which depend on those of `measure`."""
         return {}
 
     def derive(self, x: View) -> Mapping[str, Tensor]:
@@ -107,6 +119,30 @@ class BaseRule(Tunable):
     def hear(self, state: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
         """The entries of this stage's state that `events` change. `None` empties a slot."""
         return {}
+
+
+class BaseMatrixRule(BaseRule):
+    """What a rule that works on batches of matrices declares and computes."""
+
+    _: KW_ONLY
+    stacked: Selector = selector_field()
+    flattened: Selector = selector_field()
+    split: Blocks = blocks_field()
+    process_group: Any = None
+
+    shares_work = True
+
+    def row_slots(self) -> Mapping[str, float]:
+        """The numbers kept for each row of each matrix, at their first values."""
+        return {}
+
+    def apply_to_matrices(self, batch: Tensor, x: View) -> Step:
+        """The updates of some matrices of one shape, and the row slots that change.
+
+        `batch` is (matrices, rows, columns), cut from what `apply` returned. `x` has the row slots,
+        as (matrices, rows, 1), and the scalars, which broadcast.
+        """
+        raise NotImplementedError(f"{type(self).__name__} must define apply_to_matrices")
 
 
 class BaseTreeRule(BaseRule):

@@ -273,7 +273,7 @@ class label(Chooser):
             flat = {name: tensor for names, tensor in pairs for name in names}
             known: dict[str, Any] = {"elsewhere": leaves.elsewhere, "nameless": leaves.nameless}
             apart = Leaves(dict(flat), dormant=range(len(flat)), **known)
-            apart.wanting_names = leaves.wanting_names
+            apart.wanting_names, apart.by_rank = leaves.wanting_names, leaves.by_rank
         wanted = {name for i in members for name in leaves.names[i]}
         found: dict[str, str] = {}
         for name, selector in self.rules.items():

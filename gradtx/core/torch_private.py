@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar, cast
 
@@ -14,6 +15,14 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 from torch.utils._python_dispatch import TorchDispatchMode
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+
+class _OwnVmap(threading.local):
+    level: int | None = None
+
+
+_own = _OwnVmap()
 
 
 def constant_when_compiled(fn: F) -> F:
@@ -22,11 +31,34 @@ def constant_when_compiled(fn: F) -> F:
     return fn
 
 
+def _level() -> int | None:
+    return torch._C._functorch.maybe_current_level()
+
+
+def own_vmap(function: Callable[[Tensor], T], batch: Tensor) -> T:
+    """`vmap` over leaves whose flags agree. Those can be read, so `is_transformed` ignores it."""
+
+    def noted(member: Tensor) -> T:
+        before, _own.level = _own.level, _level()
+        try:
+            return function(member)
+        finally:
+            _own.level = before
+
+    return torch.func.vmap(noted)(batch)
+
+
+def as_batched(batch: Tensor) -> Tensor:
+    """Inside `own_vmap`, one more tensor whose first axis it maps over."""
+    assert _own.level is not None
+    return torch._C._functorch._add_batch_dim(batch, 0, _own.level)
+
+
 def is_transformed() -> bool:
     """Whether torch.func, forward-mode autograd or torch.compile is watching tensor operations."""
     return (
         torch.compiler.is_compiling()
-        or torch._C._are_functorch_transforms_active()
+        or (torch._C._are_functorch_transforms_active() and _level() != _own.level)
         or torch.autograd.forward_ad._current_level >= 0
     )
 

@@ -126,6 +126,8 @@ class Leaves:
         self.nameless = frozenset(nameless)
         #: The selectors that went by name on such a leaf, each with that leaf.
         self.wanting_names: list[str] = []
+        #: The paths that a default has taken for matrices, by their rank alone.
+        self.by_rank: set[str] = set()
         self.forms = [leaf_form(tensor) for tensor in self.tensors]
         #: Leaves that are not being trained: selectors see them, but they need no label or state.
         self.dormant = dormant
@@ -158,6 +160,22 @@ def stepped_twice(first: str, second: str) -> ValueError:
     return ValueError(
         f"{first!r} and {second!r} are one tensor, or overlap in memory, which would be stepped "
         "twice; give it once, as gradtx.params_of(model) does"
+    )
+
+
+def refuse_sparse(path: str, param: Tensor) -> None:
+    if param.layout is not torch.strided:
+        raise TypeError(
+            f"the parameter {path!r} is sparse, but only gradients may be; make it dense with "
+            "to_dense(), or train its values() as a parameter of their own"
+        )
+
+
+def real_leaves_only(rule: str, path: str) -> ValueError:
+    """The error for a complex leaf in a rule that goes by the leaf's axes."""
+    return ValueError(
+        f"{rule} works on whole real leaves, but {path!r} is complex; send that leaf to an "
+        "elementwise rule with partition()"
     )
 
 

@@ -9,6 +9,9 @@ from gradtx.core.hyper import Spec
 
 #: Gives what a name stands for, or None if it stands for nothing.
 Lookup = Callable[[str], Any]
+#: What a lookup gives for a name that stands for None.
+ABSENT = object()
+
 _WAYS_OUT = {
     "grad": "a Follower has it, in measure and apply. In another rule, the gradient is g",
     "lr": "a Descent has it. In derive, x.rate is the rate of an earlier stage",
@@ -46,7 +49,7 @@ class View:
                 f"{self._stage} reads x.{name}, which is not available there. x has the fields "
                 "declared with hyper(), inputs, tallies, shared values, count (with counts = "
                 "True), step (with clocked = True) and what earlier methods returned; only measure "
-                "and apply get param, path and the slots, and only prepare and derive get size, "
-                "rate and total. Read a plain field from self"
+                "and apply get param, path, the slots and statistics along an axis, and only "
+                "prepare and derive get size, rate and total. Read a plain field from self"
             )
-        return value
+        return None if value is ABSENT else value

@@ -33,6 +33,8 @@ class LeafMemory(NamedTuple):
     #: The real dtype of its gradient, if it has one; and whether that was sparse.
     gradient: torch.dtype | None = None
     sparse: bool = False
+    #: The table has only the rows that the gradient has, so `shape` is that of the room for them.
+    by_rows: bool = False
 
     @property
     def row_major(self) -> bool:

@@ -12,20 +12,30 @@ from gradtx.backends.llvm import launch as llvm_launch, scalars as llvm_scalars
 from gradtx.backends.table import Kernels, ScalarBackend, Start
 from gradtx.backends.triton import launch as triton_launch, scalars as triton_scalars
 from gradtx.core.maths import Sum
+from gradtx.engine.batching import in_batches
 from gradtx.engine.choice import Backend
-from gradtx.engine.layout import PATTERN, RESULT, StateLayout, TableLayout, Temporary
+from gradtx.engine.layout import (
+    PATTERN,
+    POSITIONS,
+    RESULT,
+    StateLayout,
+    TableLayout,
+    Temporary,
+    result_of,
+)
 from gradtx.engine.outlook import Outlook
 from gradtx.engine.passes import Goal, Pass
 from gradtx.engine.program import Exchange, Instruction, OnWholeLeaves, Program, Stretch
 from gradtx.engine.recorder import building
 from gradtx.engine.scalar_tapes import ScalarRecording, example, inputs_of
-from gradtx.engine.tracing import Ending, Tracer, fed_to
+from gradtx.engine.sparse import can_go_by_rows
+from gradtx.engine.tracing import ALONG_AXES, Ending, Tracer, fed_to
 from gradtx.engine.trial import Trial
 from gradtx.plan import plan as p
 from gradtx.plan.cache import Recent
 from gradtx.plan.mistakes import warn_of_waste
+from gradtx.plan.probe import probe
 from gradtx.plan.route import Route
-from gradtx.plan.whole import probe
 
 
 def program_for(
@@ -81,6 +91,9 @@ class _Builder:
         self._instructions: list[Instruction] = []
         self._written: set[p.Slot] = set()
         self._self_contained = True
+        self._positioned: set[int] = set()
+        #: The stages that take statistics along axes.
+        self._along: set[str] = set()
         #: The stages of the scalar work since the last stretch.
         self._stages: dict[str, None] = {}
 
@@ -115,8 +128,8 @@ class _Builder:
         if tape.outputs:
             self._instructions.append(Stretch(stages, tape, *self._backend.routine(tape)))
 
-    def _pass(self, goal: Goal, on: p.StagePlan | None) -> Pass:
-        return Pass(goal, on, self._tracer, self._layout, self._kernels)
+    def _pass(self, goal: Goal, step: p.Reduce | p.Map | None) -> Pass:
+        return Pass(goal, step, self._tracer, self._layout, self._kernels)
 
     def _tried(self, step: p.Reduce | p.Map) -> Trial:
         trial = Trial(self._tracer, step)
@@ -124,6 +137,7 @@ class _Builder:
         if trial.obstacle is None:
             self._scalars.record_formulas(trial.formulas)
             self._written.update(trial.written)
+            self._positioned.update(step.on.places if trial.reads_positions else ())
         return trial
 
     def _add_reduce(self, step: p.Reduce) -> Mapping[str, Sum]:
@@ -131,12 +145,14 @@ class _Builder:
         self._end_stretch()
         stats = trial.stats
         if trial.obstacle is not None or not on.places:
-            stats = probe(self._scalars.plan, on, self._scalars.examples)
+            found = probe(self._scalars.plan, step, self._scalars.examples)
+            stats = {name: stat for name, stat in found.items() if not stat.is_along_axes}
+            self._along.update([on.stage.name] if len(stats) < len(found) else [])
         for name in stats:
             part = p.Scalar(on.stage.name, name, "part")
             self._declare(part, example((len(on.places),)), "zeros")
         if trial.obstacle is None:
-            self._instructions.append(self._pass("measure", on))
+            self._instructions.append(self._pass("measure", step))
         else:
             self._add_whole(step, trial.obstacle)
         return stats
@@ -147,8 +163,8 @@ class _Builder:
         if trial.obstacle is not None:
             self._end_stretch()
             self._add_whole(step, trial.obstacle)
-            self._tracer.whole.add(stage.name)
-            self._layout.add(Temporary(stage.name, None), step.on.places)
+            self._tracer.whole.update([] if step.extent == "matrices" else [stage.name])
+            self._layout.add(result_of(step), step.on.places)
             keys = self._layout.state.keys_of(stage.name)
             self._written.update(p.Slot(stage.name, key) for key in keys)
         elif stage.members:
@@ -156,9 +172,11 @@ class _Builder:
             warn_of_waste(self._plan, step.on, self._scalars.examples, trial.scalars_read, written)
 
     def _add_whole(self, step: p.Reduce | p.Map, reason: str) -> None:
-        for operand in fed_to(step.on):
+        for operand in fed_to(step):
             self._layout.add(Temporary(step.on.stage.name, operand), step.on.places)
-        self._instructions.append(OnWholeLeaves(step, self._pass("feed", step.on), reason))
+        if step.on.stage.name in self._along and step.extent in ("elements", "blocks"):
+            reason = ALONG_AXES  # Rather than whatever followed from that.
+        self._instructions.append(OnWholeLeaves(step, self._pass("feed", step), reason))
 
     def _homes(self, on: p.StagePlan, held: p.Held) -> list[int]:
         """The places in the table of the tensors that keep a scalar."""
@@ -170,6 +188,11 @@ class _Builder:
         plan, layout, stages = self._plan, self._layout, self._plan.stages.values()
         patterned = [i for on in stages if p.STORED in on.operands.values() for i in on.places]
         layout.add(PATTERN, patterned)
+        instructions, batches, last, unfused = in_batches(
+            plan, self._instructions, self._pass(ending, None)
+        )
+        by_rows = can_go_by_rows(plan, {one.step.on.stage.name for one in unfused})
+        layout.add(POSITIONS, sorted(by_rows & self._positioned))
         for on in stages:
             for name in on.stage.inputs_of("tree"):
                 layout.add(Temporary("", p.Given(on.stage.name, name)), on.places)
@@ -195,9 +218,13 @@ class _Builder:
             listening=[on for on in stages if on.listens],
             calls_users=any(on.called for on in stages),
             patterned=patterned,
+            by_rows=by_rows,
+            positioned=self._positioned,
             load=self._backend.loader(homes),
-            instructions=self._instructions,
-            last=self._pass(ending, None),
+            instructions=instructions,
+            batches=batches,
+            last=last,
+            unfused=unfused,
             # For wrap, users' code runs before the state is written, and addresses may change.
             store=(self._backend if ending in ("step", "update") else eager).storer(changed),
             changed=list(changed.values()),

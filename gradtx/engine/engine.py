@@ -18,7 +18,8 @@ from gradtx.engine.gradients import GradientForms
 from gradtx.engine.layout import state_layout
 from gradtx.engine.outlook import Outlook
 from gradtx.engine.program import GroupValues, Program
-from gradtx.engine.run import Run, Setup
+from gradtx.engine.run import Run
+from gradtx.engine.step import Setup
 from gradtx.engine.tracing import Ending
 from gradtx.engine.writable import make_writable
 from gradtx.plan import plan as p
@@ -78,6 +79,7 @@ class Engine:
         make_writable(route, layout, state, program.written, in_place)
         self._binding = Binding(route.leaves, layout, layout.flatten(state), in_place)
         self._last: _Last | None = None
+        self._proven: set[int] = set()
 
     def _plan(self, only: str | tuple[str, ...] | None) -> p.Plan:
         return lower(self.route, self.stages, only, self._overrides, self._previews)
@@ -104,10 +106,10 @@ class Engine:
     ) -> Setup:
         """Check gradients that are unlike the last step's."""
         check_gradients(self.route.holding(list(bound.params)), self.stages, grads)
-        forms = GradientForms(program.plan, self._binding, bound, grads)
+        forms = GradientForms(program.plan, self._binding, bound, grads, program.by_rows)
         work = program.work_for(forms.leaves)
         scalars = program.first_scalars(forms.present, groups)
-        return Setup(program, self._binding, forms, work, scalars)
+        return Setup(program, self._binding, forms, work, scalars, self._proven)
 
     def run(
         self,
@@ -119,7 +121,8 @@ class Engine:
         """Begin a step, under `torch.no_grad()`.
 
         When this returns, every check has passed and every pass is compiled, and nothing has been
-        written. So a step that is refused leaves all as it was.
+        written. So a step that is refused leaves all as it was. Only the maths of a stage that
+        does not fuse can still fail: see `Unfused.write_batches`.
         """
         only, last = check_inputs(self.route, inputs) if inputs else None, self._last
         last = last if last is not None and last.only == only else None

@@ -64,10 +64,13 @@ class _Report:
         stage, measures = whole.step.on.stage, isinstance(whole.step, Reduce)
         if not stage.per_example:
             self.add_pass(whole.feed)
-        what = f"{'measure' if measures else 'apply'} on whole leaves"
+        matrices = whole.step.extent == "matrices"
+        what = "measure on " if measures else "apply on "
+        what += "matrices" if matrices else "whole leaves"
+        what += f", in {len(whole.feeds)} batches" if len(whole.feeds) > 1 else ""
         self.rows.append([what, "interpreter", str(len(stage.members)), stage.name])
-        self.notes.append(f"{stage.name} does not fuse: it {whole.reason}.")
-        self._whole.update([] if measures else [stage.name])
+        self.notes += [] if matrices else [f"{stage.name} does not fuse: it {whole.reason}."]
+        self._whole.update([] if measures or matrices else [stage.name])
 
     def add_pass(self, pass_: Pass) -> None:
         assignments = pass_.assign(self._leaves, ())[1]
@@ -124,7 +127,12 @@ def explain(
             memory[i] = with_gradient(memory[i], param, param if grad is None else grad)
 
     report = _Report(program, memory, () if outlook is None else outlook.keys)
-    for instruction in [*program.instructions, program.last]:
+    waiting = [one for one in program.unfused if not any(one is x for x in program.instructions)]
+    for instruction in [
+        *program.instructions,
+        *waiting,
+        program.last.restricted(range(len(params))),
+    ]:
         if isinstance(instruction, Stretch):
             report.add_stretch(instruction)
         elif isinstance(instruction, Exchange):
@@ -133,6 +141,8 @@ def explain(
             report.add_whole(instruction)
         else:
             report.add_pass(instruction)
+    if len(program.batches) > 1:
+        report.notes.append("Each batch is written as it ends.")
     if backend == "foreach":
         cause = "kernels need plain CPU tensors, or CUDA or ROCm tensors and fused=True"
         cause = "fused=False" if fused is False else cause

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any, NamedTuple
@@ -15,6 +15,7 @@ from gradtx.core.form import dense_gradient, is_sharded, to_local
 from gradtx.engine import memory
 from gradtx.engine.binding import Binding, Bound, LeafMemory
 from gradtx.engine.snapshot import Snapshot
+from gradtx.engine.sparse import Touched, has_rows, room_for
 from gradtx.plan.plan import GRADIENT, Plan
 
 
@@ -32,18 +33,35 @@ def with_gradient(leaf: LeafMemory, param: Tensor, grad: Tensor | None) -> LeafM
     return LeafMemory(leaf.shape, leaf.axes, leaf.repeated, obstacles, dtype, grad.is_sparse)
 
 
+def with_rows(leaf: LeafMemory, room: int) -> LeafMemory:
+    """The same for a leaf of which only some rows are copied out."""
+    shape = room, *leaf.shape[1:]
+    return LeafMemory(shape, tuple(range(len(shape))), (), (), leaf.gradient, True, True)
+
+
 class Taken(NamedTuple):
     """Each leaf's gradient, dense, real and local, or None; and its address."""
 
     tensors: list[Any]
     addresses: array[int]
+    #: The leaves that go by rows. Their gradients are those rows alone.
+    rows: Mapping[int, Touched] = {}
 
 
 class GradientForms:
-    """Which leaves had gradients, and in what form. They must have passed `check_gradients`."""
+    """Which leaves had gradients, and in what form. They must have passed `check_gradients`.
+
+    Args:
+        by_rows: The leaves that go by rows if their gradients are sparse.
+    """
 
     def __init__(
-        self, plan: Plan, binding: Binding, bound: Bound, grads: Sequence[Tensor | None]
+        self,
+        plan: Plan,
+        binding: Binding,
+        bound: Bound,
+        grads: Sequence[Tensor | None],
+        by_rows: Collection[int],
     ) -> None:
         self._binding, self._paths = binding, plan.paths
         given = {i: grad for i, grad in enumerate(grads) if grad is not None}
@@ -54,9 +72,12 @@ class GradientForms:
         filled = {i for on in plan.stages.values() if on.stage.missing_is_zero for i in on.places}
         binding.refuse_faults(given.keys() | filled, plan.frozen)
         self.present = bytes(map(is_not, grads, repeat(None)))
-        self.leaves = tuple(map(with_gradient, binding.leaves, bound.local, grads))
+        sparse = {i: grad for i, grad in given.items() if i in by_rows and has_rows(grad)}
+        self._rooms = {i: room_for(len(g.coalesce().values())) for i, g in sparse.items()}
+        leaves = enumerate(map(with_gradient, binding.leaves, bound.local, grads))
+        self.leaves = tuple([with_rows(x, self._rooms[i]) if i in sparse else x for i, x in leaves])
         self._snapshot = Snapshot(list(given.values()), moving=True)
-        self._converted = [i for i, grad in given.items() if _needs_converting(grad)]
+        self._converted = [i for i, g in given.items() if _needs_converting(g) and i not in sparse]
         self._plain = [i for i, grad in given.items() if memory.has_memory(grad)]
         #: Every leaf has a gradient that can be read as it is, from the start of its storage.
         self._simple = len(self._plain) == len(grads) and not (
@@ -77,19 +98,25 @@ class GradientForms:
             return Taken(tensors, array("q", starts))
         for i in [i for i in self._plain if binding.overwrites(tensors[i])] if aliased else ():
             tensors[i] = tensors[i].clone()  # As when one leaf is another's gradient.
+        rows = {}
+        for i, room in self._rooms.items():
+            touched = Touched.of(tensors[i], room) if has_rows(tensors[i]) else None
+            if touched is None:
+                return None
+            rows[i], tensors[i] = touched, touched.values
         for i in self._converted:
             local = to_local(dense_gradient(tensors[i], bound.params[i]))
             what = f"the gradient of {self._paths[i]!r}"
             tensors[i] = binding.conformed(local, bound.local[i], what)
-        addresses = array("q", bytes(8 * len(tensors)))
-        for i in self._plain + [i for i in self._converted if memory.has_memory(tensors[i])]:
+        addresses, made = array("q", bytes(8 * len(tensors))), [*self._converted, *rows]
+        for i in self._plain + [i for i in made if memory.has_memory(tensors[i])]:
             addresses[i] = tensors[i].data_ptr()
-        return Taken(tensors, addresses)
+        return Taken(tensors, addresses, rows)
 
     def still_fit(self, grads: Sequence[Tensor | None], taken: Taken) -> bool:
         """Whether what was taken from these gradients is still in the same memory."""
         given: list[Any] = list(compress(grads, self.present))
-        tensors, addresses = taken
+        tensors, addresses, _ = taken
         return self._snapshot.matches(given) and all(
             tensors[i].data_ptr() == addresses[i] for i in self._plain if tensors[i].numel()
         )

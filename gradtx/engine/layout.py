@@ -7,7 +7,18 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch import Tensor
 
-from gradtx.plan.plan import GRADIENT, PARAM, STORED, Held, Operand, Slot, StagePlan
+from gradtx.plan.plan import (
+    APPLIED,
+    GRADIENT,
+    PARAM,
+    POSITION,
+    STORED,
+    Held,
+    Map,
+    Operand,
+    Slot,
+    StagePlan,
+)
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import State, expected
@@ -42,6 +53,8 @@ class StateLayout:
         self.size = 0
         self._of_stage: dict[str, dict[str, Column]] = {stage.name: {} for stage in entries}
         self._places: dict[tuple[str, str, int], int] = {}
+        #: The places of each leaf's slots.
+        self.slots: list[list[int]] = [[] for _ in paths]
         for stage, held in entries.items():
             for key, entry in held.items():
                 own = tuple(entry) if isinstance(entry, dict) else None
@@ -51,6 +64,7 @@ class StateLayout:
                 self._of_stage[stage.name][key] = column
                 for place, i in enumerate(leaves, self.size):
                     self._places[stage.name, key, i] = place
+                    self.slots[i] += [] if column.is_scalar else [place]
                 self.size += len(column.places)
 
     def column(self, stage: str, key: str) -> Column:
@@ -122,6 +136,13 @@ class Temporary(NamedTuple):
 #: The update that a chain ends with, where that is not added to the parameter.
 RESULT = Temporary("", None)
 PATTERN = Temporary("", STORED)
+#: For a leaf that goes by rows, where their elements are in the whole.
+POSITIONS = Temporary("", POSITION)
+
+
+def result_of(step: Map) -> Temporary:
+    """Where the updates of a map that does not fuse go. Those of matrices replace their input."""
+    return Temporary(step.on.stage.name, APPLIED if step.extent == "matrices" else None)
 
 
 class TableLayout:
@@ -139,6 +160,10 @@ class TableLayout:
         for i in leaves:
             self._places.setdefault((key, i), self.state_start)
             self.temporaries = len(self._places)
+
+    def places_of(self, leaf: int) -> list[int]:
+        """Those of a leaf's parameter and slots."""
+        return [leaf, *[self.state_start + place for place in self.state.slots[leaf]]]
 
     def place(self, key: object, leaf: int) -> int:
         if isinstance(key, Temporary):

@@ -6,7 +6,8 @@ storing their results, and leaves everything as it was if a later stage raises.
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
+import copy
+from collections.abc import Collection, Hashable, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -72,34 +73,44 @@ class Pass:
     """A pass of a program. Its `work` depends on how the leaves lie, and on which gates are open.
 
     Args:
-        goal: To "measure" for the stage `on`; to "feed" it whole leaves; or the program's ending.
+        goal: To "measure" for a `step` of the plan; to "feed" one; or the program's ending.
         kernels: None if nothing may be compiled.
     """
 
     def __init__(
         self,
         goal: Goal,
-        on: p.StagePlan | None,
+        step: p.Reduce | p.Map | None,
         tracer: Tracer,
         layout: TableLayout,
         kernels: Kernels | None,
     ) -> None:
-        self.goal, self.on = goal, on
+        on = None if step is None else step.on
+        self.goal, self.step, self.on = goal, step, on
         self._tracer, self._plan, self._layout, self._kernels = tracer, tracer.plan, layout, kernels
-        self._leaves = range(len(self._plan.paths)) if on is None else list(on.places)
+        self.leaves = list(range(len(self._plan.paths)) if on is None else on.places)
         self._traced: dict[Hashable, Traced] = {}
         self._tapes: dict[Hashable, Tape] = {}
         self._lacks: dict[Tape, str | None] = {}
         #: The stages that come before its goal, on any of its leaves.
         self.stages = sorted(
-            {other.stage for i in self._leaves for other in self._before(i)}, key=lambda s: s.index
+            {other.stage for i in self.leaves for other in self._before(i)}, key=lambda s: s.index
         )
         #: Those of their gates.
         self.flags = [flag(s.name) for s in self.stages if s.opens for flag in (p.live, p.active)]
 
+    def restricted(self, leaves: Collection[int]) -> Pass:
+        """The same pass over fewer leaves. The two share their tapes."""
+        other = copy.copy(self)
+        other.leaves = [i for i in leaves if self.on is None or i in self.on.places]
+        return other
+
     def _before(self, i: int) -> list[p.StagePlan]:
         stages, on = self._tracer.stages[i], self.on
-        return stages if on is None else [s for s in stages if s.stage.index < on.stage.index]
+        if on is None or self.step is None:
+            return stages
+        end = on.stage.index + (self.step.extent == "matrices")  # Those come after `apply`.
+        return [s for s in stages if s.stage.index < end]
 
     def _shut(self, flags: Flags) -> dict[int, set[p.Scalar]]:
         """For each leaf, the flags that are known to be false."""
@@ -116,9 +127,11 @@ class Pass:
         before = self._before(leaf.index)
         if self.goal != "measure" and self.goal != "feed":
             traced = leaf.finishing(before, self.goal)
+        elif self.goal == "measure" and isinstance(self.step, p.Reduce):
+            traced = leaf.measuring(before, self.step)
         else:
-            assert self.on is not None
-            traced = (leaf.measuring if self.goal == "measure" else leaf.feeding)(before, self.on)
+            assert self.step is not None
+            traced = leaf.feeding(before, self.step)
         # Leaves of different ranks mostly come to the same tape, and can then go in one batch.
         return traced._replace(tape=self._tapes.setdefault(traced.tape.content(), traced.tape))
 
@@ -162,9 +175,11 @@ class Pass:
             [k for k, values in zip(self.flags, flags, strict=False) if values is None]
         )
         assignments = []
-        for i in self._leaves:
+        for i in self.leaves:
             leaf, own = leaves[i], frozenset(shut.get(i, ()))
-            situation = Situation(leaf.gradient, leaf.sparse, leaf.repeated, own, asked)
+            situation = Situation(
+                leaf.gradient, leaf.sparse, leaf.repeated, own, asked, leaf.by_rows
+            )
             tape, echoes, held_back = self._tracer.traced(i, situation, self._traced, self._trace)
             work.held_back |= held_back
             work.echoes.update({place(key, i): place(source, i) for key, source in echoes.items()})

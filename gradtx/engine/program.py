@@ -45,6 +45,16 @@ class OnWholeLeaves(NamedTuple):
     step: p.Reduce | p.Map
     feed: Pass
     reason: str
+    #: The same pass, for each of the program's batches that has some of its leaves.
+    feeds: Mapping[int, Pass] = {}
+
+
+class Batch(NamedTuple):
+    """Some leaves that are finished together, after all the instructions."""
+
+    #: The maps that have been put off, each with its feed for these leaves.
+    maps: Sequence[tuple[OnWholeLeaves, Pass]]
+    last: Pass
 
 
 #: The values of the hyperparameters that parameter groups set. To change one, pass a new mapping.
@@ -66,11 +76,18 @@ class Program:
     #: The leaves for which a stage asks which elements a sparse gradient stores.
     patterned: Sequence[int]
 
+    #: The leaves that can go by the rows of a sparse gradient; those whose positions are read.
+    by_rows: Collection[int]
+    positioned: Collection[int]
     #: A step, in order: read the state's scalars, compute, and then write.
     load: Routine
     instructions: Sequence[Instruction]
+    batches: Sequence[Batch]
     store: Routine
+    #: For the leaves that are in no batch.
     last: Pass
+    #: All that does not fuse, whether it is among the instructions or has been put off.
+    unfused: Sequence[OnWholeLeaves]
 
     #: The places of the tensors that keep each scalar that changes, and all those in one list; the
     #: slots that may change.
@@ -90,4 +107,6 @@ class Program:
 
     def work_for(self, leaves: tuple[LeafMemory, ...]) -> Recent[Work]:
         """The work of each pass, by the flags of its gates, for leaves that lie like this."""
-        return self.work.get(leaves, lambda: Recent(8 * len(self.instructions) + 8))
+        passes = len(self.instructions) + len(self.batches) + 1
+        passes += sum([len(one.feeds) for one in self.unfused])
+        return self.work.get(leaves, lambda: Recent(8 * passes))

@@ -2,46 +2,30 @@
 
 from __future__ import annotations
 
-from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
-from gradtx.backends.table import ScalarStore, Table
-from gradtx.core.form import from_local, pattern_of, working
+from gradtx.core.form import from_local, pattern_of, working, working_dtype
 from gradtx.core.torch_private import copy_each
-from gradtx.engine.binding import Binding, Bound
+from gradtx.engine.binding import Bound
 from gradtx.engine.forecast import Sight
-from gradtx.engine.gradients import GradientForms, Taken
-from gradtx.engine.layout import PATTERN, RESULT, Temporary
-from gradtx.engine.memory import has_memory
-from gradtx.engine.passes import Pass, Work
-from gradtx.engine.program import Exchange, OnWholeLeaves, Program, Stretch
-from gradtx.engine.tracing import fed_to
-from gradtx.plan import interpreter, plan as p, whole
+from gradtx.engine.gradients import Taken
+from gradtx.engine.layout import PATTERN, POSITIONS, RESULT, Temporary
+from gradtx.engine.passes import Pass
+from gradtx.engine.program import Exchange, Stretch
+from gradtx.engine.sparse import Touched
+from gradtx.engine.step import Setup, Step
+from gradtx.engine.unfused import Unfused
+from gradtx.plan import interpreter
 from gradtx.plan.arguments import trees_for
-from gradtx.plan.cache import Recent
-from gradtx.plan.frame import Frame
 from gradtx.plan.scalars import StageScalars
 
 
-class Setup(NamedTuple):
-    """What serves every step whose gradients and groups are alike."""
-
-    program: Program
-    binding: Binding
-    gradients: GradientForms
-    #: The work of each pass, by the flags of its gates.
-    work: Recent[Work]
-    #: The scalars before any work.
-    scalars: ScalarStore
-
-
 class Transformed(NamedTuple):
-    #: In each parameter's dtype and layout.
+    #: In each parameter's dtype and layout; or sparse, for a leaf that has gone by rows.
     updates: list[Tensor | None]
     #: A gate has kept some leaf from having an update.
     held_back: bool
@@ -50,7 +34,7 @@ class Transformed(NamedTuple):
 
 
 class Run:
-    """On construction it computes all but the last pass, and writes nothing."""
+    """On construction it computes all but the last pass and its batches, and writes nothing."""
 
     def __init__(
         self,
@@ -61,171 +45,105 @@ class Run:
         inputs: Mapping[str, Any],
         sight: Sight | None,
     ) -> None:
+        self._step = step = Step(setup, bound, grads, taken, inputs, sight)
+        program, table = self._program, self.table = setup.program, step.table
         self._sight = sight
-        program, binding, _, _, scalars = self._setup = setup
-        self._program, self._bound, self._grads, self._inputs = program, bound, grads, inputs
-        tensors, addresses = self._taken = taken
-        if spare := program.layout.temporaries:
-            tensors, addresses = tensors + [None] * spare, addresses + array("q", bytes(8 * spare))
-        leaves = len(grads)
-        tensors = bound.local[:leaves] + tensors + bound.local[leaves:]
-        addresses = binding.param_addresses + addresses + binding.state_addresses
-        scalars = scalars.copy(None if sight is None else sight.numbers)
-        self.table = table = Table(tensors, addresses, scalars)
-        #: The state's tensors that stages on whole leaves change, each with its next value.
-        self._changes: list[tuple[Tensor, Tensor]] = []
-
+        #: For each place that has only some rows of a tensor: which, and the tensor.
+        self._cut: dict[int, tuple[Touched, Tensor]] = {}
         if program.listening or program.patterned:
             self._take_inputs()
+        if taken.rows:
+            self._cut_to_rows()
         program.load(table)
+        self._unfused = unfused = Unfused(step) if program.unfused else None
         for instruction in program.instructions:
             if type(instruction) is Stretch:
                 instruction.run(table)
             elif isinstance(instruction, Pass):
-                self._work(instruction)(table)
+                step.work(instruction)(table)
             elif isinstance(instruction, Exchange):
-                self._exchange(instruction)
-            elif isinstance(instruction, OnWholeLeaves):
-                self._on_whole_leaves(instruction)
-        self._last = self._work(program.last)
+                scalars = StageScalars(program.plan, instruction.on, table.scalars)
+                scalars.total(instruction.stats, bound.params)
+            elif unfused is not None and not isinstance(instruction, Stretch):
+                unfused.run(instruction)
+        self._last = step.work(program.last)
+        if unfused is not None:
+            unfused.check_batches()
 
     def _take_inputs(self) -> None:
-        program, (params, state, _) = self._program, self._bound
+        step, program = self._step, self._program
+        params, state, _ = step.bound
         given = {} if self._sight is None else dict(self._sight.given)
         for on in program.listening if self._sight is None else ():
             name = on.stage.name
             shared = {name: program.layout.state.nested(state, name, per_leaf=False)}
-            given |= interpreter.given(program.plan, on, shared, self._inputs)
+            given |= interpreter.given(program.plan, on, shared, step.inputs)
         for key, value in given.items():
             self.table.scalars.put(key, value)
         for on in program.listening:
-            trees = trees_for(program.plan, on.stage, self._inputs, params, self._grads)
+            trees = trees_for(program.plan, on.stage, step.inputs, params, step.grads)
             for operand, tree in trees.items():
                 for i, tensor in tree.items():
-                    self._keep(Temporary("", operand), i, tensor)
+                    step.keep(Temporary("", operand), i, tensor)
         if program.calls_users:
-            self._check_memory()
+            step.check_memory()
         for i in program.patterned:
-            if (grad := self._grads[i]) is not None and grad.is_sparse:
-                self._keep(PATTERN, i, working(pattern_of(grad, params[i])))
+            if i in step.taken.rows:
+                pattern = step.taken.rows[i].pattern(working_dtype(params[i].dtype))
+                step.put(program.layout.place(PATTERN, i), pattern)
+            elif (grad := step.grads[i]) is not None and grad.is_sparse:
+                step.keep(PATTERN, i, working(pattern_of(grad, params[i])))
 
-    def _check_memory(self) -> None:
-        """Call it after users' code, which can do anything: the addresses were read before."""
-        _, binding, gradients, _, _ = self._setup
-        params, state, _ = self._bound
-        if binding.bind(params, state) is None or not gradients.still_fit(self._grads, self._taken):
-            raise RuntimeError(
-                "a parameter, gradient or state tensor was moved or resized during the step, by a "
-                "schedule, stage or closure; write to it in place, as by copy_()"
-            )
+    def _cut_to_rows(self) -> None:
+        step, layout = self._step, self._program.layout
+        for i, touched in step.taken.rows.items():
+            for place in layout.places_of(i):
+                self._cut[place] = touched, self.table.tensors[place]
+                step.put(place, touched.gathered(self.table.tensors[place]))
+            if i in self._program.positioned:
+                step.put(layout.place(POSITIONS, i), touched.positions())
 
-    def _flag(self, flag: p.Scalar) -> bytes | None:
-        """A flag's elements, if the host has them. To transform it must, even if it has to wait."""
-        scalars = self.table.scalars
-        numbers: Any = scalars.numbers(flag)
-        if numbers is None and self._program.ending == "transform":
-            numbers = scalars[flag].reshape(-1).tolist()
-        return None if numbers is None else bytes(numbers)
-
-    def _known(self, scalar: p.Scalar) -> Sequence[float] | None:
-        return self._flag(scalar) if scalar.role == "flag" else self.table.scalars.numbers(scalar)
-
-    def _work(self, pass_: Pass) -> Work:
-        flags = tuple(map(self._flag, pass_.flags)) if pass_.flags else ()
-        leaves = self._setup.gradients.leaves
-        return self._setup.work.get((pass_, flags), lambda: pass_.work(leaves, flags))
-
-    def _exchange(self, exchange: Exchange) -> None:
-        scalars = StageScalars(self._program.plan, exchange.on, self.table.scalars)
-        scalars.total(exchange.stats, self._bound.params)
-
-    def _keep(self, key: Temporary, i: int, tensor: Tensor) -> None:
-        """Put a tensor in the table, for later passes to read."""
-        what = f"the update of {self._program.plan.paths[i]!r}"
-        tensor = self._setup.binding.conformed(tensor, self._bound.local[i], what)
-        place = self._program.layout.place(key, i)
-        self.table.tensors[place] = tensor
-        self.table.addresses[place] = tensor.data_ptr() if has_memory(tensor) else 0
-
-    def _take(self, key: Temporary, i: int) -> Tensor | None:
-        place, tensors = self._program.layout.place(key, i), self.table.tensors
-        tensor, tensors[place] = tensors[place], None
-        return tensor
-
-    def _frame(self, on: p.StagePlan, feed: Pass) -> Frame:
-        """The interpreter's view of a stage's state and input."""
-        program, table, name = self._program, self.table, on.stage.name
-        state = {name: program.layout.state.nested(self._bound.state, name)}
-        params = self._bound.params
-        frame = Frame(program.plan, params, state, table.scalars, self._inputs, self._known)
-        for given in [o for o in on.operands.values() if isinstance(o, p.Given)]:
-            places = {i: program.layout.place(Temporary("", given), i) for i in on.places}
-            frame.streams[given] = {i: table.tensors[place] for i, place in places.items()}
-        if on.stage.per_example:  # No pass can run on gradients with an axis of examples.
-            raw = {i: table.tensors[program.layout.place(p.GRADIENT, i)] for i in on.places}
-            wide = {i: None if grad is None else working(grad) for i, grad in raw.items()}
-            frame.streams[p.Updates(on.stage.index)] = wide
-            return frame
-        self._work(feed)(table)
-        for operand in dict.fromkeys(fed_to(on)):
-            frame.streams[operand] = {i: self._take(Temporary(name, operand), i) for i in on.places}
-        return frame
-
-    def _on_whole_leaves(self, instruction: OnWholeLeaves) -> None:
-        on, scalars = instruction.step.on, self.table.scalars
-        name, gate = on.stage.name, on.stage.level
-        if gate and (live := self._flag(p.live(gate))) is not None and not any(live):
-            return
-        frame = self._frame(on, instruction.feed)
-        if isinstance(instruction.step, p.Reduce):
-            for stat, (_, parts) in whole.reduce(frame, on).items():
-                scalars[p.Scalar(name, stat, "part")] = parts
-        else:
-            updates, changed = whole.apply(frame, on)
-            for i, update in updates.items():
-                self._keep(Temporary(name, None), i, update)
-            self._note_changes(frame.state[name], changed)
-        self._check_memory()
-
-    def _note_changes(self, old: Mapping[str, Any], new: Mapping[str, Any]) -> None:
-        for key, value in new.items():
-            if isinstance(value, dict):
-                self._note_changes(old[key], value)
-            elif value is not old[key]:
-                shared = self._setup.binding.overwrites(value)
-                self._changes.append((old[key], value.clone() if shared else value))
+    def _write_rows(self, places: Iterable[int]) -> None:
+        for place in self._cut.keys() & places:
+            touched, whole = self._cut[place]
+            touched.scatter(self.table.tensors[place], whole)
 
     def _write_scalars_and_changes(self) -> None:
         self._program.store(self.table)
-        for old, new in self._changes:
-            old.copy_(new)
+        if self._unfused is not None:
+            self._unfused.write_changes()
         if self._sight is not None:
-            self._sight.remember(partial(self._program.layout.state.tensors_of, self._bound.state))
+            state = self._step.bound.state
+            self._sight.remember(partial(self._program.layout.state.tensors_of, state))
 
     def write_in_place(self) -> None:
         """Overwrite the parameters and the state."""
-        last, params = self._last, self._bound.params
-        written = list(map(self.table.tensors.__getitem__, last.written + self._program.stored))
-        if self._setup.binding.sharded:
-            written += [params[i] for i in last.written if i < len(params)]
-        # Autograd cannot see a kernel's writes, and must refuse a stale backward.
-        torch.autograd.graph.increment_version(written)
+        last = self._last
+        if self._unfused is not None:
+            self._unfused.write_batches()
+        self._step.mark_written(last.written + self._program.stored)
         # The long call goes last: an interrupt during it is raised when all has been written.
         self._write_scalars_and_changes()
         last(self.table)
+        if self._cut:
+            self._write_rows(last.written)
 
     def transformed(self) -> Transformed:
         """The updates, and a way to write the state later."""
-        last, tensors = self._last, self.table.tensors
+        step, last, tensors = self._step, self._last, self.table.tensors
         last(self.table)
-        updates = [
-            None if (update := self._take(RESULT, i)) is None else from_local(update, param)
-            for i, param in enumerate(self._bound.params)
-        ]
+        updates: list[Tensor | None] = []
+        for i, param in enumerate(step.bound.params):
+            update = step.take(RESULT, i)
+            if update is not None and i in step.taken.rows:
+                updates.append(step.taken.rows[i].as_sparse(update, param))
+            else:
+                updates.append(None if update is None else from_local(update, param))
 
         def commit() -> None:
             self._write_scalars_and_changes()
             homes = last.replaced
             copy_each([tensors[home] for home in homes.values()], [tensors[n] for n in homes])
+            self._write_rows(homes.values())
 
         return Transformed(updates, last.held_back, commit)

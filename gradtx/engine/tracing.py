@@ -16,14 +16,14 @@ from gradtx.core.maths import Sum
 from gradtx.core.storage import SCALE
 from gradtx.core.tape import Span, Tape
 from gradtx.core.view import View
-from gradtx.engine.layout import PATTERN, RESULT, Temporary
+from gradtx.engine.layout import PATTERN, POSITIONS, RESULT, Temporary
 from gradtx.engine.recorder import Recorder, building
 from gradtx.plan import plan as p
 from gradtx.plan.leaf import Leaf, operand_dtype
 from gradtx.plan.lift import Formula
+from gradtx.plan.probe import without_values
 from gradtx.plan.stage import Stage
 from gradtx.plan.watch import NotElementwise, Watch
-from gradtx.plan.whole import without_values
 
 T = TypeVar("T")
 Outputs = dict[Hashable, tuple[Tensor, Span]]
@@ -31,6 +31,9 @@ Outputs = dict[Hashable, tuple[Tensor, Span]]
 #: beside the old, with what the chain "transform"s the gradients to, in the parameters' dtypes and
 #: only where no gate holds them back; or with the "update" as `tx.update` returns it.
 Ending = Literal["step", "transform", "update"]
+
+
+ALONG_AXES = "takes statistics along axes"
 
 
 class Situation(NamedTuple):
@@ -42,6 +45,7 @@ class Situation(NamedTuple):
     #: The flags that are false for it; and those that the host does not know, so the tape must ask.
     shut: frozenset[p.Scalar]
     asked: frozenset[p.Scalar]
+    by_rows: bool = False
 
 
 class Traced(NamedTuple):
@@ -91,6 +95,7 @@ class StandIn(Leaf):
         self.scalars_read: set[p.Scalar] = set()
         #: Whether the tape may be wrong for any other leaf.
         self.read_path = False
+        self.read_positions = False
 
     @property
     def read_shape(self) -> bool:
@@ -148,6 +153,10 @@ class StandIn(Leaf):
         self.read_path = True
         return self.path
 
+    def blocks(self, stage: Stage, field: str) -> tuple[int, ...] | None:
+        self.read_path = True
+        return super().blocks(stage, field)
+
     def flag(self, flag: p.Scalar) -> Tensor | bool:
         situation = self._situation
         return self.scalar(flag) if flag in situation.asked else flag not in situation.shut
@@ -164,10 +173,15 @@ class StandIn(Leaf):
         return self._recorder.add("across", storage.across, (values, width, by_max), {})
 
     def positions(self, like: Tensor) -> Tensor:
+        self.read_positions = True
+        if self._situation.by_rows:
+            return self._input(POSITIONS, torch.int32)
         return self._input(p.POSITION, torch.int32, "position")
 
-    def _walk(self, stages: Sequence[p.StagePlan]) -> Tensor | None:
-        """The update after these stages."""
+    def _walk(
+        self, stages: Sequence[p.StagePlan], upto: p.StagePlan | None = None
+    ) -> Tensor | None:
+        """The update after these stages, but before the work on matrices of `upto`."""
         dtype = self._situation.gradient
         self._update = None if dtype is None else cast(self._input(p.GRADIENT, dtype), self.dtype)
         for on, following in zip_longest(stages, stages[1:]):
@@ -185,18 +199,23 @@ class StandIn(Leaf):
                 self._update = self.zeros()
             else:
                 self._update = self._input(Temporary(on.stage.name, None), self.dtype)
+            if on.stage.matrix_rule and on is not upto and self.flag(on.works) is not False:
+                self._update = self._input(Temporary(on.stage.name, p.APPLIED), self.dtype)
         return self._update
 
-    def _statistics(self, on: p.StagePlan, update: Tensor) -> tuple[dict[str, Sum], Outputs]:
+    def _statistics(self, step: p.Reduce, update: Tensor) -> tuple[dict[str, Sum], Outputs]:
         stats: dict[str, Sum] = {}
         outputs: Outputs = {}
-        for name, (stat, terms) in self.measure(on, update).items():
+        for name, (stat, terms) in self.measure(step, update).items():
+            if stat.is_along_axes:
+                raise NotElementwise(ALONG_AXES)
             if terms.shape != self._shape:
                 raise NotElementwise(
                     f"measures {name!r} on something of another shape than its leaf"
                 )
             stats[name] = without_values(stat)
-            outputs[p.Scalar(on.stage.name, name, "part")] = terms, "max" if stat.by_max else "sum"
+            part = p.Scalar(step.on.stage.name, name, "part")
+            outputs[part] = terms, "max" if stat.by_max else "sum"
         return stats, outputs
 
     def try_alone(self, step: p.Reduce | p.Map) -> dict[str, Sum]:
@@ -205,7 +224,7 @@ class StandIn(Leaf):
             update = self._walk(())
             assert update is not None
             if isinstance(step, p.Reduce):
-                return self._statistics(step.on, update)[0]
+                return self._statistics(step, update)[0]
             self.slots = {
                 p.Slot(step.on.stage.name, k): v for k, v in self.apply(step.on, update)[1].items()
             }
@@ -219,19 +238,21 @@ class StandIn(Leaf):
         rest = {key: output for key, output in outputs.items() if key not in echoes}
         return Traced(self._recorder.finish(rest), echoes, self._held_back)
 
-    def measuring(self, before: Sequence[p.StagePlan], on: p.StagePlan) -> Traced:
+    def measuring(self, before: Sequence[p.StagePlan], step: p.Reduce) -> Traced:
         """The leaf's part of a stage's statistics."""
+        on = step.on
         with self._recorder.recording():
             update = self.entering(on, self._walk(before))
             skipped = update is None or self.flag(on.works) is False
-            outputs = {} if update is None or skipped else self._statistics(on, update)[1]
+            outputs = {} if update is None or skipped else self._statistics(step, update)[1]
         return self._traced(outputs)
 
-    def feeding(self, before: Sequence[p.StagePlan], on: p.StagePlan) -> Traced:
+    def feeding(self, before: Sequence[p.StagePlan], step: p.Reduce | p.Map) -> Traced:
         """The updates that a stage on whole leaves reads."""
+        on = step.on
         with self._recorder.recording():
-            self._walk(before)
-            found = {operand: self.read(operand) for operand in fed_to(on)}
+            update = self._walk(before, upto=on)
+            found = {k: update if k == p.APPLIED else self.read(k) for k in fed_to(step)}
         return self._traced(
             {Temporary(on.stage.name, k): (t, "element") for k, t in found.items() if t is not None}
         )
@@ -257,8 +278,11 @@ class StandIn(Leaf):
         return self._traced(outputs)
 
 
-def fed_to(on: p.StagePlan) -> list[p.Operand]:
-    """The updates that a stage reads: its own input, and its taps."""
+def fed_to(step: p.Reduce | p.Map) -> list[p.Operand]:
+    """The updates that a step reads: its own input, and its stage's taps."""
+    on = step.on
+    if step.extent == "matrices":
+        return [p.APPLIED]
     taps = [o for o in on.operands.values() if isinstance(o, p.Updates) or o == p.STORED]
     return [p.Updates(on.stage.index), *taps]
 

@@ -11,10 +11,13 @@ from gradtx.engine.tracing import Situation, StandIn, Tracer
 from gradtx.plan import plan as p
 from gradtx.plan.lift import Formula
 from gradtx.plan.mistakes import Overwrites
-from gradtx.plan.stage import whole_leaves_only
 from gradtx.plan.watch import NotElementwise
 
-_DECLARED = {"leaves": "declares elementwise = False", "tree": "takes whole trees"}
+_DECLARED = {
+    "matrices": "works on matrices",
+    "leaves": "declares elementwise = False",
+    "tree": "takes whole trees",
+}
 
 
 class Trial:
@@ -30,6 +33,7 @@ class Trial:
         self.formulas: dict[p.Scalar, Formula] = {}
         #: It reads a tensor of the rule's own.
         self.captures = False
+        self.reads_positions = False
         #: Why it needs whole leaves, if it does. The rest is then incomplete.
         self.obstacle = _DECLARED.get(step.extent) or self._run(tracer)
 
@@ -38,6 +42,7 @@ class Trial:
         self.written.update(leaf.slots)
         self.scalars_read.update(leaf.scalars_read)
         self.captures |= leaf.captures
+        self.reads_positions |= leaf.read_positions
         self.formulas.update(leaf.formulas)
 
     def _run(self, tracer: Tracer) -> str | None:
@@ -51,8 +56,6 @@ class Trial:
             except (HiddenDraws, Overwrites):
                 raise
             except NotElementwise as error:
-                if plan.forms[i].shard:
-                    raise whole_leaves_only(stage, plan.paths[i], "sharded") from error
                 return str(error)
             except Exception as error:  # If the fault is the rule's own, whole leaves will show it.
                 return f"cannot run on a stand-in ({error!r})"

@@ -14,7 +14,7 @@ from gradtx.core.form import is_sharded, placed_like, to_local, working_dtype
 from gradtx.core.hyper import Spec, as_scalar
 from gradtx.core.objective import VALUE_FN
 from gradtx.core.spelling import keyword_hints
-from gradtx.core.tree import Leaves, is_trainable, listing
+from gradtx.core.tree import Leaves, is_trainable, listing, refuse_sparse
 from gradtx.core.weights import by_path
 from gradtx.plan.plan import Given, Plan, Scalar
 from gradtx.plan.route import Route
@@ -50,6 +50,8 @@ def check_gradients(route: Route, stages: list[Stage], grads: Sequence[Tensor | 
         for i, g in enumerate(grads)
     ]
     for i, (path, param, grad) in enumerate(zip(leaves.paths, leaves.tensors, grads, strict=True)):
+        if grad is not None:
+            refuse_sparse(path, param)
         if grad is None or (_traits(grad) == _traits(param) and grad.is_floating_point()):
             continue
         if not is_trainable(param):
@@ -73,7 +75,7 @@ def check_gradients(route: Route, stages: list[Stage], grads: Sequence[Tensor | 
                 f"parameter is a {type(param).__name__} on {param.device}; move the gradient"
             )
         for stage in stages if grad.layout != torch.strided else ():
-            if i in stage.members and not stage.rule.sparse:
+            if i in stage.members and not stage.takes_sparse:
                 raise TypeError(
                     f"the gradient of {path!r} is sparse, which {stage.name} does not take; build "
                     "the embedding with sparse=False, or send it to sgd without decay through "

@@ -17,14 +17,15 @@ import torch
 from torch import Tensor
 
 from gradtx.core.device import moved
-from gradtx.core.form import copy_of, is_sharded, placed_like
+from gradtx.core.form import copy_of, is_sharded
 from gradtx.core.hyper import is_scheduled
 from gradtx.core.storage import SCALE, as_stored, as_values
 from gradtx.plan.placement import device_for
 from gradtx.plan.route import Route
 from gradtx.plan.rows import NoSuchRow, Rows, with_rows
+from gradtx.plan.slots import Form, placed_as_slot
 from gradtx.plan.stage import Stage, key_of, rule_name
-from gradtx.plan.state import Form, State, adaptives, form_of, template
+from gradtx.plan.state import State, adaptives, form_of, template
 
 
 @dataclass
@@ -327,7 +328,7 @@ class Carry:
             and value.ndim
             and (is_sharded(parts[""]) or is_sharded(leaves.tensors[i]))
         ):
-            parts[""] = placed_like(parts[""], leaves.tensors[i])
+            parts[""] = placed_as_slot(stage, i, name, parts[""], leaves.tensors[i])
         if not self._copy and i is not None:
             return parts
         return {suffix: copy_of(part, device) for suffix, part in parts.items()}

@@ -11,8 +11,9 @@ from tabulate import tabulate
 from torch import Tensor
 
 from gradtx.plan.route import Route
+from gradtx.plan.slots import slots_for
 from gradtx.plan.stage import Stage
-from gradtx.plan.state import initial_of_tree, scalar_dtype, slot_forms
+from gradtx.plan.state import initial_of_tree, scalar_dtype
 
 #: What the adapter's groups give a leaf in place of the chain: `{(stage, field): {leaf: value}}`.
 Replaced = Mapping[tuple[str, str], Mapping[int, Any]]
@@ -60,7 +61,8 @@ def _state_bytes(route: Route, stage: Stage, i: int) -> int:
     if stage.tree_rule:
         held = initial_of_tree(stage.tree_rule, {route.leaves.paths[i]: param.detach()})
         return sum(t.nbytes for e in held.values() if isinstance(e, dict) for t in e.values())
-    slots = sum(math.prod(s) * dtype.itemsize for s, dtype in slot_forms(stage, form).values())
+    forms = slots_for(stage, i, form).forms.values()
+    slots = sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms)
     return slots + sum(scalar_dtype(first).itemsize for first in stage.tallies.values())
 
 

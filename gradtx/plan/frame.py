@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import partial
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor
@@ -19,17 +18,29 @@ from gradtx.plan import plan as p
 from gradtx.plan.leaf import Leaf, operand_dtype
 from gradtx.plan.lift import Formula
 from gradtx.plan.mistakes import on_trial
-from gradtx.plan.stage import Stage, whole_leaves_only
+from gradtx.plan.stage import Stage
 from gradtx.plan.state import State
-from gradtx.plan.watch import NotElementwise, Watch, on_shard
+from gradtx.plan.watch import Watch
 
 T = TypeVar("T")
 #: For each leaf, a tensor in the form that rules see, or None.
 PerLeaf: TypeAlias = "list[Tensor | None]"
 
 
+class Statistic(NamedTuple):
+    """One that runs along some axes of a leaf: this rank's part, and the shape of the whole."""
+
+    local: Tensor
+    shape: tuple[int, ...]
+
+
 class Frame:
-    """The tensors of one step. With `known`, what is behind a shut gate is not computed."""
+    """The tensors of one step.
+
+    Args:
+        known: With it, what is behind a shut gate is not computed.
+        stacks: Leaves that are alike may go through a rule together.
+    """
 
     def __init__(
         self,
@@ -39,9 +50,12 @@ class Frame:
         scalars: Mapping[p.Scalar, Tensor],
         inputs: Mapping[str, Any],
         known: p.Known = lambda scalar: None,
+        stacks: bool = False,
     ) -> None:
         self.plan, self.params, self.state = plan, params, state
-        self.scalars, self.inputs = scalars, inputs
+        self.scalars, self.inputs, self.stacks = scalars, inputs, stacks
+        #: For each stage and leaf, the statistics along its axes, by name.
+        self.statistics: dict[tuple[str, int], dict[str, Statistic]] = {}
         #: The updates at the points of the chain that are still needed; `STORED`; input trees.
         self.streams: dict[p.Operand, Mapping[int, Tensor | None] | PerLeaf] = {}
         #: What each `x.name` has turned out to be. It is the same for all of a stage's leaves.
@@ -105,11 +119,11 @@ class WholeLeaf(Leaf):
 
     def __init__(self, frame: Frame, index: int) -> None:
         super().__init__(frame.plan, index, frame.scalars)
-        self._frame = frame
-        self._watch: Watch | None = None
+        self.frame = frame
+        self.watch: Watch | None = None
 
     def read(self, operand: p.Operand) -> Tensor | None:
-        frame = self._frame
+        frame = self.frame
         if isinstance(operand, p.OfLeaf) and operand.name == "param":
             return to_local(frame.params[self.index])
         if not isinstance(operand, p.Slot):
@@ -120,37 +134,33 @@ class WholeLeaf(Leaf):
             return slot
         return per_element(slot, held[operand.name.removesuffix(SCALE)][self.path].shape)
 
+    def statistic(self, stage: Stage, name: str) -> Tensor | None:
+        found = self.frame.statistics.get((stage.name, self.index), {}).get(name)
+        return None if found is None else found.local
+
     def named(self, stage: Stage, name: str, roles: tuple[p.Role, ...]) -> p.Scalar | None:
-        key, known = (stage.name, name, roles), self._frame.names
+        key, known = (stage.name, name, roles), self.frame.names
         if key not in known:
             known[key] = super().named(stage, name, roles)
         return known[key]
 
     def scalar(self, scalar: p.Scalar) -> Tensor:
-        return self._frame.entry(scalar, self.index)
+        return self.frame.entry(scalar, self.index)
 
     def lifted(self, scalar: p.Scalar, formula: Formula) -> Tensor:
-        with nullcontext() if self._watch is None else self._watch.pausing():
-            self._frame.lift(scalar, formula)
+        with nullcontext() if self.watch is None else self.watch.pausing():
+            self.frame.lift(scalar, formula)
             return self.scalar(scalar)
 
     def flag(self, flag: p.Scalar) -> Tensor | bool:
         # At the root, a leaf without a gradient has no update, so no stage gets this far with it.
         if not (flag.stage and flag in self.scalars):
             return True
-        known = self._frame.numbers(flag)
+        known = self.frame.numbers(flag)
         if known is None:
             return self.scalar(flag)
         place = self.plan.stages[flag.stage].places[self.index] if len(known) > 1 else 0
         return bool(known[place])
 
     def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
-        if not self.form.shard or torch.compiler.is_compiling():
-            return on_trial(stage, self.index, method, g, x)
-        self._watch = Watch(
-            g.shape, torch.empty(self.form.real_shape, dtype=g.dtype, device="meta")
-        )
-        try:
-            return on_shard(self._watch, partial(on_trial, stage, self.index, method), g, x)
-        except NotElementwise:
-            raise whole_leaves_only(stage, self.path, "sharded") from None
+        return on_trial(stage, self.index, method, g, x)

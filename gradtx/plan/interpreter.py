@@ -19,11 +19,13 @@ from gradtx.core.maths import Sum
 from gradtx.core.torch_private import is_transformed
 from gradtx.plan import plan as p
 from gradtx.plan.arguments import numbers_for, trees_for
+from gradtx.plan.batches import batches_of
 from gradtx.plan.frame import Frame, PerLeaf
 from gradtx.plan.mistakes import on_trial, warn_of_waste
+from gradtx.plan.probe import probe
 from gradtx.plan.scalars import ScalarValues, StageScalars, held_value, per_label
 from gradtx.plan.state import State, copy_containers
-from gradtx.plan.whole import apply, probe, reduce
+from gradtx.plan.whole import apply, reduce
 
 
 def _home(state: State, on: p.StagePlan, held: p.Held) -> dict[str, Tensor]:
@@ -120,6 +122,7 @@ class _Update:
         known = _known(self._scalars, sources, foreseen)
         self._frame = Frame(plan, params, state, self._scalars, inputs, known)
         self._frame.streams.update(trees.items())
+        self._frame.streams[p.APPLIED] = self.updates
         if any([g is None for g in grads]):
             flags = [g is not None for g in grads]
             self._scalars[p.present("")] = tensor_on(plan.device, flags, torch.bool)
@@ -135,9 +138,9 @@ class _Update:
             for on in self._plan.stages.values():
                 _store(on, self._scalars, self.state)
         elif isinstance(step, p.Reduce):
-            self._reduce(step.on)
+            self._reduce(step)
         elif isinstance(step, p.Map):
-            self._map(step.on)
+            self._map(step)
         else:
             if step.action == "prepare":
                 self._enter(step.on)
@@ -160,22 +163,33 @@ class _Update:
             tensor = value if isinstance(value, Tensor) else as_scalar(value, plan.device)
             self._scalars[scalar] = moved(tensor, plan.device)
 
-    def _reduce(self, on: p.StagePlan) -> None:
-        plan, found = self._plan, reduce(self._frame, on)
+    def _batches(self, on: p.StagePlan) -> Sequence[Sequence[int]]:
+        """All results are kept anyway, so only what goes between ranks is bounded."""
+        stage, forms = on.stage, self._plan.forms
+        shared = stage.replicas is not None or any([forms[i].ranks > 1 for i in stage.members])
+        if not shared or stage.tree_rule or torch.compiler.is_compiling():
+            return [stage.members]
+        return batches_of(self._plan, stage.members)
+
+    def _reduce(self, step: p.Reduce) -> None:
+        plan, on = self._plan, step.on
+        found = reduce(self._frame, step, self._batches(on))
         if not found:
             nothing = torch.zeros(len(on.places), dtype=torch.float64, device=plan.device)
-            found = {name: (stat, nothing) for name, stat in probe(plan, on, self._scalars).items()}
+            stats = probe(plan, step, self._scalars).items()
+            found = {name: (stat, nothing) for name, stat in stats if not stat.is_along_axes}
         self._stats = {name: stat for name, (stat, _) in found.items()}
         for name, (_, parts) in found.items():
             self._scalars[p.Scalar(on.stage.name, name, "part")] = parts
 
-    def _map(self, on: p.StagePlan) -> None:
-        results, changed = apply(self._frame, on)
-        for i, result in results.items():
-            self.updates[i] = result
-        for name, entry in changed.items():
-            held = self.state[on.stage.name]
-            held[name] = {**held[name], **entry} if isinstance(entry, dict) else entry
+    def _map(self, step: p.Map) -> None:
+        for members in self._batches(step.on):
+            results, changed = apply(self._frame, step, members)
+            for i, result in results.items():
+                self.updates[i] = result
+            for name, entry in changed.items():
+                held = self.state[step.on.stage.name]
+                held[name] = {**held[name], **entry} if isinstance(entry, dict) else entry
 
 
 def update(

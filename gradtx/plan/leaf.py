@@ -5,8 +5,8 @@ The interpreter runs this on the leaf's tensors. The engine runs it on stand-ins
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import Any, TypeVar
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -15,11 +15,24 @@ from gradtx.core import storage
 from gradtx.core.form import cast, working_dtype
 from gradtx.core.maths import Sum
 from gradtx.core.noise import normal, positions, uniform
+from gradtx.core.rule import Step
 from gradtx.core.storage import SCALE
-from gradtx.core.view import View
+from gradtx.core.view import ABSENT, View
 from gradtx.plan.lift import Formula, Lifting, is_numeric
-from gradtx.plan.plan import PARAM, POSITION, Operand, Plan, Role, Scalar, Slot, StagePlan
-from gradtx.plan.scalars import AFTER_MEASURE, BEFORE_MEASURE, OFFSET, key_name, named
+from gradtx.plan.plan import (
+    AFTER_MEASURE,
+    BEFORE_MEASURE,
+    PARAM,
+    POSITION,
+    Operand,
+    Plan,
+    Reduce,
+    Role,
+    Scalar,
+    Slot,
+    StagePlan,
+)
+from gradtx.plan.scalars import OFFSET, key_name, named
 from gradtx.plan.stage import Stage
 
 T = TypeVar("T")
@@ -49,6 +62,19 @@ def check_statistics(stage: Stage, stats: object) -> None:
         )
 
 
+def checked_step(
+    stage: Stage, method: str, result: object, slots: Collection[str], declarer: str
+) -> Step:
+    """What a method returned, if that is an update and some of these slots."""
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise TypeError(f"{stage.name}.{method} must return (update, {{slot: tensor}})")
+    for name in [name for name in result[1] if name not in slots]:
+        raise ValueError(
+            f"{stage.name}.{method} returned {name!r}, which {declarer}() does not declare"
+        )
+    return result
+
+
 class Leaf:
     """One leaf at one step. A subclass says where its values come from."""
 
@@ -73,6 +99,10 @@ class Leaf:
         """This leaf's entry of a flag, as a bool where that is known on the host."""
         raise NotImplementedError
 
+    def statistic(self, stage: Stage, name: str) -> Tensor | None:
+        """One that the stage has taken along some axes of this leaf."""
+        return None
+
     def named(self, stage: Stage, name: str, roles: tuple[Role, ...]) -> Scalar | None:
         return named(self.scalars, stage.name, name, roles)
 
@@ -83,6 +113,9 @@ class Leaf:
     def own_path(self) -> str:
         """The path, for a rule to read."""
         return self.path
+
+    def blocks(self, stage: Stage, field: str) -> tuple[int, ...] | None:
+        return stage.blocks[field].get(self.index)
 
     def across(self, values: Tensor, width: int, by_max: bool) -> Tensor:
         return storage.across(values, width, by_max)
@@ -109,7 +142,15 @@ class Leaf:
             return torch.where(holds, value, 0.0 if otherwise is None else otherwise)
         return value if holds else self.zeros() if otherwise is None else otherwise
 
-    def _slot(self, stage: Stage, name: str) -> Tensor:
+    def slot(self, on: StagePlan, name: str) -> Tensor:
+        """A slot as the rule sees it."""
+        values, axis = self.decoded(on.stage, name), on.along.get((name, self.path))
+        if axis is None:
+            return values
+        return values.reshape([-1 if k == axis else 1 for k in range(len(self.form.real_shape))])
+
+    def decoded(self, stage: Stage, name: str) -> Tensor:
+        """A slot's values, however they are stored."""
         slot = self.stored(Slot(stage.name, name))
         if slot.dtype is not stage.storage:
             return slot
@@ -147,7 +188,11 @@ class Leaf:
 
         def lookup(name: str) -> object:
             if name in on.slots and self.path in on.slots[name]:
-                return self._slot(stage, name)
+                return self.slot(on, name)
+            if stage.measures and (statistic := self.statistic(stage, name)) is not None:
+                return statistic
+            if name in stage.blocks:
+                return self.blocks(stage, name) or ABSENT
             scalar = self.named(stage, name, roles)
             if scalar is not None:
                 entry = self.scalar(scalar)
@@ -164,7 +209,7 @@ class Leaf:
 
         return stage.view(lookup)
 
-    def _run(
+    def run(
         self, on: StagePlan, method: Callable[[Tensor, View], T], g: Tensor, roles: tuple[Role, ...]
     ) -> T:
         if self.dtype is torch.float64 and torch.compiler.is_compiling():  # Nothing to gain.
@@ -173,10 +218,10 @@ class Leaf:
         with lifting:
             return self.call(on.stage, method, g, lifting.outside(self.view(on, roles, lifting)))
 
-    def measure(self, on: StagePlan, update: Tensor) -> dict[str, tuple[Sum, Tensor]]:
+    def measure(self, step: Reduce, update: Tensor) -> dict[str, tuple[Sum, Tensor]]:
         """Each of a stage's statistics, with the terms that this leaf adds to it."""
-        stage = on.stage
-        stats = self._run(on, stage.rule.measure, update, BEFORE_MEASURE)
+        stage, roles = step.on.stage, BEFORE_MEASURE if step.method == "measure" else AFTER_MEASURE
+        stats = self.run(step.on, getattr(stage.rule, step.method), update, roles)
         check_statistics(stage, stats)
 
         def pair_sums(values: Tensor) -> Tensor:
@@ -187,22 +232,32 @@ class Leaf:
 
     def apply(self, on: StagePlan, update: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
         """The update after a stage, and the slots that change, in the form that `read` gives."""
-        stage = on.stage
         if self.flag(on.works) is False:
             return self.zeros(), {}
-        result: Any = self._run(on, stage.rule.apply, update, AFTER_MEASURE)
-        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
-            raise TypeError(f"{stage.name}.apply must return (update, {{slot: tensor}})")
-        slots: dict[str, Tensor] = {}
-        for name, value in result[1].items():
-            if name not in on.slots or self.path not in on.slots[name]:
-                raise ValueError(
-                    f"{stage.name}.apply returned {name!r}, which slots() does not declare"
-                )
+        result, slots = self.computed(on, update)
+        kept = self.kept(on, slots)
+        return self.finished(on, result, update), kept
+
+    def computed(self, on: StagePlan, update: Tensor) -> Step:
+        """What the rule's `apply` returns, with the slots in the shapes that `decoded` gives."""
+        stage = on.stage
+        found = self.run(on, stage.rule.apply, update, AFTER_MEASURE)
+        result, slots = checked_step(stage, "apply", found, on.slots_of(self.path), "slots")
+        return result, {
+            name: value.flatten() if (name, self.path) in on.along else value
+            for name, value in slots.items()
+        }
+
+    def kept(self, on: StagePlan, slots: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The next slots: checked, encoded, and as they were where the stage does not step."""
+        stage, kept = on.stage, {}
+        for name, value in slots.items():
             for key, part in self._encoded(stage, name, value).items():
                 old = self.stored(Slot(stage.name, key))
-                slots[key] = self.gated(on.works, fitted(stage, key, self.path, part, old), old)
-        return self.finished(on, result[0], update), slots
+                # What broadcasts against an empty shard need not be empty itself.
+                part = old if self.form.shard and not old.numel() else part
+                kept[key] = self.gated(on.works, fitted(stage, key, self.path, part, old), old)
+        return kept
 
     def _encoded(self, stage: Stage, name: str, value: Tensor) -> dict[str, Tensor]:
         if stage.storage is None or self.stored(Slot(stage.name, name)).dtype is not stage.storage:

@@ -9,10 +9,11 @@ import torch
 
 from gradtx.core.hyper import is_fixed
 from gradtx.core.record import plain_data
+from gradtx.core.rule import defines
 from gradtx.plan import plan as p
 from gradtx.plan.route import PATTERN, Route
 from gradtx.plan.stage import Stage, key_of
-from gradtx.plan.state import adaptives, expected
+from gradtx.plan.state import adaptives, expected, vector_axes
 
 
 def lower(
@@ -52,15 +53,17 @@ def _lower(
         extent = _extent(stage)
         steps.append(p.Scalars(on, "prepare"))
         if stage.measures:
-            shared = getattr(stage.rule, "process_group", None) is not None or any(
-                [leaves.forms[i].shard for i in stage.members]
-            )
-            steps.append(p.Reduce(on, "elements" if extent == "blocks" else extent))
-            steps.append(p.Scalars(on, "exchange" if shared else "total"))
+            shared = stage.peers is not None or any([leaves.forms[i].shard for i in stage.members])
+            total = p.Scalars(on, "exchange" if shared else "total")
+            first = p.Reduce(on, "elements" if extent == "blocks" else extent)
+            steps += [first, total]
+            if defines(stage.rule, "measure_again"):
+                steps += [p.Reduce(on, first.extent, "measure_again"), total]
         steps.append(p.Scalars(on, "derive"))
         if stage.name in previews and _source(stage.hypers["lr"]) == "traced":
             steps.append(p.Scalars(on, "preview"))
         steps += [] if stage.watches else [p.Map(on, extent)]
+        steps += [] if stage.matrix_rule is None else [p.Map(on, "matrices")]
     return p.Plan(
         (*steps, p.Commit()),
         planned,
@@ -134,6 +137,7 @@ def _stage_plan(
         _held(route, stage),
         operands,
         slots,
+        vector_axes(route, stage),
         {i: place for place, i in enumerate(stage.members)},
         None if len(in_gate) == len(route.leaves if gate is None else gate) else in_gate,
         tuple([tuple(places) for places in labelled]),

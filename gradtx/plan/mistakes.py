@@ -81,7 +81,8 @@ def warn_of_waste(
     `apply` has `read` some of the step's `scalars`, and `written` some slots.
     """
     stage = on.stage
-    if stage.vouched or torch.compiler.is_compiling():
+    # A matrix rule has a second method, which may read and write the rest.
+    if stage.vouched or stage.matrix_rule is not None or torch.compiler.is_compiling():
         return
     if unread := _unread_scalars(stage, scalars, read):
         warnings.warn(

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from gradtx.core.form import LeafForm
+from gradtx.core.storage import SCALE
+from gradtx.plan.slots import Form
 from gradtx.plan.stage import Stage
-from gradtx.plan.state import Form
 
 #: Where in a step a scalar stands. Each scalar is set once.
 Role: TypeAlias = Literal[
@@ -26,6 +27,11 @@ Role: TypeAlias = Literal[
     "next",  # A tally or shared value, as the next state will have it.
     "preview",  # A hyperparameter's value at the next step.
 ]
+
+
+#: The roles under which `x.name` is looked up: in `measure`, and after it.
+BEFORE_MEASURE: tuple[Role, ...] = ("prepared",)
+AFTER_MEASURE: tuple[Role, ...] = ("derived", "measured", "prepared")
 
 
 class Scalar(NamedTuple):
@@ -88,7 +94,7 @@ class Given(NamedTuple):
 class OfLeaf(NamedTuple):
     """Refers to a tensor that comes with a leaf."""
 
-    name: Literal["param", "gradient", "position", "pattern"]
+    name: Literal["param", "gradient", "position", "pattern", "applied"]
 
     def __repr__(self) -> str:
         return self.name
@@ -97,6 +103,8 @@ class OfLeaf(NamedTuple):
 PARAM, GRADIENT = OfLeaf("param"), OfLeaf("gradient")
 #: Each element's index in row-major order; and 1 where a sparse gradient stores an element.
 POSITION, STORED = OfLeaf("position"), OfLeaf("pattern")
+#: What a stage's `apply` has returned, on its way to `apply_to_matrices`.
+APPLIED = OfLeaf("applied")
 Operand: TypeAlias = "Slot | Updates | Given | OfLeaf"
 
 
@@ -136,6 +144,8 @@ class StagePlan(NamedTuple):
     operands: Mapping[str, Operand]
     #: The shape and dtype of each slot, by the path of each leaf that has it.
     slots: Mapping[str, Mapping[str, Form]]
+    #: For each slot and path, the leaf's axis if the slot is a vector along one.
+    along: Mapping[tuple[str, str], int]
     #: Each member's place in the stage's vectors, and in those of the gate around it.
     places: Mapping[int, int]
     places_in_gate: tuple[int, ...] | None
@@ -152,6 +162,10 @@ class StagePlan(NamedTuple):
         is_shared_tensor = isinstance(first, Tensor) and first.ndim > 0
         return len(shape) > 0 and shape[0] == len(self.places) and not is_shared_tensor
 
+    def slots_of(self, path: str) -> list[str]:
+        """The names of a leaf's slots, as the rule knows them."""
+        return [k for k, forms in self.slots.items() if path in forms and not k.endswith(SCALE)]
+
     @property
     def listens(self) -> bool:
         """Whether any of its scalars come from Python."""
@@ -164,7 +178,7 @@ class StagePlan(NamedTuple):
 
 
 #: What a step must see at once.
-Extent: TypeAlias = Literal["elements", "blocks", "leaves", "tree"]
+Extent: TypeAlias = Literal["elements", "blocks", "matrices", "leaves", "tree"]
 
 
 class Scalars(NamedTuple):
@@ -179,6 +193,7 @@ class Reduce(NamedTuple):
 
     on: StagePlan
     extent: Extent
+    method: Literal["measure", "measure_again"] = "measure"
 
 
 class Map(NamedTuple):
@@ -186,6 +201,10 @@ class Map(NamedTuple):
 
     on: StagePlan
     extent: Extent
+
+    @property
+    def method(self) -> str:
+        return "apply_to_matrices" if self.extent == "matrices" else "apply"
 
 
 class Commit(NamedTuple):

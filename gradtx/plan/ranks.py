@@ -17,12 +17,17 @@ from gradtx.core.torch_private import is_transformed
 from gradtx.plan.stage import Stage
 
 
-def _all_reduce(values: Tensor, group: Any, by_max: bool) -> Tensor:
-    if values.requires_grad or is_transformed():
+def refuse_transforms(tensors: Sequence[Tensor]) -> None:
+    followed = torch.is_grad_enabled() and any([tensor.requires_grad for tensor in tensors])
+    if followed or is_transformed():
         raise RuntimeError(
-            "a statistic across ranks cannot be differentiated, vmapped or compiled; detach the "
+            "work across ranks cannot be differentiated, vmapped or compiled; detach the "
             "parameters, or use inplace_step or Optimizer"
         )
+
+
+def all_reduce(values: Tensor, group: Any, by_max: bool) -> Tensor:
+    refuse_transforms([values])
     # Backends differ on whether MAX keeps a NaN.
     values = values.nan_to_num(math.inf, math.inf) if by_max else values.clone()
     dist.all_reduce(values, dist.ReduceOp.MAX if by_max else dist.ReduceOp.SUM, group)
@@ -39,11 +44,10 @@ def over_shards(params: Sequence[Any], values: Tensor, by_max: bool) -> Tensor:
                 split.setdefault(group, [False] * len(params))[i] = True
     for group, flags in split.items():
         sharded = tensor_on(values.device, flags, torch.bool)
-        values = torch.where(sharded, _all_reduce(values, group, by_max), values)
+        values = torch.where(sharded, all_reduce(values, group, by_max), values)
     return values
 
 
 def over_group(stage: Stage, values: Tensor, stat: Sum) -> Tensor:
     """Combine the totals of ranks that hold different leaves, if the rule has a process group."""
-    group = getattr(stage.rule, "process_group", None)
-    return values if group is None else _all_reduce(values, group, stat.by_max)
+    return values if stage.peers is None else all_reduce(values, stage.peers, stat.by_max)

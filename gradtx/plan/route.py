@@ -9,6 +9,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 from torch import Tensor
 
+from gradtx.core.matrices import Matrices, block_sizes, clean_blocks, stack_of
 from gradtx.core.nameless import note_if_by_name
 from gradtx.core.rule import BaseRule, defines
 from gradtx.core.select import (
@@ -19,9 +20,9 @@ from gradtx.core.select import (
     label,
     select,
 )
-from gradtx.core.tree import Leaves, is_trainable, listing
+from gradtx.core.tree import Leaves, is_trainable, listing, real_leaves_only
 from gradtx.plan.order import Order
-from gradtx.plan.stage import Scope, Stage, declared, whole_leaves_only
+from gradtx.plan.stage import Scope, Stage, declared
 
 T = TypeVar("T")
 
@@ -76,6 +77,7 @@ class Route:
         *,
         opens: bool = False,
         follows: int | None = None,
+        beside: int | None = None,
         hidden: bool = False,
     ) -> Stage:
         """Append a stage.
@@ -83,16 +85,19 @@ class Route:
         Args:
             opens: It is a gate.
             follows: The index of the stage whose input it reads as `x.grad`.
+            beside: The same for `x.beside`.
             hidden: It goes in front of the user's chain.
         """
         stage = Stage(self._name(rule, scope), len(self.stages), rule, scope, opens)
         stage.hidden = hidden
         self._choose(stage, scope)
         self._tap(stage, follows)
+        stage.taps.update({} if beside is None else {"beside": beside})
         self._order.check(stage)
         for i in stage.members:
             self._accept(stage, i)
         self._find_constants(stage)
+        self._find_layouts(stage)
         self.stages.append(stage)
         fills = declared(rule, "missing_is_zero")
         stage.missing_is_zero = fills or not self._filled.isdisjoint(stage.chosen)
@@ -132,8 +137,9 @@ class Route:
 
     def _find_constants(self, stage: Stage) -> None:
         rule, leaves, members = stage.rule, self.leaves, stage.members
+        layouts = () if stage.matrix_rule is None else ("stacked", "flattened")
         for field, clean in rule._cleaners:
-            if clean is clean_selector and field != "mask":
+            if clean is clean_selector and field not in ("mask", *layouts):
                 picked = set(select(getattr(rule, field), leaves, stage.chosen))
                 stage.constants[field] = [i in picked for i in members]
             elif clean is clean_selectors:
@@ -156,6 +162,24 @@ class Route:
             for name, value in own.items():
                 number = value if isinstance(value, bool) else float(value)
                 stage.constants.setdefault(name, []).append(number)
+
+    def _find_layouts(self, stage: Stage) -> None:
+        """How each member is read as matrices, and cut into blocks of rows."""
+        rule, leaves, stacks = stage.matrix_rule, self.leaves, {}
+        if rule is not None:
+            stacked, flattened = [
+                set(() if selector is None else select(selector, leaves, stage.chosen))
+                for selector in (rule.stacked, rule.flattened)
+            ]
+            for i in stage.members:
+                what = stage.name, leaves.paths[i], leaves.forms[i].shape
+                stacks[i] = stack_of(*what, i in stacked, i in flattened)
+        for field in [field for field, clean in stage.rule._cleaners if clean is clean_blocks]:
+            shapes = {i: leaves.forms[i].shape for i in stage.members}
+            rows = {i: shape[stacks.get(i, 0)] for i, shape in shapes.items() if shape}
+            blocks = getattr(stage.rule, field)
+            stage.blocks[field] = block_sizes(blocks, leaves, rows, f"{stage.name}: {field}")
+        stage.matrices = {i: Matrices(n, stage.blocks["split"].get(i)) for i, n in stacks.items()}
 
     def warn_of_doubts(self) -> None:
         """For a chain whose updates are added to the parameters as they are."""
@@ -195,7 +219,7 @@ class Route:
             stage.labels = labels.declared()
         elif labels == by_param_group and self.leaves.group_names:
             stage.labels = list(dict.fromkeys(self.leaves.group_names))
-        elif getattr(stage.rule, "process_group", None) is not None and labels != by_param_group:
+        elif stage.peers is not None and labels != by_param_group:
             raise ValueError(
                 f"{stage.name} has a process_group, so all ranks must know all its labels; use "
                 "label(...), or give a dict with a value for each label"
@@ -209,8 +233,9 @@ class Route:
     def _accept(self, stage: Stage, i: int) -> None:
         rule, path, form = stage.rule, self.leaves.paths[i], self.leaves.forms[i]
         sharded = form.shard is not None
-        if not (rule.elementwise or stage.tree_rule) and (sharded or form.dtype.is_complex):
-            raise whole_leaves_only(stage, path, "complex" if form.dtype.is_complex else "sharded")
+        whole = stage.matrix_rule is not None or not (rule.elementwise or stage.tree_rule)
+        if whole and form.dtype.is_complex:
+            raise real_leaves_only(stage.name, path)
         if stage.storage is torch.int8 and sharded:
             raise ValueError(
                 f"int8 state cannot serve the sharded leaf {path!r}, whose blocks would depend on "

@@ -13,8 +13,9 @@ from gradtx.core.form import is_sharded, leaf_form, placed_like
 from gradtx.core.storage import SCALE, as_values
 from gradtx.core.tree import NAMESPACE, Leaves, nearest, paths_of
 from gradtx.plan.route import Route
+from gradtx.plan.slots import slots_for
 from gradtx.plan.stage import Stage
-from gradtx.plan.state import initial_of_tree, initial_per_leaf, slot_forms
+from gradtx.plan.state import initial_of_tree, initial_per_leaf
 
 #: For each new row, the old one that it goes on from, or -1. With None, the leading rows stay.
 Rows: TypeAlias = "Tensor | None"
@@ -85,7 +86,7 @@ def _shape_with(route: Route, stage: Stage, name: str, i: int, rows: int) -> tup
     leaves = route.leaves
     shape = torch.Size([rows, *leaves.forms[i].shape[1:]])
     if stage.tree_rule is None:
-        forms = slot_forms(stage, leaf_form(leaves.tensors[i])._replace(shape=shape))
+        forms = slots_for(stage, i, leaf_form(leaves.tensors[i])._replace(shape=shape)).forms
         return forms[name][0] if name in forms else ()
     params = {leaves.paths[k]: leaves.tensors[k].detach() for k in stage.members}
     params[leaves.paths[i]] = params[leaves.paths[i]].new_zeros(shape)

@@ -22,6 +22,7 @@ from gradtx.core.storage import dither_offset
 from gradtx.core.view import View
 from gradtx.plan import ranks
 from gradtx.plan.plan import (
+    AFTER_MEASURE,
     Held,
     Hyperparameter,
     Plan,
@@ -37,9 +38,6 @@ from gradtx.plan.stage import Stage
 from gradtx.plan.state import resolve, scalar_dtype
 
 ScalarValues: TypeAlias = "MutableMapping[Scalar, Tensor]"
-#: The roles under which `x.name` is looked up: in `measure`, and after it.
-BEFORE_MEASURE: tuple[Role, ...] = ("prepared",)
-AFTER_MEASURE: tuple[Role, ...] = ("derived", "measured", "prepared")
 #: Among a stage's scalars: the offset of the dither for its stored slots.
 OFFSET = "dither offset"
 #: Calls one of a rule's methods on scalars.
@@ -195,6 +193,11 @@ class StageScalars:
         roles = [stage.role for stage in stages if start <= stage.index < self._stage.index]
         return ("rate" in roles) != ("flip" in roles)
 
+    def _salt(self, by_shard: bool) -> Tensor:
+        paths, forms = self._plan.paths, self._plan.forms
+        shards = {i: forms[i].shard if by_shard else None for i in self._stage.members}
+        return self._vector([salt_of(paths[i], shard) for i, shard in shards.items()])
+
     def _lookup(self, name: str) -> Any:
         plan, stage = self._plan, self._stage
         found = named(self._scalars, stage.name, name, AFTER_MEASURE)
@@ -208,9 +211,7 @@ class StageScalars:
         if name == "flipped":
             return torch.full((), self._is_flipped(), dtype=torch.bool, device=plan.device)
         if name == "salt":
-            return self._vector(
-                [salt_of(plan.paths[i], plan.forms[i].shard) for i in stage.members]
-            )
+            return self._salt(by_shard=stage.rule.elementwise or stage.tree_rule is not None)
         if name == "rate":
             return self._rate()
         if name == "present":
@@ -287,7 +288,8 @@ class StageScalars:
         derived = self._results("derive", "derived")
         if stage.storage is not None:
             seed, step = self._shared("storage_seed"), self._shared("step")
-            offset = dither_offset(seed, step, self._lookup("salt"), STORAGE_STREAM)
+            # Every rank must round alike a slot that they all have.
+            offset = dither_offset(seed, step, self._salt(by_shard=False), STORAGE_STREAM)
             self._set(OFFSET, "derived", offset)
 
         tallies = [name for name in stage.tallies if name in derived or name == "count"]

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
-from typing import Any, get_args
+from collections.abc import Hashable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 
 from gradtx.core.declarations import Input, Need, Role
 from gradtx.core.hyper import Seed, Spec, is_scheduled, is_zero
+from gradtx.core.matrices import Matrices
 from gradtx.core.record import is_vouched
-from gradtx.core.rule import BaseRule, BaseTreeRule, defines
+from gradtx.core.rule import BaseMatrixRule, BaseRule, BaseTreeRule, defines
 from gradtx.core.tree import listing
 from gradtx.core.view import Lookup, View
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 def declared(rule: BaseRule, name: str) -> Any:
@@ -24,6 +28,16 @@ def declared(rule: BaseRule, name: str) -> Any:
 def words(declaration: str | Iterable[str]) -> tuple[Any, ...]:
     """The names in a declaration. One may stand alone, as it does when a tuple lacks its comma."""
     return (declaration,) if isinstance(declaration, str) else tuple(declaration)
+
+
+def _touches_rows_only(rule: BaseRule) -> bool:
+    """A subclass with other maths must declare it anew, or rows would be skipped in silence."""
+    for cls in type(rule).__mro__:
+        if "touched_rows_only" in vars(cls):
+            return bool(declared(rule, "touched_rows_only"))
+        if any([method in vars(cls) for method in ("apply", "measure", "measure_again")]):
+            break
+    return False
 
 
 def _as_input(declaration: Input | float | None) -> Input:
@@ -77,6 +91,10 @@ class Stage:
         self.missing_is_zero = False
         #: Numbers that routing has found, each with a value for every member.
         self.constants: dict[str, list[float | int | bool]] = {}
+        #: For each field of blocks, their sizes in the leaves that have any.
+        self.blocks: dict[str, dict[int, tuple[int, ...]]] = {}
+        #: If the rule works on matrices, how it reads each member.
+        self.matrices: dict[int, Matrices] = {}
         #: If it is idle: the selectors that would need names that its leaves lack, were it to run.
         self.wanting_names: list[str] = []
         self._read_declarations()
@@ -106,9 +124,17 @@ class Stage:
         )
         self.tree_rule = rule if isinstance(rule, BaseTreeRule) else None
         self.per_example = isinstance(rule, BaseTreeRule) and rule.per_example
-        self.has_slots, self.measures = defines(rule, "slots"), defines(rule, "measure")
+        self.matrix_rule = rule if isinstance(rule, BaseMatrixRule) else None
+        self.row_slots = dict(rule.row_slots()) if isinstance(rule, BaseMatrixRule) else {}
+        self.has_slots = defines(rule, "slots") or bool(self.row_slots)
+        self.measures = defines(rule, "measure") or defines(rule, "measure_again")
         #: It leaves the updates as they are, so it has no map.
-        self.watches = not (self.opens or self.tree_rule is not None or defines(rule, "apply"))
+        own_kind = isinstance(rule, (BaseTreeRule, BaseMatrixRule))
+        self.watches = not (self.opens or own_kind or defines(rule, "apply"))
+        #: Its process group: of ranks that hold the same leaves, or of those that hold others.
+        group, shares = getattr(rule, "process_group", None), declared(rule, "shares_work")
+        self.replicas: ProcessGroup | None = group if shares else None
+        self.peers: ProcessGroup | None = None if shares else group
         self.vouched = is_vouched(type(rule))
 
         for what, given, known in (
@@ -128,6 +154,8 @@ class Stage:
         for key, spec in self.rule._specs.items():
             value = getattr(self.rule, key)
             self.idle = self.idle or (spec.off and is_zero(value))
+            if isinstance(value, str):  # One of its words, which the rule reads from itself.
+                continue
             if spec.size is None:
                 self.hypers[key] = value
             else:
@@ -178,6 +206,18 @@ class Stage:
                     )
                 seen[name] = kind
 
+    @property
+    def touched_rows_only(self) -> bool:
+        return _touches_rows_only(self.rule)
+
+    @property
+    def takes_sparse(self) -> bool:
+        return self.rule.sparse or self.touched_rows_only
+
+    def layout_of(self, leaf: int) -> Hashable:
+        """All that its methods can tell leaves of one form apart by, but for the path."""
+        return self.matrices.get(leaf), *[sizes.get(leaf) for sizes in self.blocks.values()]
+
     def inputs_of(self, kind: str) -> list[str]:
         """The names of its inputs of one kind."""
         return [name for name, one in self.inputs.items() if one.kind == kind]
@@ -213,14 +253,8 @@ class Stage:
 
     def outcome(self) -> tuple[object, ...]:
         """What selectors decided for this stage."""
-        return self.offered, self.chosen, self.labels, self.label_of, self.constants
-
-
-def whole_leaves_only(stage: Stage, path: str, kind: str) -> ValueError:
-    return ValueError(
-        f"{stage.name} works on whole real leaves, but {path!r} is {kind}; send that leaf to an "
-        "elementwise rule with partition()"
-    )
+        layouts = self.blocks, self.matrices
+        return self.offered, self.chosen, self.labels, self.label_of, self.constants, layouts
 
 
 def key_of(name: str, group: str | None) -> str:

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
 
 from gradtx.core.device import moved
-from gradtx.core.form import LeafForm, is_sharded, sharded_like, to_local, working, working_dtype
-from gradtx.core.hyper import Adaptive, as_scalar, is_fixed, is_zero, value_at
-from gradtx.core.noise import positions
+from gradtx.core.form import to_local
+from gradtx.core.hyper import Adaptive, as_scalar, is_fixed, value_at
 from gradtx.core.rule import BaseTreeRule
-from gradtx.core.storage import SCALE, blocks_for, dither, encode, per_block
-from gradtx.core.tree import Flat, Leaves, listing
+from gradtx.core.tree import Flat, Leaves, listing, refuse_sparse
 from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage, key_of, whole_leaves_only
+from gradtx.plan.slots import Form, Slots, initial_slots, slots_for
+from gradtx.plan.stage import Stage, key_of
 
 State: TypeAlias = dict[str, dict[str, Any]]
-#: A tensor's shape and dtype.
-Form: TypeAlias = "tuple[tuple[int, ...], torch.dtype]"
 
 
 def scalar_dtype(first: Any) -> torch.dtype:
@@ -87,40 +83,6 @@ def initial_shared(stage: Stage, leaves: Leaves) -> dict[str, Any]:
     return held
 
 
-def _slots(stage: Stage, param: Tensor) -> Mapping[str, float | Tensor]:
-    slots = stage.rule.slots(param)
-    stage.refuse_namesakes(slots)
-    return slots
-
-
-def initial_slots(stage: Stage, path: str, param: Tensor) -> dict[str, Tensor]:
-    """One leaf's slots at their first values."""
-    values = working(param)
-    slots = {}
-    for name, first in _slots(stage, values).items():
-        if stage.storage is not None and is_zero(first):  # Spare a model's worth of rounding.
-            slots[name] = sharded_like(torch.zeros_like(values, dtype=stage.storage), param)
-            if stage.storage is torch.int8:
-                blocks = blocks_for(values.numel())
-                slots[name + SCALE] = values.new_zeros(blocks, dtype=torch.float32)
-            continue
-        if not isinstance(first, Tensor):
-            slot = torch.full_like(values, first)
-        elif first.ndim == 0 and values.ndim:
-            slot = torch.zeros_like(values) + first.to(values.dtype)
-        else:
-            slot = first.clone()
-        if slot.shape != values.shape and is_sharded(param):
-            raise whole_leaves_only(stage, path, "sharded")
-        parts = {"": slot}
-        if stage.storage is not None and first is not values and slot.is_floating_point():
-            noise = dither(slot.new_zeros((), dtype=torch.int32), positions(slot))
-            parts = encode(stage.storage, slot, noise)
-            parts |= {SCALE: per_block(parts[SCALE])} if SCALE in parts else {}
-        slots.update({name + k: sharded_like(part, param) for k, part in parts.items()})
-    return slots
-
-
 def initial_of_tree(rule: BaseTreeRule, params: Flat) -> dict[str, Any]:
     """A copy of the first state of a rule that takes whole trees."""
     wide = {k: p.to(torch.promote_types(p.dtype, torch.float32)) for k, p in params.items()}
@@ -157,7 +119,8 @@ def initial_per_leaf(route: Route, stage: Stage, members: list[int]) -> dict[str
         held[name] = {leaves.paths[i]: start.clone() for i in members}
     for i in members if stage.has_slots else ():
         path = leaves.paths[i]
-        for name, tensor in initial_slots(stage, path, leaves.tensors[i]).items():
+        refuse_sparse(path, leaves.tensors[i])
+        for name, tensor in initial_slots(stage, i, leaves.tensors[i]).items():
             held.setdefault(name, {})[path] = tensor
     return held
 
@@ -186,28 +149,9 @@ def form_of(tensor: Tensor) -> Form:
     return tuple(tensor.shape), tensor.dtype
 
 
-def slot_forms(stage: Stage, leaf: LeafForm) -> dict[str, Form]:
-    """The shape and dtype of each of a leaf's slots, without making them."""
-    if not stage.has_slots:
-        return {}
-    shape, dtype = leaf.real_shape, working_dtype(leaf.dtype)
-    probe = torch.empty(shape, dtype=dtype, device="meta")
-    forms = {}
-    for name, first in _slots(stage, probe).items():
-        if not isinstance(first, Tensor) or (first.ndim == 0 and shape):
-            forms[name] = (shape, dtype)
-        else:
-            forms[name] = (tuple(first.shape), first.dtype)
-        if stage.storage is not None and first is not probe and forms[name][1].is_floating_point:
-            forms[name] = (forms[name][0], stage.storage)
-            if stage.storage is torch.int8:
-                forms[name + SCALE] = ((blocks_for(math.prod(forms[name][0])),), torch.float32)
-    return forms
-
-
 def expected(route: Route, stage: Stage) -> dict[str, Any]:
     """The shape and dtype of every entry of a stage's state."""
-    return route.derived(("state forms", stage.name), lambda: _forms(route.leaves, stage))
+    return route.derived(("state forms", stage.name), lambda: _forms(route, stage))
 
 
 def template(route: Route, stage: Stage) -> dict[str, Any]:
@@ -243,7 +187,29 @@ def completed(route: Route, stages: Sequence[Stage], partial: State) -> State:
     return state
 
 
-def _forms(leaves: Leaves, stage: Stage) -> dict[str, Any]:
+def _declared_slots(route: Route, stage: Stage) -> dict[int, Slots]:
+    """Each member's slots. The rule is asked once for all leaves that are alike."""
+
+    def make() -> dict[int, Slots]:
+        known: dict[Hashable, Slots] = {}
+        found = {}
+        for i in stage.members:
+            form = route.leaves.forms[i]
+            # Symbolic sizes are not hashable.
+            like = i if torch.compiler.is_compiling() else (form, stage.matrices.get(i))
+            found[i] = known[like] = known[like] if like in known else slots_for(stage, i, form)
+        return found
+
+    return route.derived(("slots", stage.name), make)
+
+
+def vector_axes(route: Route, stage: Stage) -> dict[tuple[str, str], int]:
+    """For each slot that is a vector along an axis of its leaf, by name and path, that axis."""
+    slots, paths = _declared_slots(route, stage), route.leaves.paths
+    return {(name, paths[i]): axis for i, own in slots.items() for name, axis in own.along.items()}
+
+
+def _forms(route: Route, stage: Stage) -> dict[str, Any]:
     forms: dict[str, Any] = {}
     for name, first in stage.shared.items():
         form = (tuple(first.shape) if isinstance(first, Tensor) else (), scalar_dtype(first))
@@ -251,15 +217,9 @@ def _forms(leaves: Leaves, stage: Stage) -> dict[str, Any]:
     for _, adaptive, keys in adaptives(stage, stage.labels):
         forms.update({keys[k]: ((), scalar_dtype(v)) for k, v in adaptive.start().items()})
     tallies = {name: ((), scalar_dtype(first)) for name, first in stage.tallies.items()}
-    known: dict[LeafForm | None, dict[str, Form]] = {}
-    for i in stage.members:
-        like: LeafForm | None = leaves.forms[i]
-        if torch.compiler.is_compiling():
-            known, like = {}, None  # Symbolic sizes are not hashable.
-        if like not in known:
-            known[like] = {**tallies, **slot_forms(stage, leaves.forms[i])}
-        for name, form in known[like].items():
-            forms.setdefault(name, {})[leaves.paths[i]] = form
+    for i, slots in _declared_slots(route, stage).items():
+        for name, form in {**tallies, **slots.forms}.items():
+            forms.setdefault(name, {})[route.leaves.paths[i]] = form
     return forms
 
 

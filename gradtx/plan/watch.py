@@ -11,7 +11,6 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from gradtx.core.torch_private import Spy
 from gradtx.core.view import Lookup, View
 
 T = TypeVar("T")
@@ -94,15 +93,3 @@ class Watch(TorchFunctionMode):
                     raise NotElementwise(f"calls {func.__name__}")
                 self.asked, args = True, (self._true, *args[1:])
         return func(*args, **(kwargs or {}))
-
-
-def on_shard(watch: Watch, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
-    """Call a rule's method on a shard of a leaf, or raise `NotElementwise`."""
-
-    def checked(op: Any, args: Any, kwargs: Any) -> Any:
-        if not (watch.paused or is_pointwise(op, args)) and any(t.ndim for t in tensors_in(args)):
-            raise NotElementwise(f"calls {name_of(op)}")
-        return op(*args, **kwargs)
-
-    with Spy(checked):
-        return watch.call(method, g, x)

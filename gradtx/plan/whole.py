@@ -1,37 +1,42 @@
-"""A stage's `Reduce` and `Map`, run plainly on whole leaves. The engine uses this too."""
+"""A stage's `Reduce` and `Map`, unfused: on whole leaves, or on shards where that is the same.
+
+The interpreter and the engine both run them, a batch of leaves at a time.
+"""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from functools import partial
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from gradtx.core.device import moved
-from gradtx.core.form import from_local, sharded_like, to_local
+from gradtx.core.form import sharded_like
 from gradtx.core.maths import Sum
+from gradtx.core.shards import Lane, is_split
 from gradtx.core.storage import SCALE, per_block
-from gradtx.core.tree import listing
-from gradtx.core.view import View
-from gradtx.plan import plan as p
-from gradtx.plan.arguments import objects_for
+from gradtx.plan import axes, plan as p
+from gradtx.plan.deal import Deal, Hand
 from gradtx.plan.frame import Frame, WholeLeaf
-from gradtx.plan.leaf import check_statistics, fitted, operand_dtype
+from gradtx.plan.leaf import fitted
+from gradtx.plan.matrices import apply_to_matrices
 from gradtx.plan.mistakes import warn_of_waste
-from gradtx.plan.scalars import AFTER_MEASURE, BEFORE_MEASURE, named
-from gradtx.plan.stage import Stage
+from gradtx.plan.probe import without_values
+from gradtx.plan.ranks import refuse_transforms
+from gradtx.plan.sharing import Gathered, Shard, lanes_for, needs_gathering, pieces_of
+from gradtx.plan.stacking import Busy, Results, for_each
+from gradtx.plan.trees import apply_to_tree
 
 T = TypeVar("T")
-_probed: WeakKeyDictionary[Stage, dict[str, Sum]] = WeakKeyDictionary()
 
 
-def _busy(frame: Frame, on: p.StagePlan) -> list[tuple[WholeLeaf, Tensor]]:
-    """The leaves that a stage works on, each with its update so far."""
-    updates, found = frame.streams[p.Updates(on.stage.index)], []
-    for i in on.stage.members:
+def _busy(frame: Frame, step: p.Reduce | p.Map, members: Sequence[int]) -> list[Busy]:
+    """Those of some leaves that a stage works on, each with its update so far."""
+    on, found = step.on, []
+    updates = frame.streams[p.APPLIED if step.extent == "matrices" else p.Updates(on.stage.index)]
+    for i in members:
         leaf = WholeLeaf(frame, i)
         update = leaf.entering(on, updates[i])
         if update is not None:
@@ -48,68 +53,116 @@ def _full_precision(kinds: Sequence[str], work: Callable[[], T]) -> T:
     return work()
 
 
-def without_values(stat: Sum) -> Sum:
-    """What kind of statistic this is."""
-    kind = copy.copy(stat)
-    del kind.values
-    return kind
+class _Ways:
+    """Some leaves, sorted by how one step of a plan runs on them."""
 
-
-def probe(plan: p.Plan, on: p.StagePlan, scalars: Mapping[p.Scalar, Tensor]) -> dict[str, Sum]:
-    """What a stage measures, found on stand-in leaves: a step may have no gradient at all."""
-    if torch.compiler.is_compiling():
-        return _probe(plan, on, scalars)
-    if on.stage not in _probed:
-        _probed[on.stage] = {k: without_values(v) for k, v in _probe(plan, on, scalars).items()}
-    return _probed[on.stage]
-
-
-def _probe(plan: p.Plan, on: p.StagePlan, scalars: Mapping[p.Scalar, Tensor]) -> dict[str, Sum]:
-    stage = on.stage
-    stats: dict[str, Sum] = {}
-    path = plan.paths[stage.members[0]] if stage.members else ""
-    shapes: list[tuple[int, ...]] = []  # Not a set: under torch.compile, sizes can't be hashed.
-    for i in stage.members:
-        shapes += [] if plan.forms[i].real_shape in shapes else [plan.forms[i].real_shape]
-    for shape in shapes or [(2, 2)]:
-        leaf = torch.ones((), dtype=torch.float64, device=plan.device).expand(shape)
-        slots = stage.rule.slots(leaf)
-
-        def lookup(name: str, leaf: Tensor = leaf, slots: Mapping[str, Any] = slots) -> Any:
-            if name in slots:
-                return slots[name] if isinstance(slots[name], Tensor) else leaf
-            scalar = named(scalars, stage.name, name, BEFORE_MEASURE)
-            if scalar is not None:
-                return leaf.new_ones(
-                    (), dtype=operand_dtype(scalar, scalars[scalar].dtype, leaf.dtype)
-                )
-            if name in ("normal", "uniform"):
-                return lambda draw=0: leaf
-            return leaf if name in on.operands else path if name == "path" else None
-
-        measured = stage.rule.measure(leaf, stage.view(lookup))
-        check_statistics(stage, measured)
-        stats.update(measured)
-    return stats
-
-
-def reduce(frame: Frame, on: p.StagePlan) -> dict[str, tuple[Sum, Tensor]]:
-    """Each statistic that some leaf adds to, with a vector of the members' parts."""
-    device, busy = frame.plan.device, [] if frame.is_shut(on) else _busy(frame, on)
-    stats: dict[str, Sum] = {}
-    parts: dict[str, dict[int, Tensor]] = {}
-
-    def measure() -> None:
+    def __init__(self, step: p.Reduce | p.Map, busy: Sequence[Busy]) -> None:
+        #: This rank works on the whole of them; or on its shards, each with their lanes.
+        self.whole: list[Busy] = []
+        self.shards: list[tuple[Busy, tuple[Lane, ...]]] = []
+        #: They must be gathered, along these lanes.
+        self.gathered: dict[tuple[Lane, ...], list[Busy]] = {}
+        stage = step.on.stage
         for leaf, update in busy:
-            for name, (stat, terms) in leaf.measure(on, update).items():
-                stats[name] = stat
-                part = terms.amax() if stat.by_max and terms.numel() else terms.sum()
-                parts.setdefault(name, {})[leaf.index] = part
+            if leaf.form.ranks == 1 and stage.replicas is None:
+                self.whole.append((leaf, update))
+            elif torch.compiler.is_compiling():  # No trial can be made there.
+                if not stage.rule.elementwise:
+                    refuse_transforms([update])
+                self.whole.append((leaf, update))
+            else:
+                self._add(step, leaf, update)
 
-    _full_precision(frame.plan.device_types, measure)
+    def _add(self, step: p.Reduce | p.Map, leaf: WholeLeaf, update: Tensor) -> None:
+        lanes = lanes_for(step.on.stage, leaf.frame.params[leaf.index])
+        if needs_gathering(step, leaf, update, lanes):
+            self.gathered.setdefault(lanes, []).append((leaf, update))
+        elif is_split(lanes):
+            self.shards.append(((Shard(leaf.frame, leaf.index), update), lanes))
+        else:
+            self.whole.append((leaf, update))
+
+
+def _dealt(
+    on: p.StagePlan, busy: Sequence[Busy], lanes: tuple[Lane, ...], to_all: bool
+) -> tuple[Deal, dict[int, Busy], Hand]:
+    """A deal of some leaves, those that it gives this rank, and their tensors."""
+    deal = Deal(lanes, [pieces_of(leaf, on, update, lanes) for leaf, update in busy], to_all)
+    hand, frame = deal.gathered(), busy[0][0].frame
+    own: dict[int, Busy] = {
+        n: (Gathered(frame, busy[n][0].index, tensors), tensors[None])
+        for n, tensors in sorted(hand.items())
+    }
+    return deal, own, hand
+
+
+class _Measurement:
+    """One `Reduce`, as its batches come."""
+
+    def __init__(self, frame: Frame, step: p.Reduce) -> None:
+        self._frame, self._step = frame, step
+        #: The kind of each statistic that is a scalar, and each leaf's part of it.
+        self.stats: dict[str, Sum] = {}
+        self.parts: dict[str, dict[int, Tensor]] = {}
+        #: The same for those along axes, by name and leaf.
+        self.along: dict[tuple[str, int], axes.Part] = {}
+        self._kinds: dict[Hashable, tuple[str, Sum, axes.Span | None]] = {}
+
+    def _measure(self, leaf: WholeLeaf, update: Tensor) -> Results:
+        """The parts of a leaf, or of a stack of them, by keys that `_kinds` explains."""
+        results: Results = {}
+        for name, (stat, terms) in leaf.measure(self._step, update).items():
+            span = None
+            if stat.is_along_axes:
+                what = f"{self._step.on.stage.name}: {name!r} of {leaf.path!r}"
+                span = axes.span_of(stat, leaf.form.real_shape, what)
+                part = axes.part_of(span, terms, update.shape, stat.by_max)
+            else:
+                part = terms.amax() if stat.by_max and terms.numel() else terms.sum()
+            key = name, leaf.index
+            results[key], self._kinds[key] = part, (name, without_values(stat), span)
+        return results
+
+    def _note(self, i: int, results: Results, lanes: Sequence[Lane], gathered: bool) -> None:
+        for key, part in results.items():
+            name, stat, span = self._kinds[key]
+            if span is not None:
+                self.along[name, i] = axes.Part(stat, span, part, lanes, gathered)
+                continue
+            # The ranks' parts are added up later, so only one may count a gathered leaf.
+            repeats = gathered and any([lane.rank for lane in lanes if lane.axis is not None])
+            self.stats[name] = stat
+            self.parts.setdefault(name, {})[i] = torch.zeros_like(part) if repeats else part
+
+    def add(self, members: Sequence[int]) -> None:
+        step = self._step
+        ways = _Ways(step, _busy(self._frame, step, members))
+        groups: list[tuple[list[Busy], tuple[Lane, ...]]] = [(ways.whole, ())]
+        for lanes, busy in ways.gathered.items():
+            groups.append((list(_dealt(step.on, busy, lanes, to_all=True)[1].values()), lanes))
+        for busy, lanes in groups:
+            for (leaf, _), results in zip(busy, for_each(step, self._measure, busy), strict=True):
+                self._note(leaf.index, results, lanes, len(lanes) > 0)
+        for (leaf, update), lanes in ways.shards:
+            self._note(leaf.index, self._measure(leaf, update), lanes, False)
+
+
+def reduce(
+    frame: Frame, step: p.Reduce, batches: Iterable[Sequence[int]]
+) -> dict[str, tuple[Sum, Tensor]]:
+    """Each scalar statistic that some leaf adds to, with a vector of the members' parts.
+
+    Those along axes are completed here, and go in the frame.
+    """
+    plan, stage, found = frame.plan, step.on.stage, _Measurement(frame, step)
+    for members in () if frame.is_shut(step.on) else batches:
+        _full_precision(plan.device_types, partial(found.add, members))
+    whole = axes.completed(list(found.along.values()))
+    for (name, i), statistic in zip(found.along, whole, strict=True):
+        frame.statistics.setdefault((stage.name, i), {})[name] = statistic
     return {
-        name: (stat, _as_vector([parts[name].get(i) for i in on.stage.members], device))
-        for name, stat in stats.items()
+        name: (stat, _as_vector([found.parts[name].get(i) for i in stage.members], plan.device))
+        for name, stat in found.stats.items()
     }
 
 
@@ -124,98 +177,66 @@ def _as_vector(parts: Sequence[Tensor | None], device: torch.device) -> Tensor:
     return moved(stacked, device, torch.float64)
 
 
-def apply(frame: Frame, on: p.StagePlan) -> tuple[dict[int, Tensor], dict[str, Any]]:
-    """The updates that a stage gives, by leaf, and the entries of its state that change."""
+def apply(
+    frame: Frame, step: p.Map, members: Sequence[int]
+) -> tuple[dict[int, Tensor], dict[str, Any]]:
+    """The updates that a stage gives some leaves, and the entries of its state that change."""
+    on, busy = step.on, _busy(frame, step, members)
     if frame.is_shut(on):  # The gate has emitted zeros.
-        return {leaf.index: update for leaf, update in _busy(frame, on)}, {}
-    work = _apply_to_tree if on.stage.tree_rule else _apply_to_each
-    return _full_precision(frame.plan.device_types, lambda: work(frame, on))
+        return {leaf.index: update for leaf, update in busy}, {}
+    if on.stage.tree_rule:
+        return _full_precision(frame.plan.device_types, lambda: apply_to_tree(frame, on, busy))
+    return _full_precision(frame.plan.device_types, lambda: _apply_to_each(frame, step, busy))
 
 
-def _apply_to_each(frame: Frame, on: p.StagePlan) -> tuple[dict[int, Tensor], dict[str, Any]]:
+def _computed(step: p.Map, busy: Sequence[Busy]) -> dict[int, Results]:
+    """For each leaf, what `apply` gives: the update under `None`, and slots by name."""
+    on, stage, ways = step.on, step.on.stage, _Ways(step, busy)
+
+    def work(leaf: WholeLeaf, update: Tensor) -> Results:
+        result, slots = leaf.computed(on, update)
+        return dict([(None, result), *slots.items()])
+
+    pairs = zip(ways.whole, for_each(step, work, ways.whole), strict=True)
+    found = {leaf.index: results for (leaf, _), results in pairs}
+    found.update({leaf.index: work(leaf, update) for (leaf, update), _ in ways.shards})
+    for lanes, shared in ways.gathered.items():
+        deal, own, hand = _dealt(on, shared, lanes, to_all=False)
+        for n, results in zip(own, for_each(step, work, list(own.values())), strict=True):
+            for name, value in results.items():
+                key = None if name is None else p.Slot(stage.name, str(name))
+                what = str(name or "update")
+                hand[n][key] = fitted(stage, what, own[n][0].path, value, hand[n][key])
+        # Only a leaf's own rank knows which slots have changed, so they all come back.
+        back = deal.returned(hand, [None, *[p.Slot(stage.name, name) for name in on.slots]])
+        for n, tensors in back.items():
+            found[shared[n][0].index] = {getattr(k, "name", None): t for k, t in tensors.items()}
+    return found
+
+
+def _apply_to_each(
+    frame: Frame, step: p.Map, busy: Sequence[Busy]
+) -> tuple[dict[int, Tensor], dict[str, Any]]:
+    on, held = step.on, frame.state.get(step.on.stage.name, {})
+    working = [(leaf, update) for leaf, update in busy if leaf.flag(on.works) is not False]
+    found = (
+        apply_to_matrices(on, working) if step.extent == "matrices" else _computed(step, working)
+    )
     updates: dict[int, Tensor] = {}
     changed: dict[str, Any] = {}
-    for leaf, entered in _busy(frame, on):
-        param = frame.params[leaf.index]
-        updates[leaf.index], slots = leaf.apply(on, entered)
+    for leaf, entered in busy:
+        if leaf.index not in found:
+            updates[leaf.index] = leaf.zeros()
+            continue
+        results, param = found[leaf.index], frame.params[leaf.index]
+        slots = leaf.kept(on, {k: v for k, v in results.items() if isinstance(k, str)})
+        updates[leaf.index] = leaf.finished(on, results[None], entered)
         for name, value in slots.items():
             if name.endswith(SCALE):
                 value = per_block(value)
             elif value is entered or value is param:  # The caller may go on to overwrite those.
                 value = value.clone()
-            changed.setdefault(name, {})[leaf.path] = sharded_like(value, param)
+            changed.setdefault(name, {})[leaf.path] = sharded_like(value, held[name][leaf.path])
     if updates:
         warn_of_waste(frame.plan, on, frame.scalars, frame.names.values(), changed)
-    return updates, changed
-
-
-def _tree_view(frame: Frame, on: p.StagePlan, busy: Mapping[str, WholeLeaf]) -> View:
-    """The `x` of `update_tree`. What has a tensor for each leaf is a flat dict there."""
-    stage, plan = on.stage, frame.plan
-    objects = objects_for(plan, stage, frame.inputs)
-
-    def lookup(name: str) -> Any:
-        if name == "inputs":
-            return objects
-        if name == "paths":
-            return [plan.paths[i] for i in stage.members]
-        if name == "params":
-            return {plan.paths[i]: _widened(frame.params[i]) for i in stage.members}
-        if name in on.operands:
-            return {
-                path: from_local(getattr(leaf.view(on), name), frame.params[leaf.index])
-                for path, leaf in busy.items()
-            }
-        scalar = named(frame.scalars, stage.name, name, AFTER_MEASURE)
-        if scalar is None:
-            return objects.get(name)
-        return frame.on_host(scalar) if frame.branches_on(scalar) else frame.scalars[scalar]
-
-    return stage.view(lookup)
-
-
-def _widened(param: Tensor) -> Tensor:
-    return param.to(torch.promote_types(param.dtype, torch.float32))
-
-
-def _apply_to_tree(frame: Frame, on: p.StagePlan) -> tuple[dict[int, Tensor], dict[str, Any]]:
-    stage, rule = on.stage, on.stage.tree_rule
-    busy = _busy(frame, on)
-    if not busy or rule is None:
-        return {}, {}
-    leaves = {leaf.path: leaf for leaf, _ in busy}
-    grads = {leaf.path: from_local(g, frame.params[leaf.index]) for leaf, g in busy}
-    params = {path: _widened(frame.params[leaf.index]) for path, leaf in leaves.items()}
-    held = frame.state.get(stage.name, {})
-    state = {name: dict(e) if isinstance(e, dict) else e for name, e in held.items()}
-    results, after = rule.update_tree(grads, state, params, _tree_view(frame, on, leaves))
-    added = [name for name in after if name not in held and after[name] != {}]
-    if added:
-        raise ValueError(f"{rule!r}: update returned {listing(added)}, which init did not")
-
-    updates = {}
-    for leaf, entered in busy:
-        result = results.get(leaf.path, "nothing")
-        if result is None:
-            result = leaf.zeros()
-        updates[leaf.index] = leaf.finished(
-            on, to_local(result) if isinstance(result, Tensor) else result, entered
-        )
-
-    gate = p.live(stage.level)  # If the host knows it, it is open.
-    live = frame.scalars.get(gate) if stage.level and frame.numbers(gate) is None else None
-    changed: dict[str, Any] = {}
-    for name in [name for name in held if name in after and name not in stage.shared]:
-        entry = held[name]
-        if not isinstance(entry, dict):
-            value = fitted(stage, name, None, after[name], entry)
-            if live is not None:
-                value = torch.where(moved(live, entry.device), value, entry)
-            changed[name] = value
-            continue
-        changed[name] = {}
-        for path in [path for path in entry if path in leaves]:
-            value = fitted(stage, name, path, after[name].get(path), entry[path])
-            value = value.clone() if value is grads[path] or value is params[path] else value
-            changed[name][path] = leaves[path].gated(on.works, value, entry[path])
     return updates, changed

@@ -2,19 +2,26 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from gradtx.api.routing import chain, partition
+from gradtx.api.transform import Transform
+from gradtx.combine import graft as grafting
+from gradtx.core.hidden import ByRank
 from gradtx.core.hyper import Hyper
+from gradtx.core.matrices import Blocks
 from gradtx.core.record import vouch_for
 from gradtx.core.select import Selector, clean_selector, label
 from gradtx.presets.preset import Stages, ascent, preset
 from gradtx.transforms.adam import scale_by_adam
-from gradtx.transforms.factored import scale_by_adafactor, scale_by_sm3
+from gradtx.transforms.factored import scale_by_adafactor, scale_by_adam_mini, scale_by_sm3
 from gradtx.transforms.low_rank import scale_by_galore
 from gradtx.transforms.momentum import trace
-from gradtx.transforms.muon import NS_COEFFICIENTS, scale_by_muon
+from gradtx.transforms.muon import NS_COEFFICIENTS, scale_by_muon, scale_by_normuon
 from gradtx.transforms.penalties import add_decayed_weights
 from gradtx.transforms.scaling import scale, scale_by_lr
 from gradtx.transforms.shampoo import scale_by_shampoo, scale_by_soap
@@ -52,7 +59,26 @@ def adafactor(
 
 @vouch_for
 def _is_matrix(path: str, leaf: Tensor) -> bool:
+    """Released pickles of `muon` refer to it."""
     return leaf.ndim == 2
+
+
+def _beside_adamw(
+    name: str,
+    rule: scale_by_muon,
+    matrices: Selector,
+    decay: add_decayed_weights,
+    adamw: Sequence[Transform],
+    adamw_lr_ratio: Hyper,
+) -> Transform:
+    if isinstance(adamw_lr_ratio, (int, float)) and not adamw_lr_ratio >= 0:
+        raise ValueError(f"{name}: adamw_lr_ratio must be 0 or more; got {adamw_lr_ratio!r}")
+    named = [one for one in (rule.stacked, rule.flattened, *(rule.split or ())) if one is not None]
+    chosen = (
+        ByRank(tuple(named)) if matrices is None else clean_selector(matrices, f"{name}: matrices")
+    )
+    branches = {"muon": chain(rule, decay), "adamw": chain(*adamw, scale(adamw_lr_ratio))}
+    return partition(branches, label({"muon": chosen}, default="adamw"))
 
 
 @preset
@@ -61,13 +87,17 @@ def muon(
     weight_decay: Hyper = 0.1,
     momentum: Hyper = 0.95,
     nesterov: bool = True,
-    ns_coefficients: tuple[Hyper, Hyper, Hyper] = NS_COEFFICIENTS,
+    ns_coefficients: tuple[Hyper, Hyper, Hyper] | str = NS_COEFFICIENTS,
     eps: Hyper = 1e-7,
     ns_steps: int = 5,
     adjust_lr_fn: str | None = None,
     *,
     mask: Selector = None,
     matrices: Selector = None,
+    stacked: Selector = None,
+    flattened: Selector = None,
+    split: Blocks = None,
+    process_group: Any = None,
     ns_dtype: torch.dtype | str | None = torch.bfloat16,
     adamw_betas: tuple[Hyper, Hyper] = (0.9, 0.999),
     adamw_eps: Hyper = 1e-8,
@@ -76,25 +106,87 @@ def muon(
 ) -> Stages:
     """`torch.optim.Muon` for the leaves in `matrices`, and `torch.optim.AdamW` for the rest.
 
-    `matrices` is by default every leaf of rank 2, and `mask` limits both decays. There is one
+    `matrices` is by default every leaf of rank 2, and those that `stacked`, `flattened` or `split`
+    select: see `MatrixRule`, also for `process_group`. `mask` limits both decays. There is one
     rate, of which AdamW takes `adamw_lr_ratio` times; with `adjust_lr_fn="match_rms_adamw"` the
     same rate suits both. Embeddings and the output layer do better with AdamW:
 
-    >>> hidden = gtx.weight_decay_mask(skip=["embed.*", "head.*"])
-    >>> tx = gtx.muon(1e-3, adjust_lr_fn="match_rms_adamw", matrices=hidden)
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
+    >>> tx = gtx.muon(1e-3, adjust_lr_fn="match_rms_adamw", matrices=gtx.hidden_matrices(model))
     """
     rule = scale_by_muon(
-        momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn, ns_dtype=ns_dtype
+        *(momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn),
+        stacked=stacked,
+        flattened=flattened,
+        split=split,
+        process_group=process_group,
+        ns_dtype=ns_dtype,
     )
+    decay = add_decayed_weights(weight_decay, mask)
     adamw = [scale_by_adam(adamw_betas, adamw_eps), add_decayed_weights(adamw_weight_decay, mask)]
-    if isinstance(adamw_lr_ratio, (int, float)) and not adamw_lr_ratio >= 0:
-        raise ValueError(f"muon: adamw_lr_ratio must be 0 or more; got {adamw_lr_ratio!r}")
-    branches = {
-        "muon": chain(rule, add_decayed_weights(weight_decay, mask)),
-        "adamw": chain(*adamw, scale(adamw_lr_ratio)),
-    }
-    chosen = _is_matrix if matrices is None else clean_selector(matrices, "muon: matrices")
-    return [partition(branches, label({"muon": chosen}, default="adamw")), scale_by_lr(lr)]
+    return [_beside_adamw("muon", rule, matrices, decay, adamw, adamw_lr_ratio), scale_by_lr(lr)]
+
+
+@preset
+def normuon(
+    lr: Hyper = 1e-3,
+    weight_decay: Hyper = 0.1,
+    momentum: Hyper = 0.95,
+    nesterov: bool = True,
+    ns_coefficients: tuple[Hyper, Hyper, Hyper] | str = NS_COEFFICIENTS,
+    eps: Hyper = 1e-7,
+    ns_steps: int = 5,
+    adjust_lr_fn: str | None = None,
+    *,
+    beta2: Hyper = 0.95,
+    row_eps: Hyper = 1e-10,
+    mask: Selector = None,
+    matrices: Selector = None,
+    stacked: Selector = None,
+    flattened: Selector = None,
+    split: Blocks = None,
+    process_group: Any = None,
+    ns_dtype: torch.dtype | str | None = torch.bfloat16,
+    adamw_betas: tuple[Hyper, Hyper] = (0.9, 0.999),
+    adamw_eps: Hyper = 1e-8,
+    adamw_weight_decay: Hyper = 1e-2,
+    adamw_lr_ratio: Hyper = 1.0,
+) -> Stages:
+    """As `muon`, with `scale_by_normuon` for the matrices. The same rate suits them and the rest.
+
+    >>> tx = gtx.normuon(1e-3, split={"*.qkv.weight": 3})
+    """
+    rule = scale_by_normuon(
+        *(momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn),
+        beta2=beta2,
+        row_eps=row_eps,
+        stacked=stacked,
+        flattened=flattened,
+        split=split,
+        process_group=process_group,
+        ns_dtype=ns_dtype,
+    )
+    decay = add_decayed_weights(weight_decay, mask)
+    adamw = [scale_by_adam(adamw_betas, adamw_eps), add_decayed_weights(adamw_weight_decay, mask)]
+    return [_beside_adamw("normuon", rule, matrices, decay, adamw, adamw_lr_ratio), scale_by_lr(lr)]
+
+
+@preset
+def adam_mini(
+    lr: Hyper = 1e-3,
+    betas: tuple[Hyper, Hyper] = (0.9, 0.999),
+    eps: Hyper = 1e-8,
+    weight_decay: Hyper = 0.0,
+    *,
+    mask: Selector = None,
+    heads: Blocks = None,
+) -> Stages:
+    """`scale_by_adam_mini`, decoupled decay, and the rate: AdamW with about half the state.
+
+    >>> tx = gtx.adam_mini(1e-3, heads={("*.q_proj.weight", "*.k_proj.weight"): 12})
+    """
+    rule = scale_by_adam_mini(betas, eps, heads=heads)
+    return [rule, add_decayed_weights(weight_decay, mask), scale_by_lr(lr)]
 
 
 @preset
@@ -125,12 +217,15 @@ def galore(
     eps: Hyper = 1e-8,
     weight_decay: Hyper = 0.0,
     mask: Selector = None,
+    process_group: Any = None,
 ) -> Stages:
     """Optax's `galore` around Adam: `scale_by_galore`, decoupled decay, and the rate.
 
     >>> tx = gtx.galore(1e-2, rank=64, scale=0.25)
     """
-    rule = scale_by_galore(rank, update_proj_gap, scale, betas=betas, eps=eps)
+    rule = scale_by_galore(
+        rank, update_proj_gap, scale, betas=betas, eps=eps, process_group=process_group
+    )
     return [rule, add_decayed_weights(weight_decay, mask), scale_by_lr(lr)]
 
 
@@ -144,15 +239,34 @@ def shampoo(
     mask: Selector = None,
     precondition_every: int = 1,
     max_precond_dim: int = 1024,
+    block_size: int | None = None,
+    beta2: Hyper = 1.0,
+    graft: Transform | None = None,
+    nesterov: bool = False,
+    process_group: Any = None,
 ) -> Stages:
     """`scale_by_shampoo`, then SGD's momentum, decoupled decay, and the rate.
 
-    >>> tx = gtx.shampoo(0.1, momentum=0.9)
+    With `graft`, each leaf's direction takes the size that this transform would give it. So this
+    is Distributed Shampoo with RMSprop's step sizes:
+
+    >>> sizes = gtx.scale_by_adam((0.0, 0.999))
+    >>> tx = gtx.shampoo(1e-3, 0.9, 1e-12, beta2=0.999, block_size=1024, graft=sizes)
     """
     rule = scale_by_shampoo(
-        eps, precondition_every=precondition_every, max_precond_dim=max_precond_dim
+        eps,
+        precondition_every=precondition_every,
+        max_precond_dim=max_precond_dim,
+        block_size=block_size,
+        beta2=beta2,
+        process_group=process_group,
     )
-    return [rule, trace(momentum), add_decayed_weights(weight_decay, mask), scale_by_lr(lr)]
+    return [
+        rule if graft is None else grafting.graft(rule, graft),
+        trace(momentum, nesterov=nesterov),
+        add_decayed_weights(weight_decay, mask),
+        scale_by_lr(lr),
+    ]
 
 
 @preset
@@ -165,12 +279,17 @@ def soap(
     mask: Selector = None,
     precondition_every: int = 10,
     max_precond_dim: int = 10000,
+    process_group: Any = None,
 ) -> Stages:
     """`scale_by_soap`, decoupled decay, and the rate.
 
     >>> tx = gtx.soap(3e-3, weight_decay=0.01)
     """
     rule = scale_by_soap(
-        betas, eps, precondition_every=precondition_every, max_precond_dim=max_precond_dim
+        betas,
+        eps,
+        precondition_every=precondition_every,
+        max_precond_dim=max_precond_dim,
+        process_group=process_group,
     )
     return [rule, add_decayed_weights(weight_decay, mask), scale_by_lr(lr)]

@@ -40,13 +40,15 @@ class scale_by_rss(Rule):
     eps_in_sqrt: bool = flag()
 
     counts = True
-    sparse = True
+    sparse = touched_rows_only = True
 
     def slots(self, param: Tensor) -> Mapping[str, float]:
-        return {"sum": 0.0}
+        first = self.initial_accumulator_value
+        return {"sum": first if isinstance(first, (int, float)) else 0.0}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        total = x.sum + x.initial_accumulator_value * (x.count == 1) + g * g
+        # A sum that is still 0 starts when its row is first touched, whichever step that is.
+        total = x.sum + x.initial_accumulator_value * (x.sum == 0) + g * g
         size = safe_sqrt(total + x.eps) if self.eps_in_sqrt else safe_sqrt(total) + x.eps
         # With an eps of 0, the rows that a sparse gradient lacks would be 0 / 0.
         u = safe_div(g, size) if is_zero(self.eps) else g / size

@@ -94,7 +94,7 @@ class scale_by_sparse_adam(scale_by_adam):
     >>> tx = gtx.chain(gtx.scale_by_sparse_adam(), gtx.scale_by_lr(1e-3))
     """
 
-    sparse = True
+    sparse = touched_rows_only = True
     needs = ("pattern",)
 
     def _eps(self, x: View) -> Tensor:

@@ -32,7 +32,7 @@ class identity(Rule):
     """
 
     role = "neutral"
-    sparse = True
+    sparse = touched_rows_only = True
 
 
 class set_to_zero(Rule):
@@ -43,7 +43,7 @@ class set_to_zero(Rule):
     """
 
     role = "signed"  # So it needs no learning rate.
-    sparse = True
+    sparse = touched_rows_only = True
 
     def apply(self, g: Tensor, x: View) -> Step:
         return torch.zeros_like(g), {}
@@ -104,6 +104,10 @@ class track_norm(Rule):
 
     role = "neutral"
     sparse = True
+
+    @property
+    def touched_rows_only(self) -> bool:  # type: ignore[override]
+        return self.of == "updates"
 
     @property
     def reports(self) -> Mapping[str, str]:  # type: ignore[override]

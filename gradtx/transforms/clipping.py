@@ -37,7 +37,7 @@ class _ClipByNorm(Rule):
     process_group: Any = None
 
     reports = ("grad_norm",)
-    sparse = True
+    sparse = touched_rows_only = True
     role = "clip"
 
     def measure(self, g: Tensor, x: View) -> dict[str, Norm]:
@@ -86,7 +86,7 @@ class clip(Rule):
 
     max_delta: Hyper = required(hyper(within="[0, inf]"))
 
-    sparse = True
+    sparse = touched_rows_only = True
     role = "clip"
 
     def apply(self, g: Tensor, x: View) -> Step:
@@ -103,7 +103,7 @@ class clip_by_block_rms(Rule):
 
     threshold: Hyper = required(hyper(within="[0, inf]"))
 
-    sparse = True
+    sparse = touched_rows_only = True
     role = "clip"
 
     def measure(self, g: Tensor, x: View) -> dict[str, Norm]:
@@ -122,7 +122,7 @@ class zero_nans(Rule):
     >>> tx = gtx.chain(gtx.zero_nans(), gtx.sgd(0.1))
     """
 
-    sparse = True
+    sparse = touched_rows_only = True
     role = "clip"
 
     def apply(self, g: Tensor, x: View) -> Step:

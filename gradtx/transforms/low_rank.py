@@ -78,7 +78,8 @@ class scale_by_galore(Rule):
 
     As in Optax, `P` spans the longer side, so a wide matrix is transposed first, and other leaves
     get plain Adam, without `scale`. The moments outlive each `P`, so a new vector takes the sign
-    that agrees with the one it replaces. A derivative through `P` is refused.
+    that agrees with the one it replaces. A derivative through `P` is refused. Under DDP, the
+    replicas in `process_group` share the work.
     Zhao et al., "GaLore: Memory-Efficient LLM Training by Gradient Low-Rank Projection", 2024.
 
     >>> tx = gtx.chain(gtx.scale_by_galore(rank=8), gtx.scale_by_lr(1e-3))
@@ -90,8 +91,10 @@ class scale_by_galore(Rule):
     _: KW_ONLY
     betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
     eps: Hyper = hyper(1e-8, group=True)
+    process_group: Any = None
 
     elementwise = False
+    shares_work = True
     counts = True
     branches_on = ("due",)
 

@@ -9,20 +9,58 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.kit import ANY, Hyper, Rule, Step, View, choice, flag, hyper, safe_sqrt, whole
+from gradtx.kit import (
+    ANY,
+    Hyper,
+    MatrixRule,
+    Step,
+    View,
+    choice,
+    flag,
+    hyper,
+    safe_div,
+    safe_sqrt,
+    whole,
+)
 
 NS_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+#: The best quintic for each iteration, for singular values from 0.001 to 1. The last one repeats.
+_POLAR_EXPRESS = (
+    (8.28721201814563, -23.595886519098837, 17.300387312530933),
+    (4.107059111542203, -2.9478499167379106, 0.5448431082926601),
+    (3.9486908534822946, -2.908902115962949, 0.5518191394370137),
+    (3.3184196573706015, -2.488488024314874, 0.51004894012372),
+    (2.300652019954817, -1.6689039845747493, 0.4188073119525673),
+    (1.891301407787398, -1.2679958271945868, 0.37680408948524835),
+    (1.8750014808534479, -1.2500016453999487, 0.3750001645474248),
+    (1.875, -1.25, 0.375),
+)
+#: Polar Express divides by this, so that no rounding takes a singular value out of range.
+_MARGIN = 1.01
+
+
+def _polar_express(step: int) -> tuple[float, float, float]:
+    if step >= len(_POLAR_EXPRESS) - 1:
+        return _POLAR_EXPRESS[-1]
+    a, b, c = _POLAR_EXPRESS[step]
+    return a / _MARGIN, b / _MARGIN**3, c / _MARGIN**5
 
 
 def _add_product(base: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: Any) -> Tensor:
     """`beta base + alpha left right`, rounded to a narrow dtype only once."""
-    if not isinstance(beta, Tensor):
-        return torch.addmm(base, left, right, beta=beta, alpha=alpha)
-    wide = torch.promote_types(base.dtype, torch.float32)  # addmm takes only plain numbers.
-    return (base.to(wide) * beta + left.to(wide) @ right.to(wide) * alpha).to(base.dtype)
+    if isinstance(beta, Tensor):  # baddbmm takes only plain numbers.
+        wide = torch.promote_types(base.dtype, torch.float32)
+        return (base.to(wide) * beta + left.to(wide) @ right.to(wide) * alpha).to(base.dtype)
+    if base.shape[0] == 1:  # It is quicker.
+        return torch.addmm(base[0], left[0], right[0], beta=beta, alpha=alpha)[None]
+    return torch.baddbmm(base, left, right, beta=beta, alpha=alpha)
 
 
-class scale_by_muon(Rule):
+def _norms(batch: Tensor, dtype: torch.dtype) -> Tensor:
+    return safe_sqrt(batch.to(dtype).square().sum((1, 2), keepdim=True))
+
+
+class scale_by_muon(MatrixRule):
     """The direction of `torch.optim.Muon`, for matrices laid out (out, in).
 
         m = momentum m + (1 - momentum) g
@@ -31,57 +69,97 @@ class scale_by_muon(Rule):
         X = a X + b (X X^T) X + c (X X^T)^2 X      (ns_steps times)
         u = X sqrt(max(1, out / in)), or with "match_rms_adamw", 0.2 X sqrt(max(out, in))
 
+    `stacked`, `flattened` and `split` say how leaves are read as matrices, and `process_group`
+    shares the work under DDP: see `MatrixRule`. Each matrix is scaled by its own shape.
+
     The iterations run in `ns_dtype`; `None` is float64 for a float64 leaf, else float32. In
     bfloat16 they are good to about 1%, and so are their derivatives and their agreement between
     plain, batched and compiled runs.
     Jordan et al., "Muon: An optimizer for hidden layers in neural networks", 2024.
+
+    `ns_coefficients="polar_express"` takes other `(a, b, c)` at each iteration, which converge:
+    Amsel et al., "The Polar Express: Optimal Matrix Sign Methods", 2025.
 
     >>> tx = gtx.chain(gtx.scale_by_muon(), gtx.scale_by_lr(0.02))
     """
 
     momentum: Hyper = hyper(0.95, group=True)
     nesterov: bool = flag(True)
-    ns_coefficients: tuple[Hyper, Hyper, Hyper] = hyper(NS_COEFFICIENTS, ANY, size=3)
+    ns_coefficients: tuple[Hyper, Hyper, Hyper] | str = hyper(
+        NS_COEFFICIENTS, ANY, size=3, words=("polar_express",)
+    )
     eps: Hyper = hyper(1e-7)
     ns_steps: int = whole(5, least=0)
     adjust_lr_fn: str | None = choice(None, "original", "match_rms_adamw")
     _: KW_ONLY
     ns_dtype: torch.dtype | str | None = choice(torch.bfloat16, torch.float32, torch.float64, None)
 
-    elementwise = False
-
     def accept(self, path: str, param: Tensor) -> None:
-        if param.ndim != 2:
+        if param.ndim < 2:
             raise ValueError(
-                f"scale_by_muon cannot orthogonalize {path!r}, whose shape {tuple(param.shape)} is "
-                "not a matrix's; send it to another rule with muon(matrices=...) or partition()"
+                f"{type(self).__name__} cannot orthogonalize {path!r}, whose shape "
+                f"{tuple(param.shape)} is not a matrix's; send it to another rule with "
+                "muon(matrices=...) or partition()"
             )
 
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        if not g.numel():
-            return g, {}
         m = x.m.lerp(g, 1 - x.momentum)
-        direction = g.lerp(m, x.momentum) if self.nesterov else m
-        rows, columns = g.shape
-        # The Gram matrix is taken on the shorter side.
-        if rows > columns:
-            update = self._orthogonalized(direction.T, x).T.contiguous()
-        else:
-            update = self._orthogonalized(direction, x)
-        if self.adjust_lr_fn == "match_rms_adamw":
-            return update * (0.2 * max(rows, columns) ** 0.5), {"m": m}
-        return update * max(1.0, rows / columns) ** 0.5, {"m": m}
+        return g.lerp(m, x.momentum) if self.nesterov else m, {"m": m}
 
-    def _orthogonalized(self, matrix: Tensor, x: View) -> Tensor:
+    def apply_to_matrices(self, batch: Tensor, x: View) -> Step:
+        _, rows, columns = batch.shape
+        if self.adjust_lr_fn == "match_rms_adamw":
+            return self._orthogonalized(batch, x) * (0.2 * max(rows, columns) ** 0.5), {}
+        return self._orthogonalized(batch, x) * max(1.0, rows / columns) ** 0.5, {}
+
+    def _coefficients(self, step: int, x: View) -> tuple[Any, ...]:
+        if isinstance(self.ns_coefficients, str):
+            return _polar_express(step)
         plain = all(isinstance(value, (int, float)) for value in self.ns_coefficients)
-        a, b, c = self.ns_coefficients if plain else x.ns_coefficients
-        y = matrix.to(self.ns_dtype if isinstance(self.ns_dtype, torch.dtype) else matrix.dtype)
-        norm = safe_sqrt(y.to(matrix.dtype).square().sum()).maximum(x.eps)
-        y = y / norm.to(y.dtype)
-        for _ in range(self.ns_steps):
-            gram = y @ y.T
+        return self.ns_coefficients if plain else x.ns_coefficients
+
+    def _orthogonalized(self, batch: Tensor, x: View) -> Tensor:
+        tall = batch.shape[1] > batch.shape[2]  # The Gram matrix is taken on the shorter side.
+        y = batch.to(self.ns_dtype if isinstance(self.ns_dtype, torch.dtype) else batch.dtype)
+        y, norms = y.mT if tall else y, _norms(y, batch.dtype)
+        express = isinstance(self.ns_coefficients, str)
+        y = y / (norms * _MARGIN + x.eps if express else norms.maximum(x.eps)).to(y.dtype)
+        for step in range(self.ns_steps):
+            (a, b, c), gram = self._coefficients(step, x), y @ y.mT
             y = _add_product(y, _add_product(gram, gram, gram, b, c), y, a, 1)
-        return y.to(matrix.dtype)
+        return (y.mT if tall else y).contiguous().to(batch.dtype)
+
+
+class scale_by_normuon(scale_by_muon):
+    """Muon, whose rows are then evened out by a second moment for each. `X` is `scale_by_muon`'s.
+
+        v = beta2 v + (1 - beta2) mean(X^2 over each row)
+        Y = X / (sqrt(v) + row_eps)
+        u = 0.2 Y / rms(Y)
+
+    So AdamW's rate suits it. With `adjust_lr_fn="original"`, `u` has the norm of Muon's instead.
+    Li et al., "NorMuon: Making Muon more efficient and scalable", 2025.
+
+    >>> tx = gtx.chain(gtx.scale_by_normuon(), gtx.scale_by_lr(1e-3))
+    """
+
+    _: KW_ONLY
+    beta2: Hyper = hyper(0.95, "[0, 1)")
+    row_eps: Hyper = hyper(1e-10)
+
+    def row_slots(self) -> Mapping[str, float]:
+        return {"v": 0.0}
+
+    def apply_to_matrices(self, batch: Tensor, x: View) -> Step:
+        (_, rows, columns), update = batch.shape, self._orthogonalized(batch, x)
+        squares = update.square().mean(2, keepdim=True)
+        v = x.v.lerp(squares, 1 - x.beta2)
+        factors = safe_div(torch.ones_like(v), safe_sqrt(v) + x.row_eps)
+        rms = safe_sqrt((squares * factors * factors).mean(1, keepdim=True))
+        target = torch.full_like(rms, 0.2)
+        if self.adjust_lr_fn == "original":
+            target = safe_sqrt(squares.mean(1, keepdim=True)) * max(1.0, rows / columns) ** 0.5
+        return update * (factors * safe_div(target, rms)), {"v": v}

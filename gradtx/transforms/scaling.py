@@ -41,7 +41,7 @@ class scale_by_lr(Rule):
     labels: Labels = labels_field(None)
 
     reports = ("lr",)
-    sparse = True
+    sparse = touched_rows_only = True
     role = "rate"
 
     def apply(self, g: Tensor, x: View) -> Step:
@@ -62,7 +62,7 @@ class scale(Rule):
 
     step_size: Hyper = required(hyper(within=ANY))
 
-    sparse = True
+    sparse = touched_rows_only = True
 
     @property
     def role(self) -> Role | None:  # type: ignore[override]
@@ -80,7 +80,7 @@ class scale_by_schedule(Rule):
 
     step_size_fn: Hyper = required(hyper(within=ANY))
 
-    sparse = True
+    sparse = touched_rows_only = True
 
     @property
     def role(self) -> Role:  # type: ignore[override]
@@ -104,7 +104,7 @@ class scale_by_leaf(Rule):
 
     factor: Callable[[str, Tensor], float]
 
-    sparse = True
+    sparse = touched_rows_only = True
 
     def validate(self) -> None:
         if not callable(self.factor):
@@ -139,7 +139,7 @@ class layerwise_lr_decay(Rule):
     decay: Hyper = required(hyper(within="(0, 1]"))
     layers: Sequence[Selector] = required(selectors_field())
 
-    sparse = True
+    sparse = touched_rows_only = True
 
     def derive(self, x: View) -> dict[str, Tensor]:
         return {"factor": x.decay ** (len(self.layers) - x.layers).to(x.decay.dtype)}
@@ -159,7 +159,7 @@ class normalize_by_update_norm(Rule):
     _: KW_ONLY
     process_group: Any = None
 
-    sparse = True
+    sparse = touched_rows_only = True
 
     def measure(self, g: Tensor, x: View) -> dict[str, Norm]:
         return {"norm": Norm(g)}

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from gradtx.kit import Hyper, Rule, Step, View, hyper, moved, whole
 from gradtx.transforms.adam import adam_direction, adam_step
@@ -23,17 +26,51 @@ def _along(matrix: Tensor, tensor: Tensor, axis: int) -> Tensor:
     return (tensor.movedim(axis, -1) @ matrix.T).movedim(-1, axis)
 
 
+class _Tiling:
+    """Cuts a leaf into equal blocks, padded with zeros, which change no other element's update."""
+
+    def __init__(self, shape: Sequence[int], most: int | None) -> None:
+        self._shape = list(shape) or [1]
+        self.sizes = [n if most is None else min(n, most) for n in self._shape]
+        self._counts = [
+            -(-n // max(1, size)) for n, size in zip(self._shape, self.sizes, strict=True)
+        ]
+        self.count = math.prod(self._counts)
+
+    def cut(self, leaf: Tensor) -> Tensor:
+        """The blocks, along a new first axis."""
+        if self.count == 1:
+            return leaf.reshape(1, *self._shape)
+        axes, rank = list(zip(self._shape, self._counts, self.sizes, strict=True)), len(self.sizes)
+        padding = [side for n, count, size in reversed(axes) for side in (0, count * size - n)]
+        grid = pad(leaf, padding).reshape([k for _, count, size in axes for k in (count, size)])
+        order = [*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)]
+        return grid.permute(order).reshape(self.count, *self.sizes)
+
+    def joined(self, blocks: Tensor) -> Tensor:
+        """The inverse of `cut`, but that a scalar is a vector of one."""
+        rank, pairs = len(self.sizes), zip(self._counts, self.sizes, strict=True)
+        order = [k for axis in range(rank) for k in (axis, rank + axis)]
+        grid = blocks.reshape(*self._counts, *self.sizes).permute(order)
+        return grid.reshape([count * size for count, size in pairs])[
+            tuple([slice(n) for n in self._shape])
+        ]
+
+
 class scale_by_shampoo(Rule):
     """Shampoo, for a leaf of any rank `k`. `G_i` is the gradient with a row for each index `i`.
 
-        H_i = H_i + G_i G_i^T
+        H_i = H_i + G_i G_i^T      (with beta2 < 1, an average of those, corrected as Adam's is)
         u = g, multiplied along each axis i by (eps I + H_i)^(-1 / 2k)
 
     The roots are renewed at a leaf's first step and then every `precondition_every`. An old root
-    scales directions that it has not seen by `eps^(-1 / 2k)`, so raise `eps` with the interval.
-    An axis of length 1, or longer than `max_precond_dim`, keeps only the diagonal of `H_i`, whose
-    root is always fresh. A scalar is a vector of one. Derivatives through matrix roots are refused.
-    Gupta et al., "Shampoo: Preconditioned Stochastic Tensor Optimization", 2018.
+    scales directions that it has not seen by `eps^(-1 / 2k)`, so raise `eps` with the interval, or
+    use `graft`. With `block_size`, each longer axis is cut at its multiples, and every block is
+    treated as a leaf. An axis of length 1, or still longer than `max_precond_dim`, keeps only the
+    diagonal of `H_i`, whose root is always fresh. A scalar is a vector of one. Derivatives through
+    matrix roots are refused. Under DDP, the replicas in `process_group` share the work.
+    Gupta et al., "Shampoo: Preconditioned Stochastic Tensor Optimization", 2018; Shi et al., "A
+    Distributed Data-Parallel PyTorch Implementation of the Distributed Shampoo Optimizer", 2023.
 
     >>> tx = gtx.chain(gtx.scale_by_shampoo(precondition_every=20), gtx.scale_by_lr(0.1))
     """
@@ -42,53 +79,76 @@ class scale_by_shampoo(Rule):
     _: KW_ONLY
     precondition_every: int = whole(1)
     max_precond_dim: int = whole(1024, least=0)
+    block_size: int | None = whole(None)
+    beta2: Hyper = hyper(1.0, "[0, 1]")
+    process_group: Any = None
 
     elementwise = False
+    shares_work = True
     counts = True
     branches_on = ("due",)
+
+    def validate(self) -> None:
+        if self.block_size is not None and self.block_size > self.max_precond_dim:
+            raise ValueError(
+                f"scale_by_shampoo: blocks of {self.block_size} would keep only their diagonals; "
+                f"raise max_precond_dim, which is {self.max_precond_dim}, to match"
+            )
 
     def _is_full(self, size: int) -> bool:
         return 1 < size <= self.max_precond_dim
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:
-        slots = {}
-        for axis, n in enumerate(param.shape if param.ndim else (1,)):
+        tiling, slots = _Tiling(param.shape, self.block_size), {}
+        blocks = [tiling.count] if tiling.count > 1 else []
+        for axis, n in enumerate(tiling.sizes):
             if self._is_full(n):
-                slots[f"gram{axis}"] = slots[f"root{axis}"] = param.new_zeros(n, n)
+                slots[f"gram{axis}"] = slots[f"root{axis}"] = param.new_zeros(*blocks, n, n)
             else:
-                slots[f"diagonal{axis}"] = param.new_zeros(n)
+                slots[f"diagonal{axis}"] = param.new_zeros(*blocks, n)
         return slots
 
     def derive(self, x: View) -> dict[str, Tensor]:
-        return {"due": (x.count - 1) % self.precondition_every == 0}
+        sums = x.beta2 == 1
+        return {
+            "due": (x.count - 1) % self.precondition_every == 0,
+            "w": torch.where(sums, 1.0, 1 - x.beta2),
+            "correction": 1 / torch.where(sums, 1.0, 1 - x.beta2**x.count),
+        }
 
     def apply(self, g: Tensor, x: View) -> Step:
         if not g.numel():
             return g, {}
-        update = tensor = g if g.ndim else g.unsqueeze(0)
-        power, slots = -0.5 / tensor.ndim, {}
-        for axis, n in enumerate(tensor.shape):
-            rows = _unfolded(tensor, axis)
-            if self._is_full(n):
-                gram = slots[f"gram{axis}"] = getattr(x, f"gram{axis}") + rows @ rows.T
-                root = slots[f"root{axis}"] = self._root(gram, getattr(x, f"root{axis}"), power, x)
-                update = _along(root, update, axis)
+        tiling = _Tiling(g.shape, self.block_size)
+        update = blocks = tiling.cut(g)
+        power, slots = -0.5 / len(tiling.sizes), {}
+        for axis, n in enumerate(tiling.sizes):
+            rows, moved_up = blocks.movedim(axis + 1, 1), update.movedim(axis + 1, 1)
+            rows, fibres = rows.reshape(tiling.count, n, -1), moved_up.reshape(tiling.count, n, -1)
+            full = self._is_full(n)
+            name, new = (
+                (f"gram{axis}", rows @ rows.mT)
+                if full
+                else (f"diagonal{axis}", (rows * rows).sum(2))
+            )
+            old = getattr(x, name)
+            slots[name] = old * x.beta2 + new.reshape(old.shape) * x.w
+            if full:
+                root = self._root(slots[name], getattr(x, f"root{axis}"), power, x)
+                fibres, slots[f"root{axis}"] = root @ fibres, root
             else:
-                name = f"diagonal{axis}"
-                slots[name] = getattr(x, name) + (rows * rows).sum(1)
-                factors = (slots[name] + x.eps) ** power
-                update = (update.movedim(axis, -1) * factors).movedim(-1, axis)
-        return update.reshape(g.shape).contiguous(), slots
+                fibres = fibres * (slots[name] * x.correction + x.eps).unsqueeze(-1) ** power
+            update = fibres.reshape(moved_up.shape).movedim(1, axis + 1)
+        return tiling.joined(update).reshape(g.shape).contiguous(), slots
 
     def _root(self, gram: Tensor, old: Tensor, power: float, x: View) -> Tensor:
         def root(matrix: Tensor) -> Tensor:
             values, vectors = torch.linalg.eigh(matrix)
             # Rounding can take an eigenvalue below 0, and would lose an eps added to the matrix.
-            return (
-                vectors * (values.clamp(min=0.0) + moved(x.eps, values.device)) ** power @ vectors.T
-            )
+            roots = (values.clamp(min=0.0) + moved(x.eps, values.device)) ** power
+            return vectors * roots.unsqueeze(-2) @ vectors.mT
 
-        return when(x.due, lambda: decomposed(self, gram, root), lambda: old)
+        return when(x.due, lambda: decomposed(self, gram * x.correction, root), lambda: old)
 
 
 class scale_by_soap(Rule):
@@ -105,7 +165,8 @@ class scale_by_soap(Rule):
     depends on how the machine rounds, unless `eps` is well above those errors.
 
     Higher ranks have a `Q_i` for each axis. An axis longer than `max_precond_dim` is not rotated,
-    and scalars and vectors get plain Adam. A derivative through `Q_i` is refused.
+    and scalars and vectors get plain Adam. A derivative through `Q_i` is refused. Under DDP,
+    the replicas in `process_group` share the work.
     Vyas et al., "SOAP: Improving and Stabilizing Shampoo using Adam", 2024.
 
     >>> tx = gtx.chain(gtx.scale_by_soap(), gtx.scale_by_lr(3e-3))
@@ -116,8 +177,10 @@ class scale_by_soap(Rule):
     _: KW_ONLY
     precondition_every: int = whole(10)
     max_precond_dim: int = whole(10000, least=0)
+    process_group: Any = None
 
     elementwise = False
+    shares_work = True
     counts = True
     branches_on = ("due", "first")
 

@@ -17,7 +17,7 @@ class scale_by_sign(Rule):
     >>> tx = gtx.chain(gtx.scale_by_sign(), gtx.scale_by_lr(1e-3))
     """
 
-    sparse = True
+    sparse = touched_rows_only = True
 
     def apply(self, g: Tensor, x: View) -> Step:
         return g.sign(), {}

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.kit import Hyper, Rule, Step, View, cleaned, hyper, required, safe_sqrt
+from gradtx.kit import Hyper, Norm, Step, Sum, View, cleaned, hyper, required
+from gradtx.transforms.factored import AlongAxes
 
 
 def _clean_axis(value: Any, where: str) -> Any:
@@ -20,7 +22,7 @@ def _clean_axis(value: Any, where: str) -> Any:
     return axes
 
 
-class adaptive_grad_clip(Rule):
+class adaptive_grad_clip(AlongAxes):
     """Limits each unit's gradient to `clipping` times the norm of that unit's weights.
 
         limit = clipping max(|param|, eps)
@@ -37,10 +39,10 @@ class adaptive_grad_clip(Rule):
     eps: Hyper = hyper(1e-3)
     axis: int | Sequence[int] | None = cleaned(_clean_axis, None)
 
-    elementwise = False
     role = "clip"
 
     def accept(self, path: str, param: Tensor) -> None:
+        super().accept(path, param)
         axes: Any = self.axis or ()
         n = param.ndim
         if len({axis % n for axis in axes if -n <= axis < n}) != len(axes):
@@ -49,21 +51,20 @@ class adaptive_grad_clip(Rule):
                 f"shape {tuple(param.shape)}; change it, or leave that leaf out with masked()"
             )
 
-    def _norms(self, leaf: Tensor) -> Tensor:
-        squares = leaf * leaf
-        if self.axis is None and leaf.squeeze().ndim < 2:
-            return safe_sqrt(squares.sum())
-        return safe_sqrt(squares.sum(self.axis or tuple(range(1, leaf.ndim)), keepdim=True))  # type: ignore[arg-type]
+    def measure(self, g: Tensor, x: View) -> dict[str, Norm]:
+        single = len([n for n in g.shape if n != 1]) < 2
+        axis = self.axis or range(0 if single else 1, g.ndim)
+        return {"update_norm": Norm(g, axis=axis), "weight_norm": Norm(x.param, axis=axis)}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        size, limit = self._norms(g), self._norms(x.param).maximum(x.eps) * x.clipping
+        size, limit = x.update_norm, x.weight_norm.maximum(x.eps) * x.clipping
         kept = size < limit
         # The inner where keeps an infinite or huge limit out of the derivatives.
         ratio = torch.where(kept, 0.0, limit) / size.clamp(min=1e-6)
         return g * torch.where(kept, 1.0, ratio), {}
 
 
-class centralize(Rule):
+class centralize(AlongAxes):
     """Subtracts from each unit's gradient its mean. Scalars and vectors pass through.
 
     Yong et al., "Gradient Centralization: A New Optimization Technique for Deep Neural Networks",
@@ -72,7 +73,8 @@ class centralize(Rule):
     >>> tx = gtx.chain(gtx.centralize(), gtx.sgd(0.1, momentum=0.9))
     """
 
-    elementwise = False
+    def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
+        return {"sums": Sum(g, axis=range(1, g.ndim))} if g.ndim > 1 else {}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        return g - g.mean(tuple(range(1, g.ndim)), keepdim=True) if g.ndim > 1 else g, {}
+        return g - x.sums / max(1, math.prod(g.shape[1:])) if g.ndim > 1 else g, {}

@@ -40,7 +40,8 @@ def test_all_that_is_elementwise_runs_compiled(row, dtype):
     text = Adapter(row.tx, random_tree(dtype=dtype), None).opt.explain()
     assert "foreach" not in text and "not compiled" not in text
     reasons = set(re.findall(r"does not fuse: it (.*)\.", text))
-    assert reasons <= {"takes whole trees", "declares elementwise = False"}
+    declared = {"takes whole trees", "declares elementwise = False", "takes statistics along axes"}
+    assert reasons <= declared
 
 
 def test_built_in_schedules_are_compiled_and_functions_are_called():

@@ -1,13 +1,9 @@
-"""What each of two gloo ranks runs: python -m tests.integrations.ranks RANK FOLDER"""
+"""What each of two gloo ranks runs, with elementwise rules."""
 
 import copy
 import math
-import sys
-import traceback
-from datetime import timedelta
-from pathlib import Path
+from functools import partial
 
-import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -21,6 +17,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import gradtx as gtx
+from tests.integrations.world import serve
 from tests.ways import TOWERS, FiveStagesByHand, InPlace, Pure, close, five_stages, identical
 
 
@@ -136,8 +133,9 @@ def a_rule_sees_the_whole_leafs_shape(fused, folder):
     for way in (Pure, InPlace):
         for path, p in way(ByRows(), params, fused).step(grads).items():
             close(p.full_tensor(), params[path].full_tensor() + 1 / len(p))
-        with pytest.raises(ValueError, match="Centred works on whole real leaves"):
-            way(Centred(), params, fused).step(grads)
+        for path, p in way(Centred(), params, fused).step(params).items():
+            whole = params[path].full_tensor()
+            close(p.full_tensor(), 2 * whole - whole.mean(0))
 
 
 def noise_and_small_state_on_shards(fused, folder):
@@ -273,25 +271,14 @@ def changes_on_shards(fused, folder):
     close(run(sharded(), mine()), run(Net(), slice(None)))
 
 
+def _run(scenario, fused, folder):
+    scenario(fused, folder / f"saved-{fused}")
+
+
 SCENARIOS = [ddp, fsdp, pure_update_on_shards, tensor_parallel, a_nan_on_one_rank]
 SCENARIOS += [a_rule_sees_the_whole_leafs_shape, noise_and_small_state_on_shards]
 SCENARIOS += [distributed_checkpoint, full_state_dict, zero_redundancy, pipeline]
 SCENARIOS += [evaluation_weights_on_shards, changes_on_shards]
 
 if __name__ == "__main__":
-    rank, folder = int(sys.argv[1]), Path(sys.argv[2])
-    torch.set_num_threads(1)
-    store = dist.FileStore(str(folder / "store"), 2)
-    dist.init_process_group(
-        "gloo", store=store, rank=rank, world_size=2, timeout=timedelta(seconds=180)
-    )
-    for scenario in SCENARIOS:
-        for fused in (False, True):
-            outcome = folder / f"{scenario.__name__}-{fused}-{rank}"
-            try:
-                scenario(fused, folder / f"saved-{fused}")
-            except Exception:
-                outcome.write_text(traceback.format_exc())
-                raise
-            outcome.write_text("passed")
-    dist.destroy_process_group()
+    serve({f"{s.__name__}-{f}": partial(_run, s, f) for s in SCENARIOS for f in (False, True)})

@@ -1,36 +1,27 @@
-"""Two gloo ranks over loopback, against a hand-written loop in one process."""
-
-import os
-import subprocess
-import sys
-from pathlib import Path
+"""Gloo ranks over loopback, against one process."""
 
 import pytest
 
 import gradtx as gtx
-from tests.integrations import ranks
+from tests.integrations import matrix_ranks, ranks
+from tests.integrations.world import launch
 from tests.ways import close
 
+pytestmark = [
+    pytest.mark.cpu_only,
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
+]
 
-@pytest.mark.cpu_only
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+
+def test_whole_leaves_on_two_ranks_then_four_then_one(tmp_path):
+    for size in (2, 4):  # Each loads the checkpoints of all that came before it.
+        assert launch(matrix_ranks, size, tmp_path) == len(matrix_ranks.scenarios(size))
+    matrix_ranks.resumes("plain", tmp_path)
+
+
 def test_two_ranks_and_resharding_to_one(tmp_path):
-    env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    command = [sys.executable, "-m", ranks.__name__]
-    root = Path(__file__).parents[2]
-    workers = [subprocess.Popen([*command, str(r), tmp_path], env=env, cwd=root) for r in (0, 1)]
-    try:
-        for worker in workers:
-            worker.wait(timeout=600)
-    finally:
-        for worker in workers:
-            worker.kill()
-    for name in [
-        f"{s.__name__}-{f}-{r}" for s in ranks.SCENARIOS for f in (False, True) for r in "01"
-    ]:
-        assert (tmp_path / name).read_text() == "passed", name
-
+    assert launch(ranks, 2, tmp_path) == 2 * len(ranks.SCENARIOS)
     for fused in (False, True):
         model = ranks.Net()
         opt = gtx.Optimizer(model, ranks.scheduled(), fused=fused)

@@ -22,6 +22,24 @@ ROWS = {
             gtx.masked(gtx.scale_by_muon(h, False, (2, -1 - h, h), ns_dtype=None), "visual.w")
         )
     ),
+    "normuon": Row(
+        lambda h: gtx.normuon(h, beta2=1 - h, row_eps=h, ns_dtype=None, flattened="*.w")
+    ),
+    "scale_by_normuon": Row(
+        lambda h: then_sgd(
+            gtx.masked(
+                gtx.scale_by_normuon(
+                    h, False, "polar_express", h, 2, "original", ns_dtype=None, row_eps=h
+                ),
+                "visual.w",
+            )
+        )
+    ),
+    "adam_mini": Row(lambda h: gtx.adam_mini(h, (h, 0.9), 1e-3, weight_decay=h)),
+    "scale_by_adam_mini": Row(
+        lambda h: then_sgd(gtx.scale_by_adam_mini(eps=h, heads={"visual.w": 1}))
+    ),
+    "graft": Row(lambda h: then_sgd(gtx.graft(gtx.ema(h), gtx.scale_by_rss(h)))),
     "sm3": Row(lambda h: gtx.sm3(h, momentum=h, weight_decay=0.1)),
     "scale_by_sm3": Row(lambda h: then_sgd(gtx.scale_by_sm3(beta2=1 - h, eps=h))),
     "galore": decomposing(lambda h: gtx.galore(h, 1, 2, weight_decay=h)),

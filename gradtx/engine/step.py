@@ -1,0 +1,109 @@
+"""The table of one step in progress, and what its instructions ask of it."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from gradtx.backends.table import ScalarStore, Table
+from gradtx.engine.binding import Binding, Bound
+from gradtx.engine.forecast import Sight
+from gradtx.engine.gradients import GradientForms, Taken
+from gradtx.engine.layout import Temporary
+from gradtx.engine.memory import has_memory
+from gradtx.engine.passes import Pass, Work
+from gradtx.engine.program import Program
+from gradtx.plan import plan as p
+from gradtx.plan.cache import Recent
+
+
+class Setup(NamedTuple):
+    """What serves every step whose gradients and groups are alike."""
+
+    program: Program
+    binding: Binding
+    gradients: GradientForms
+    #: The work of each pass, by the flags of its gates.
+    work: Recent[Work]
+    #: The scalars before any work.
+    scalars: ScalarStore
+    #: The leaves that users' unfused rules have been seen to take. It grows with the steps.
+    proven: set[int]
+
+
+class Step:
+    def __init__(
+        self,
+        setup: Setup,
+        bound: Bound,
+        grads: Sequence[Tensor | None],
+        taken: Taken,
+        inputs: Mapping[str, Any],
+        sight: Sight | None,
+    ) -> None:
+        program, binding, _, _, scalars, _ = self.setup = setup
+        self.program, self.bound, self.grads, self.inputs = program, bound, grads, inputs
+        tensors, addresses, _ = self.taken = taken
+        if spare := program.layout.temporaries:
+            tensors, addresses = tensors + [None] * spare, addresses + array("q", bytes(8 * spare))
+        leaves = len(grads)
+        tensors = bound.local[:leaves] + tensors + bound.local[leaves:]
+        addresses = binding.param_addresses + addresses + binding.state_addresses
+        self.table = Table(
+            tensors, addresses, scalars.copy(None if sight is None else sight.numbers)
+        )
+
+    def check_memory(self) -> None:
+        """Call it after users' code, which can do anything: the addresses were read before."""
+        binding, gradients, (params, state, _) = (
+            self.setup.binding,
+            self.setup.gradients,
+            self.bound,
+        )
+        if binding.bind(params, state) is None or not gradients.still_fit(self.grads, self.taken):
+            raise RuntimeError(
+                "a parameter, gradient or state tensor was moved or resized during the step, by a "
+                "schedule, stage or closure; write to it in place, as by copy_()"
+            )
+
+    def flag(self, flag: p.Scalar) -> bytes | None:
+        """A flag's elements, if the host has them. To transform it must, even if it has to wait."""
+        scalars = self.table.scalars
+        numbers: Any = scalars.numbers(flag)
+        if numbers is None and self.program.ending == "transform":
+            numbers = scalars[flag].reshape(-1).tolist()
+        return None if numbers is None else bytes(numbers)
+
+    def known(self, scalar: p.Scalar) -> Sequence[float] | None:
+        return self.flag(scalar) if scalar.role == "flag" else self.table.scalars.numbers(scalar)
+
+    def work(self, pass_: Pass) -> Work:
+        flags = tuple(map(self.flag, pass_.flags)) if pass_.flags else ()
+        leaves = self.setup.gradients.leaves
+        return self.setup.work.get((pass_, flags), lambda: pass_.work(leaves, flags))
+
+    def put(self, place: int, tensor: Tensor) -> None:
+        self.table.tensors[place] = tensor
+        self.table.addresses[place] = tensor.data_ptr() if has_memory(tensor) else 0
+
+    def keep(self, key: Temporary, i: int, tensor: Tensor) -> None:
+        """Put a leaf's tensor in the table, for later passes to read."""
+        what = f"the update of {self.program.plan.paths[i]!r}"
+        tensor = self.setup.binding.conformed(tensor, self.bound.local[i], what)
+        self.put(self.program.layout.place(key, i), tensor)
+
+    def mark_written(self, places: Sequence[int]) -> None:
+        """Autograd cannot see a kernel's writes, and must refuse a stale backward."""
+        written, params = list(map(self.table.tensors.__getitem__, places)), self.bound.params
+        if self.setup.binding.sharded:
+            written += [params[i] for i in places if i < len(params)]
+        torch.autograd.graph.increment_version(written)
+
+    def take(self, key: Temporary, i: int) -> Tensor | None:
+        place, tensors = self.program.layout.place(key, i), self.table.tensors
+        tensor, tensors[place] = tensors[place], None
+        return tensor

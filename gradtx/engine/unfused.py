@@ -1,0 +1,180 @@
+"""The stages of a step that do not fuse. They run a batch of leaves at a time.
+
+Those that nothing later measures are put off to the end, and each batch is then written as soon
+as it is done. So the step's temporaries are those of one batch.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from gradtx.core.form import working
+from gradtx.core.tree import listing
+from gradtx.engine.layout import Temporary, result_of
+from gradtx.engine.passes import Pass
+from gradtx.engine.program import Batch, OnWholeLeaves
+from gradtx.engine.step import Step
+from gradtx.engine.tracing import fed_to
+from gradtx.plan import plan as p, whole
+from gradtx.plan.frame import Frame
+
+#: Tensors of the state, each with its next value, by their leaf's path or None.
+Changes = dict[str | None, list[tuple[Tensor, Tensor]]]
+
+
+class Unfused:
+    def __init__(self, step: Step) -> None:
+        self._step, self._program = step, step.program
+        self._changes: Changes = {}
+        program, (params, state, _) = step.program, step.bound
+        stages = dict.fromkeys([one.step.on.stage.name for one in program.unfused])
+        held = {name: program.layout.state.nested(state, name) for name in stages}
+        arguments = program.plan, params, held, step.table.scalars, step.inputs, step.known
+        self._frame = Frame(*arguments, stacks=True)
+
+    def _is_shut(self, instruction: OnWholeLeaves) -> bool:
+        gate = instruction.step.on.stage.level
+        live = self._step.flag(p.live(gate)) if gate else None
+        return live is not None and not any(live)
+
+    def _fed(self, instruction: OnWholeLeaves, feed: Pass) -> Sequence[int]:
+        """Work out a stage's input for the leaves of a pass, and put it in the frame."""
+        step, streams, on = self._step, self._frame.streams, instruction.step.on
+        tensors, place = step.table.tensors, self._program.layout.place
+        for given in [o for o in on.operands.values() if isinstance(o, p.Given)]:
+            streams[given] = {i: tensors[place(Temporary("", given), i)] for i in feed.leaves}
+        if on.stage.per_example:  # No pass can run on gradients with an axis of examples.
+            raw = {i: tensors[place(p.GRADIENT, i)] for i in feed.leaves}
+            wide = {i: None if grad is None else working(grad) for i, grad in raw.items()}
+            streams[p.Updates(on.stage.index)] = wide
+            return feed.leaves
+        step.work(feed)(step.table)
+        for operand in dict.fromkeys(fed_to(instruction.step)):
+            key = Temporary(on.stage.name, operand)
+            streams[operand] = {i: step.take(key, i) for i in feed.leaves}
+        return feed.leaves
+
+    def _done(self, instruction: OnWholeLeaves) -> None:
+        """After a stage has run on a batch."""
+        self._frame.streams.clear()
+        stage = instruction.step.on.stage
+        if not stage.vouched or stage.tree_rule:
+            self._step.check_memory()
+
+    def _each_fed(self, instruction: OnWholeLeaves) -> Iterator[Sequence[int]]:
+        for feed in instruction.feeds.values():
+            yield self._fed(instruction, feed)
+            self._done(instruction)
+
+    def _map(self, instruction: OnWholeLeaves, feed: Pass, changes: Changes) -> list[int]:
+        """Returns the leaves that have got an update."""
+        step = instruction.step
+        assert isinstance(step, p.Map)
+        updates, changed = whole.apply(self._frame, step, self._fed(instruction, feed))
+        self._done(instruction)
+        for i, update in updates.items():
+            self._step.keep(result_of(step), i, update)
+        self._note(self._frame.state[step.on.stage.name], changed, changes)
+        return list(updates)
+
+    def _note(self, old: Mapping[str, Any], new: Mapping[str, Any], changes: Changes) -> None:
+        for key, entry in new.items():
+            own = entry if isinstance(entry, dict) else {None: entry}
+            for path, value in own.items():
+                home = old[key] if path is None else old[key][path]
+                if value is not home:
+                    shared = self._step.setup.binding.overwrites(value)
+                    changes.setdefault(path, []).append((home, value.clone() if shared else value))
+
+    def run(self, instruction: OnWholeLeaves) -> None:
+        """One that is not put off. It writes nothing."""
+        step = instruction.step
+        if self._is_shut(instruction):
+            return
+        if isinstance(step, p.Map):
+            for feed in instruction.feeds.values():
+                self._map(instruction, feed, self._changes)
+            return
+        found = whole.reduce(self._frame, step, self._each_fed(instruction))
+        for name, (_, parts) in found.items():
+            self._step.table.scalars[p.Scalar(step.on.stage.name, name, "part")] = parts
+
+    def _computed(self, batch: Batch) -> Changes:
+        changes: Changes = {}
+        for instruction, feed in batch.maps:
+            if not self._is_shut(instruction):
+                self._step.setup.proven.update(self._map(instruction, feed, changes))
+        return changes
+
+    def _drop_results(self, batch: Batch) -> None:
+        for instruction, feed in batch.maps:
+            assert isinstance(instruction.step, p.Map)
+            for i in feed.leaves:
+                self._step.take(result_of(instruction.step), i)
+
+    def check_batches(self) -> None:
+        """Do, before the first write, all that could find a fault in a later batch.
+
+        The passes are compiled. A user's rule is tried on each leaf that it has not yet had.
+        """
+        step = self._step
+        for n, batch in enumerate(self._program.batches):
+            running = [(one, feed) for one, feed in batch.maps if not self._is_shut(one)]
+            for pass_ in [batch.last, *[feed for _, feed in running]]:
+                step.work(pass_)
+            untried = [
+                i
+                for one, feed in running
+                if n and not one.step.on.stage.vouched
+                for i in feed.leaves
+                if i not in step.setup.proven and step.grads[i] is not None
+            ]
+            if untried:
+                self._computed(batch)
+                self._drop_results(batch)
+
+    def write_batches(self) -> None:
+        """Finish the leaves of the stages that were put off."""
+        step, paths, stepped = self._step, self._program.plan.paths, list[int]()
+        try:
+            for batch in self._program.batches:
+                changes, last = self._computed(batch), step.work(batch.last)
+                step.mark_written(last.written)
+                for path in [paths[i] for i in batch.last.leaves]:
+                    _write([*changes.pop(path, ()), *self._changes.pop(path, ())])
+                last(step.table)
+                stepped += batch.last.leaves
+                self._drop_results(batch)
+        except BaseException as error:
+            self._write_tallies(stepped)
+            done = [paths[i] for i in stepped if step.grads[i] is not None]
+            if not done or not isinstance(error, Exception):
+                raise
+            raise RuntimeError(
+                f"the step failed part way: {error}. These leaves have been stepped, with their "
+                f"state: {listing(done, len(done))}. The others, and the schedules, are as they "
+                "were. To finish the step, set those leaves' gradients to None and step again"
+            ) from error
+
+    def _write_tallies(self, leaves: Sequence[int]) -> None:
+        """Keep the counts of some leaves in step with their slots."""
+        scalars, layout = self._step.table.scalars, self._program.layout.state
+        for on in self._program.plan.stages.values():
+            for held in [held for held in on.held if held.per == "leaf"]:
+                key = p.Scalar(on.stage.name, held.name, "next")
+                homes = layout.tensors_of(self._step.bound.state, on, held)
+                places = [on.places[i] for i in leaves if i in on.places and key in scalars]
+                _write([(homes[place], scalars[key][place]) for place in places])
+
+    def write_changes(self) -> None:
+        """Write the rest of the state of these stages."""
+        for pairs in self._changes.values():
+            _write(pairs)
+
+
+def _write(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
+    for old, new in pairs:
+        old.copy_(new)

@@ -1,0 +1,93 @@
+"""Runs a rule that takes whole trees."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from gradtx.core.device import moved
+from gradtx.core.form import from_local, to_local
+from gradtx.core.tree import listing
+from gradtx.core.view import View
+from gradtx.plan import plan as p
+from gradtx.plan.arguments import objects_for
+from gradtx.plan.frame import Frame, WholeLeaf
+from gradtx.plan.leaf import fitted
+from gradtx.plan.scalars import named
+from gradtx.plan.stacking import Busy
+
+
+def _tree_view(frame: Frame, on: p.StagePlan, busy: Mapping[str, WholeLeaf]) -> View:
+    """The `x` of `update_tree`. What has a tensor for each leaf is a flat dict there."""
+    stage, plan = on.stage, frame.plan
+    objects = objects_for(plan, stage, frame.inputs)
+
+    def lookup(name: str) -> Any:
+        if name == "inputs":
+            return objects
+        if name == "paths":
+            return [plan.paths[i] for i in stage.members]
+        if name == "params":
+            return {plan.paths[i]: _widened(frame.params[i]) for i in stage.members}
+        if name in on.operands:
+            return {
+                path: from_local(getattr(leaf.view(on), name), frame.params[leaf.index])
+                for path, leaf in busy.items()
+            }
+        scalar = named(frame.scalars, stage.name, name, p.AFTER_MEASURE)
+        if scalar is None:
+            return objects.get(name)
+        return frame.on_host(scalar) if frame.branches_on(scalar) else frame.scalars[scalar]
+
+    return stage.view(lookup)
+
+
+def _widened(param: Tensor) -> Tensor:
+    return param.to(torch.promote_types(param.dtype, torch.float32))
+
+
+def apply_to_tree(
+    frame: Frame, on: p.StagePlan, busy: Sequence[Busy]
+) -> tuple[dict[int, Tensor], dict[str, Any]]:
+    stage, rule = on.stage, on.stage.tree_rule
+    if not busy or rule is None:
+        return {}, {}
+    leaves = {leaf.path: leaf for leaf, _ in busy}
+    grads = {leaf.path: from_local(g, frame.params[leaf.index]) for leaf, g in busy}
+    params = {path: _widened(frame.params[leaf.index]) for path, leaf in leaves.items()}
+    held = frame.state.get(stage.name, {})
+    state = {name: dict(e) if isinstance(e, dict) else e for name, e in held.items()}
+    results, after = rule.update_tree(grads, state, params, _tree_view(frame, on, leaves))
+    added = [name for name in after if name not in held and after[name] != {}]
+    if added:
+        raise ValueError(f"{rule!r}: update returned {listing(added)}, which init did not")
+
+    updates = {}
+    for leaf, entered in busy:
+        result = results.get(leaf.path, "nothing")
+        if result is None:
+            result = leaf.zeros()
+        updates[leaf.index] = leaf.finished(
+            on, to_local(result) if isinstance(result, Tensor) else result, entered
+        )
+
+    gate = p.live(stage.level)  # If the host knows it, it is open.
+    live = frame.scalars.get(gate) if stage.level and frame.numbers(gate) is None else None
+    changed: dict[str, Any] = {}
+    for name in [name for name in held if name in after and name not in stage.shared]:
+        entry = held[name]
+        if not isinstance(entry, dict):
+            value = fitted(stage, name, None, after[name], entry)
+            if live is not None:
+                value = torch.where(moved(live, entry.device), value, entry)
+            changed[name] = value
+            continue
+        changed[name] = {}
+        for path in [path for path in entry if path in leaves]:
+            value = fitted(stage, name, path, after[name].get(path), entry[path])
+            value = value.clone() if value is grads[path] or value is params[path] else value
+            changed[name][path] = leaves[path].gated(on.works, value, entry[path])
+    return updates, changed
