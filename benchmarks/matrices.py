@@ -96,6 +96,16 @@ def beside_heavyball(args: argparse.Namespace) -> Iterator[Row]:
         yield {"peer": "heavyball.SOAP", **compare(SOAP, soap, width, args, PERIOD)}
 
 
+def held_by(step: Callable[[], Any], device: str) -> int:
+    """The most bytes of tensors that a step holds at once. The process's size is far noisier."""
+    if device != "cpu":
+        return peak(step, device)
+    with torch.autograd.profiler.profile(profile_memory=True) as profiler:
+        step()
+    events = sorted(profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(event.nbytes() for event in events))
+
+
 def memory(args: argparse.Namespace) -> Iterator[Row]:
     """What a step holds beyond parameters, gradients and state, on 64 matrices of 128 by 2048."""
     shapes = [(128, 2048)] * 64
@@ -104,9 +114,13 @@ def memory(args: argparse.Namespace) -> Iterator[Row]:
     for name, rule in {"adafactor": gtx.adafactor(LR), "muon": MUON}.items():
         tx = gtx.chain(gtx.clip_by_global_norm(MAX_NORM), rule)
         ours = contender(partial(gtx.Optimizer, tx=tx), start)
-        steps = (ours.load(random_tree(shapes, args.device, seed, 0.01)) for seed in (1, 2, 3))
-        *_, held = (peak(step, args.device) for step in steps)  # The first makes the state.
-        yield {"chain": f"clip, {name}", "peak over the parameters' bytes": round(held / size, 3)}
+        step = ours.load(random_tree(shapes, args.device, 1, 0.01))
+        step()  # It makes the state.
+        yield {
+            "chain": f"clip, {name}",
+            "peak of tensors, over the parameters' bytes": held_by(step, args.device) / size,
+            "of the process": peak(step, args.device) / size,
+        }
 
 
 SUITES = {"torch": beside_torch, "heavyball": beside_heavyball, "memory": memory}
@@ -117,7 +131,7 @@ def main() -> None:
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=["torch", "memory"])
     parser.add_argument("--widths", nargs="+", type=int, default=[64, 256])
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=9, help="timed steps, or periods of SOAP")
+    parser.add_argument("--rounds", type=int, default=25, help="timed steps, or periods of SOAP")
     args = parser.parse_args()
     for suite in args.suites:
         print(tabulate(SUITES[suite](args), "keys", floatfmt=".3g"), end="\n\n", flush=True)

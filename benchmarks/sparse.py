@@ -58,7 +58,7 @@ def main() -> None:
     parser.add_argument("--rows", type=int, default=2_000_000, help="rows in the table")
     parser.add_argument("--lookups", type=int, default=4096, help="rows in a gradient")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--rounds", type=int, default=50, help="timed steps for each contender")
+    parser.add_argument("--rounds", type=int, default=200, help="timed steps for each contender")
     args = parser.parse_args()
     torch.manual_seed(0)
     print(tabulate([compare(recipe, args) for recipe in args.recipes], "keys"))

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import pytest
 
-OPTIMIZER = "adamw"
 SCRIPT = Path(__file__).parents[1] / "examples/pretrain_gpt.py"
 TINY = "--steps 20 --validate-every 3 --width 32 --layers 1 --context 16 --batch 16 --accumulate 2"
 
@@ -23,7 +22,7 @@ def torchrun():
 def pretrain(out, *flags, launcher=""):
     env = {**os.environ, "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     command = [sys.executable, *launcher.split(), SCRIPT, *TINY.split(), *flags]
-    command += ["--optimizer", OPTIMIZER, "--lr", "1e-2", "--device", "cpu", "--out", out]
+    command += ["--optimizer", "normuon", "--lr", "1e-2", "--device", "cpu", "--out", out]
     subprocess.run(command, env=env, check=True, timeout=300)
     rows = map(json.loads, (out / "log.jsonl").read_text().splitlines())
     return zip(*((row["step"], row["validation_loss"]) for row in rows))

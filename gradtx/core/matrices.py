@@ -87,6 +87,8 @@ class Matrices(NamedTuple):
 
     def cut(self, leaf: Tensor) -> list[Tensor]:
         """A leaf, or a slot for its rows, as batches of the shape (matrices, rows, columns)."""
+        if leaf.ndim == 2 and self.blocks is None:
+            return [leaf.unsqueeze(0)]
         count, rows = math.prod(leaf.shape[: self.stack]), leaf.shape[self.stack]
         columns, sizes = math.prod(leaf.shape[self.stack + 1 :]), self.blocks or (rows,)
         if all([size == sizes[0] for size in sizes]):

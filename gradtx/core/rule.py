@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 
 from gradtx.core.declarations import Along, Input, Role
@@ -131,6 +132,10 @@ class BaseMatrixRule(BaseRule):
     process_group: Any = None
 
     shares_work = True
+
+    def batch_dtype(self) -> torch.dtype | None:
+        """The dtype in which batches come, and go to their ranks, if not that of the arithmetic."""
+        return None
 
     def row_slots(self) -> Mapping[str, float]:
         """The numbers kept for each row of each matrix, at their first values."""

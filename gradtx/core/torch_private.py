@@ -104,6 +104,11 @@ def version_of(tensor: Tensor) -> int:
     return tensor._version
 
 
+def entries_of(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices and values of a sparse tensor as it is, without adding up repeats."""
+    return sparse._indices(), sparse._values()
+
+
 def run_hooks(optimizer: Any, kind: str, *state_dict: Any) -> Any:
     """Run an optimizer's hooks of one kind. Those that get a state dict may replace it."""
     for hook in getattr(optimizer, f"_optimizer_{kind}_hooks").values():

@@ -92,6 +92,8 @@ class _Builder:
         self._written: set[p.Slot] = set()
         self._self_contained = True
         self._positioned: set[int] = set()
+        #: The leaves for which some stage does more than to scale the updates.
+        self._reworked: set[int] = set()
         #: The stages that take statistics along axes.
         self._along: set[str] = set()
         #: The stages of the scalar work since the last stretch.
@@ -134,6 +136,7 @@ class _Builder:
     def _tried(self, step: p.Reduce | p.Map) -> Trial:
         trial = Trial(self._tracer, step)
         self._self_contained &= trial.obstacle is None and not trial.captures
+        self._reworked.update(() if trial.scales else step.on.places)
         if trial.obstacle is None:
             self._scalars.record_formulas(trial.formulas)
             self._written.update(trial.written)
@@ -183,6 +186,10 @@ class _Builder:
         start, state = self._layout.state_start, self._layout.state
         return list(state.tensors_of(range(start, start + state.size), on, held))
 
+    def _adds(self, i: int) -> bool:
+        """A 16-bit parameter does not, since its update would be rounded twice."""
+        return i not in self._reworked and self._plan.forms[i].dtype.to_real().itemsize >= 4
+
     def program(self, ending: Ending) -> Program:
         in_place = ending == "step"
         plan, layout, stages = self._plan, self._layout, self._plan.stages.values()
@@ -218,7 +225,7 @@ class _Builder:
             listening=[on for on in stages if on.listens],
             calls_users=any(on.called for on in stages),
             patterned=patterned,
-            by_rows=by_rows,
+            by_rows={i: in_place and self._adds(i) for i in by_rows},
             positioned=self._positioned,
             load=self._backend.loader(homes),
             instructions=instructions,

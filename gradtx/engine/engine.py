@@ -106,7 +106,8 @@ class Engine:
     ) -> Setup:
         """Check gradients that are unlike the last step's."""
         check_gradients(self.route.holding(list(bound.params)), self.stages, grads)
-        forms = GradientForms(program.plan, self._binding, bound, grads, program.by_rows)
+        varies = self._last is not None
+        forms = GradientForms(program.plan, self._binding, bound, grads, program.by_rows, varies)
         work = program.work_for(forms.leaves)
         scalars = program.first_scalars(forms.present, groups)
         return Setup(program, self._binding, forms, work, scalars, self._proven)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any, NamedTuple
@@ -15,7 +15,7 @@ from gradtx.core.form import dense_gradient, is_sharded, to_local
 from gradtx.engine import memory
 from gradtx.engine.binding import Binding, Bound, LeafMemory
 from gradtx.engine.snapshot import Snapshot
-from gradtx.engine.sparse import Touched, has_rows, room_for
+from gradtx.engine.sparse import Touched, has_rows, room_for, rows_of
 from gradtx.plan.plan import GRADIENT, Plan
 
 
@@ -52,7 +52,8 @@ class GradientForms:
     """Which leaves had gradients, and in what form. They must have passed `check_gradients`.
 
     Args:
-        by_rows: The leaves that go by rows if their gradients are sparse.
+        by_rows: The leaves that go by rows if their gradients are sparse, as in `Program`.
+        varies: Earlier steps have had gradients of other forms or numbers of rows.
     """
 
     def __init__(
@@ -61,7 +62,8 @@ class GradientForms:
         binding: Binding,
         bound: Bound,
         grads: Sequence[Tensor | None],
-        by_rows: Collection[int],
+        by_rows: Mapping[int, bool],
+        varies: bool,
     ) -> None:
         self._binding, self._paths = binding, plan.paths
         given = {i: grad for i, grad in enumerate(grads) if grad is not None}
@@ -73,7 +75,10 @@ class GradientForms:
         binding.refuse_faults(given.keys() | filled, plan.frozen)
         self.present = bytes(map(is_not, grads, repeat(None)))
         sparse = {i: grad for i, grad in given.items() if i in by_rows and has_rows(grad)}
-        self._rooms = {i: room_for(len(g.coalesce().values())) for i, g in sparse.items()}
+        self._adds = by_rows
+        self._rooms = {
+            i: room_for(len(rows_of(g, by_rows[i])[0]), varies) for i, g in sparse.items()
+        }
         leaves = enumerate(map(with_gradient, binding.leaves, bound.local, grads))
         self.leaves = tuple([with_rows(x, self._rooms[i]) if i in sparse else x for i, x in leaves])
         self._snapshot = Snapshot(list(given.values()), moving=True)
@@ -100,7 +105,7 @@ class GradientForms:
             tensors[i] = tensors[i].clone()  # As when one leaf is another's gradient.
         rows = {}
         for i, room in self._rooms.items():
-            touched = Touched.of(tensors[i], room) if has_rows(tensors[i]) else None
+            touched = Touched.of(tensors[i], room, self._adds[i]) if has_rows(tensors[i]) else None
             if touched is None:
                 return None
             rows[i], tensors[i] = touched, touched.values

@@ -76,8 +76,9 @@ class Program:
     #: The leaves for which a stage asks which elements a sparse gradient stores.
     patterned: Sequence[int]
 
-    #: The leaves that can go by the rows of a sparse gradient; those whose positions are read.
-    by_rows: Collection[int]
+    #: The leaves that can go by the rows of a sparse gradient, each with `Touched.adds`.
+    by_rows: Mapping[int, bool]
+    #: Those whose positions are read.
     positioned: Collection[int]
     #: A step, in order: read the state's scalars, compute, and then write.
     load: Routine

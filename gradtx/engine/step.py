@@ -90,10 +90,15 @@ class Step:
         self.table.tensors[place] = tensor
         self.table.addresses[place] = tensor.data_ptr() if has_memory(tensor) else 0
 
-    def keep(self, key: Temporary, i: int, tensor: Tensor) -> None:
-        """Put a leaf's tensor in the table, for later passes to read."""
-        what = f"the update of {self.program.plan.paths[i]!r}"
-        tensor = self.setup.binding.conformed(tensor, self.bound.local[i], what)
+    def keep(self, key: Temporary, i: int, tensor: Tensor, fresh: bool = False) -> None:
+        """Put a leaf's tensor in the table, for later passes to read.
+
+        A `fresh` one is known to have the leaf's shape, and memory of its own.
+        """
+        like = self.bound.local[i]
+        if not (fresh and tensor.is_contiguous() and like.is_contiguous()):
+            what = f"the update of {self.program.plan.paths[i]!r}"
+            tensor = self.setup.binding.conformed(tensor, like, what)
         self.put(self.program.layout.place(key, i), tensor)
 
     def mark_written(self, places: Sequence[int]) -> None:

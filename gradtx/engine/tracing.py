@@ -225,10 +225,14 @@ class StandIn(Leaf):
             assert update is not None
             if isinstance(step, p.Reduce):
                 return self._statistics(step, update)[0]
-            self.slots = {
-                p.Slot(step.on.stage.name, k): v for k, v in self.apply(step.on, update)[1].items()
-            }
+            self._update, slots = self.apply(step.on, update)
+            self.slots = {p.Slot(step.on.stage.name, name): slot for name, slot in slots.items()}
             return {}
+
+    def tape_of_update(self) -> Tape:
+        """After `try_alone`, the work that the update comes from."""
+        assert self._update is not None
+        return self._recorder.finish({RESULT: (self._update, "element")})
 
     def _traced(self, outputs: Outputs) -> Traced:
         # A stage only reads what it is fed. Any other output must have memory of its own.
@@ -252,6 +256,8 @@ class StandIn(Leaf):
         on = step.on
         with self._recorder.recording():
             update = self._walk(before, upto=on)
+            if step.extent == "matrices" and update is not None:
+                update = self.for_matrices(on.stage, update)
             found = {k: update if k == p.APPLIED else self.read(k) for k in fed_to(step)}
         return self._traced(
             {Temporary(on.stage.name, k): (t, "element") for k, t in found.items() if t is not None}

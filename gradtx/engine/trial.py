@@ -7,6 +7,7 @@ from collections.abc import Hashable
 from gradtx.core.form import working_dtype
 from gradtx.core.maths import Sum
 from gradtx.engine.recorder import HiddenDraws
+from gradtx.engine.sparse import only_scales
 from gradtx.engine.tracing import Situation, StandIn, Tracer
 from gradtx.plan import plan as p
 from gradtx.plan.lift import Formula
@@ -34,6 +35,8 @@ class Trial:
         #: It reads a tensor of the rule's own.
         self.captures = False
         self.reads_positions = False
+        #: All that it does is to multiply the updates by scalars.
+        self.scales = isinstance(step, p.Map)
         #: Why it needs whole leaves, if it does. The rest is then incomplete.
         self.obstacle = _DECLARED.get(step.extent) or self._run(tracer)
 
@@ -44,6 +47,7 @@ class Trial:
         self.captures |= leaf.captures
         self.reads_positions |= leaf.read_positions
         self.formulas.update(leaf.formulas)
+        self.scales = self.scales and not leaf.slots and only_scales(leaf.tape_of_update())
 
     def _run(self, tracer: Tracer) -> str | None:
         stage, plan = self._step.on.stage, tracer.plan

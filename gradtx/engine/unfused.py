@@ -20,6 +20,7 @@ from gradtx.engine.step import Step
 from gradtx.engine.tracing import fed_to
 from gradtx.plan import plan as p, whole
 from gradtx.plan.frame import Frame
+from gradtx.plan.reduce import reduce
 
 #: Tensors of the state, each with its next value, by their leaf's path or None.
 Changes = dict[str | None, list[tuple[Tensor, Tensor]]]
@@ -75,8 +76,9 @@ class Unfused:
         assert isinstance(step, p.Map)
         updates, changed = whole.apply(self._frame, step, self._fed(instruction, feed))
         self._done(instruction)
+        key, fresh = result_of(step), step.extent == "matrices" and step.on.stage.vouched
         for i, update in updates.items():
-            self._step.keep(result_of(step), i, update)
+            self._step.keep(key, i, update, fresh)
         self._note(self._frame.state[step.on.stage.name], changed, changes)
         return list(updates)
 
@@ -98,7 +100,7 @@ class Unfused:
             for feed in instruction.feeds.values():
                 self._map(instruction, feed, self._changes)
             return
-        found = whole.reduce(self._frame, step, self._each_fed(instruction))
+        found = reduce(self._frame, step, self._each_fed(instruction))
         for name, (_, parts) in found.items():
             self._step.table.scalars[p.Scalar(step.on.stage.name, name, "part")] = parts
 
@@ -112,8 +114,9 @@ class Unfused:
     def _drop_results(self, batch: Batch) -> None:
         for instruction, feed in batch.maps:
             assert isinstance(instruction.step, p.Map)
+            key = result_of(instruction.step)
             for i in feed.leaves:
-                self._step.take(result_of(instruction.step), i)
+                self._step.take(key, i)
 
     def check_batches(self) -> None:
         """Do, before the first write, all that could find a fault in a later batch.
@@ -139,15 +142,18 @@ class Unfused:
     def write_batches(self) -> None:
         """Finish the leaves of the stages that were put off."""
         step, paths, stepped = self._step, self._program.plan.paths, list[int]()
+        batches = self._program.batches
         try:
-            for batch in self._program.batches:
+            for n, batch in enumerate(batches):
                 changes, last = self._computed(batch), step.work(batch.last)
                 step.mark_written(last.written)
                 for path in [paths[i] for i in batch.last.leaves]:
                     _write([*changes.pop(path, ()), *self._changes.pop(path, ())])
                 last(step.table)
                 stepped += batch.last.leaves
-                self._drop_results(batch)
+                # One batch late, or malloc would give back all its pages and fault them in again.
+                if n:
+                    self._drop_results(batches[n - 1])
         except BaseException as error:
             self._write_tallies(stepped)
             done = [paths[i] for i in stepped if step.grads[i] is not None]

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from gradtx.core.form import cast
 from gradtx.core.shards import Lane, Splits
 from gradtx.plan.ranks import refuse_transforms
 
@@ -55,6 +56,11 @@ class Deal:
     def __init__(self, lanes: Sequence[Lane], items: Sequence[Item], to_all: bool = False) -> None:
         self._lanes, self._items = lanes, items
         self._owners = None if to_all else _owners(lanes, items)
+        self._dtypes = {
+            (n, key): piece.local.dtype
+            for n, item in enumerate(items)
+            for key, piece in item.items()
+        }
         if lanes:
             refuse_transforms([piece.local for item in items for piece in item.values()])
 
@@ -81,8 +87,7 @@ class Deal:
         awaited: Sequence[Mapping[_Card, list[int]]],
     ) -> list[dict[_Card, Tensor]]:
         """What each rank sends here, given the shapes. All the ranks know of all the `cards`."""
-        likes = {card: self._items[card[0]][card[1]].local for card in cards}
-        kinds = {card: (like.dtype, like.device) for card, like in likes.items()}
+        kinds = {(n, k): (self._dtypes[n, k], self._items[n][k].local.device) for n, k in cards}
         got: list[dict[_Card, Tensor]] = [{} for _ in awaited]
         for kind in dict.fromkeys(kinds.values()):
             out = [
@@ -118,10 +123,16 @@ class Deal:
                 held[card] = torch.cat([parts[card] for parts in got], self._axis(card, depth) or 0)
         return _by_item(held)
 
-    def returned(self, results: Hand, keys: Collection[Hashable]) -> Hand:
-        """This rank's part of every item's results, which replace the tensors with these keys."""
+    def returned(
+        self, results: Hand, keys: Collection[Hashable], dtypes: Sequence[torch.dtype] = ()
+    ) -> Hand:
+        """This rank's part of every item's results, which replace the tensors with these keys.
+
+        They keep those tensors' dtypes, unless `dtypes` has one for each item.
+        """
         cards = [(n, key) for n, item in enumerate(self._items) for key in item if key in keys]
-        held = {(n, key): results[n][key] for n, key in cards if n in results}
+        self._dtypes.update({card: dtypes[card[0]] for card in cards} if dtypes else {})
+        held = {(n, k): cast(results[n][k], self._dtypes[n, k]) for n, k in cards if n in results}
         for depth, lane in enumerate(self._lanes):
             later = list(enumerate(self._lanes))[depth + 1 :]
             here = [c for c in cards if all(self._is_owner(c[0], n, one.rank) for n, one in later)]

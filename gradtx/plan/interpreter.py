@@ -23,9 +23,10 @@ from gradtx.plan.batches import batches_of
 from gradtx.plan.frame import Frame, PerLeaf
 from gradtx.plan.mistakes import on_trial, warn_of_waste
 from gradtx.plan.probe import probe
+from gradtx.plan.reduce import reduce
 from gradtx.plan.scalars import ScalarValues, StageScalars, held_value, per_label
 from gradtx.plan.state import State, copy_containers
-from gradtx.plan.whole import apply, reduce
+from gradtx.plan.whole import apply
 
 
 def _home(state: State, on: p.StagePlan, held: p.Held) -> dict[str, Tensor]:

@@ -43,15 +43,22 @@ def operand_dtype(scalar: Scalar, dtype: torch.dtype, leaf: torch.dtype) -> torc
     return working_dtype(leaf) if is_numeric(scalar, dtype) else dtype
 
 
-def fitted(stage: Stage, name: str, path: str | None, value: object, like: Tensor) -> Tensor:
-    """What a stage returned, in the dtype of `like`, if it has that shape."""
+def fitted(
+    stage: Stage,
+    name: str,
+    path: str | None,
+    value: object,
+    like: Tensor,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """What a stage returned, if it has the shape of `like`; by default in its dtype too."""
     if not isinstance(value, Tensor) or value.shape != like.shape:
         got = f"shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
         what = repr(name) if path is None else f"{name!r} for {path!r}"
         raise ValueError(
             f"{stage.name} returned {got} as {what}; it needs shape {tuple(like.shape)}"
         )
-    return cast(value, like.dtype)
+    return cast(value, dtype or like.dtype)
 
 
 def check_statistics(stage: Stage, stats: object) -> None:
@@ -265,7 +272,14 @@ class Leaf:
         parts = storage.encode(stage.storage, value, self._dither(stage, value), self.across)
         return {name + suffix: part for suffix, part in parts.items()}
 
+    def for_matrices(self, stage: Stage, update: Tensor) -> Tensor:
+        """What `apply` has returned, as `apply_to_matrices` takes it."""
+        dtype = None if stage.matrix_rule is None else stage.matrix_rule.batch_dtype()
+        return cast(update, dtype or self.dtype)
+
     def finished(self, on: StagePlan, result: object, entered: Tensor) -> Tensor:
         """The update that a stage returned, checked, and zeros where the stage lets none pass."""
         like = entered[0] if on.stage.per_example else entered
-        return self.gated(on.passes, fitted(on.stage, "update", self.path, result, like))
+        return self.gated(
+            on.passes, fitted(on.stage, "update", self.path, result, like, self.dtype)
+        )

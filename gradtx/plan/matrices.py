@@ -75,8 +75,8 @@ class _Batch(WholeLeaf):
         names = [str(name) for name in self._tensors if name is not None]
         update, slots = checked_step(stage, "apply_to_matrices", found, names, "row_slots")
         for key, value in [(None, update), *slots.items()]:
-            value = fitted(stage, key or "update", self.path, value, self._tensors[key])
-            for run, part in zip(self._runs, value.split(self._counts), strict=True):
+            value = fitted(stage, key or "update", self.path, value, self._tensors[key], self.dtype)
+            for run, part in zip(self._runs, value.split_with_sizes(self._counts), strict=True):
                 run.tensors[key] = part
 
 
@@ -92,34 +92,41 @@ def _in_batches(on: p.StagePlan, runs: Sequence[_Run]) -> None:
     open_: dict[Hashable, tuple[list[_Run], int]] = {}
     for run in () if apart else runs:
         own = run.tensors[None]
-        key = own.shape[1:], own.dtype, own.device, branches_taken(on, run.leaf)
+        count, rows, columns = own.shape
+        key = rows, columns, run.leaf.dtype, own.device, branches_taken(on, run.leaf)
         batch, room = open_.get(key, ([], 0))
-        if len(own) > room:
+        if count > room:
             batch, room = [], _most(own)
             batches.append(batch)
         batch.append(run)
-        open_[key] = batch, room - len(own)
+        open_[key] = batch, room - count
     for batch in batches:
         _Batch(batch).apply_to_matrices(on)
+
+
+def _runs(leaf: WholeLeaf, block: Tensors) -> list[_Run]:
+    """Some matrices of one shape, cut so that each run fits in a batch."""
+    if block[None].shape[0] == 1:
+        return [_Run(leaf, block)]
+    parts = zip(*[tensor.split(_most(block[None])) for tensor in block.values()], strict=True)
+    return [_Run(leaf, dict(zip(block, own, strict=True))) for own in parts]
 
 
 def _worked(on: p.StagePlan, leaves: Sequence[WholeLeaf], hand: Hand) -> Hand:
     """The results for whole matrices. `leaves` has the leaf of each item."""
     blocks: dict[int, list[list[_Run]]] = {}
     for n, tensors in [(n, own) for n, own in hand.items() if own[None].numel()]:
-        layout, blocks[n] = on.stage.matrices[leaves[n].index], []
-        for block in zip(*[layout.cut(tensor) for tensor in tensors.values()], strict=True):
-            parts = zip(*[tensor.split(_most(block[0])) for tensor in block], strict=True)
-            blocks[n].append([_Run(leaves[n], dict(zip(tensors, t, strict=True))) for t in parts])
+        cut = map(on.stage.matrices[leaves[n].index].cut, tensors.values())
+        blocks[n] = [
+            _runs(leaves[n], dict(zip(tensors, own, strict=True))) for own in zip(*cut, strict=True)
+        ]
     _in_batches(on, [run for own in blocks.values() for runs in own for run in runs])
     results = dict(hand)
     for n, own in blocks.items():
-        results[n] = {
-            key: _joined([_joined([run.tensors[key] for run in runs]) for runs in own], 1).reshape(
-                like.shape
-            )
-            for key, like in hand[n].items()
-        }
+        results[n] = {}
+        for key, like in hand[n].items():
+            joined = _joined([_joined([run.tensors[key] for run in runs]) for runs in own], 1)
+            results[n][key] = joined.reshape_as(like)
     return results
 
 
@@ -156,6 +163,7 @@ def apply_to_matrices(on: p.StagePlan, busy: Sequence[Busy]) -> Mapping[int, Ten
     alone: Hand = {}
     shared: dict[tuple[Lane, ...], list[tuple[WholeLeaf, Item]]] = {}
     for n, (leaf, update) in enumerate(busy):
+        update = leaf.for_matrices(stage, update)
         lanes = lanes_for(stage, leaf.frame.params[leaf.index])
         if lanes:
             lanes, items = _items(on, leaf, update, lanes)
@@ -168,7 +176,8 @@ def apply_to_matrices(on: p.StagePlan, busy: Sequence[Busy]) -> Mapping[int, Ten
     results = {leaves[n].index: own for n, own in _worked(on, leaves, alone).items()}
     for lanes, owned in shared.items():
         deal, leaves = Deal(lanes, [item for _, item in owned]), [leaf for leaf, _ in owned]
-        back = deal.returned(_worked(on, leaves, deal.gathered()), (None, *names))
+        worked = _worked(on, leaves, deal.gathered())
+        back = deal.returned(worked, (None, *names), [leaf.dtype for leaf in leaves])
         slabs: dict[int, list[Tensors]] = {}
         for n, leaf in enumerate(leaves):
             slabs.setdefault(leaf.index, []).append(back[n])

@@ -27,6 +27,8 @@ _stacks: WeakKeyDictionary[Stage, dict[Hashable, bool]] = WeakKeyDictionary()
 
 def branches_taken(on: p.StagePlan, leaf: WholeLeaf) -> tuple[float, ...]:
     """The leaf's entries of the flags that the rule branches on."""
+    if not on.stage.branches_on:
+        return ()
     flags = [leaf.named(on.stage, name, p.AFTER_MEASURE) for name in on.stage.branches_on]
     entries = [leaf.scalar(flag) for flag in flags if flag is not None]
     return tuple([0 if entry.is_meta else entry.item() for entry in entries])

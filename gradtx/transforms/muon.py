@@ -18,6 +18,7 @@ from gradtx.kit import (
     choice,
     flag,
     hyper,
+    is_transformed,
     safe_div,
     safe_sqrt,
     whole,
@@ -51,13 +52,19 @@ def _add_product(base: Tensor, left: Tensor, right: Tensor, beta: Any, alpha: An
     if isinstance(beta, Tensor):  # baddbmm takes only plain numbers.
         wide = torch.promote_types(base.dtype, torch.float32)
         return (base.to(wide) * beta + left.to(wide) @ right.to(wide) * alpha).to(base.dtype)
-    if base.shape[0] == 1:  # It is quicker.
+    if base.shape[0] == 1:  # A plain product is quicker than a batch of one.
         return torch.addmm(base[0], left[0], right[0], beta=beta, alpha=alpha)[None]
     return torch.baddbmm(base, left, right, beta=beta, alpha=alpha)
 
 
+def _gram(batch: Tensor) -> Tensor:
+    return (batch[0] @ batch[0].T)[None] if batch.shape[0] == 1 else batch @ batch.mT
+
+
 def _norms(batch: Tensor, dtype: torch.dtype) -> Tensor:
-    return safe_sqrt(batch.to(dtype).square().sum((1, 2), keepdim=True))
+    if batch.requires_grad or is_transformed():  # torch's has no second derivative at 0.
+        return safe_sqrt(batch.to(dtype).square().sum((1, 2), keepdim=True))
+    return torch.linalg.vector_norm(batch, dim=(1, 2), keepdim=True).to(dtype)
 
 
 class scale_by_muon(MatrixRule):
@@ -109,11 +116,15 @@ class scale_by_muon(MatrixRule):
         m = x.m.lerp(g, 1 - x.momentum)
         return g.lerp(m, x.momentum) if self.nesterov else m, {"m": m}
 
+    def batch_dtype(self) -> torch.dtype | None:
+        return self.ns_dtype if isinstance(self.ns_dtype, torch.dtype) else None
+
     def apply_to_matrices(self, batch: Tensor, x: View) -> Step:
         _, rows, columns = batch.shape
+        update = self._orthogonalized(batch, x)
         if self.adjust_lr_fn == "match_rms_adamw":
-            return self._orthogonalized(batch, x) * (0.2 * max(rows, columns) ** 0.5), {}
-        return self._orthogonalized(batch, x) * max(1.0, rows / columns) ** 0.5, {}
+            return update.mul_(0.2 * max(rows, columns) ** 0.5), {}
+        return update.mul_((rows / columns) ** 0.5) if rows > columns else update, {}
 
     def _coefficients(self, step: int, x: View) -> tuple[Any, ...]:
         if isinstance(self.ns_coefficients, str):
@@ -122,15 +133,15 @@ class scale_by_muon(MatrixRule):
         return self.ns_coefficients if plain else x.ns_coefficients
 
     def _orthogonalized(self, batch: Tensor, x: View) -> Tensor:
+        """A new tensor, in the dtype of the arithmetic, which is that of the scalars."""
+        norms, express = _norms(batch, x.eps.dtype), isinstance(self.ns_coefficients, str)
+        y = batch / (norms * _MARGIN + x.eps if express else norms.maximum(x.eps)).to(batch.dtype)
         tall = batch.shape[1] > batch.shape[2]  # The Gram matrix is taken on the shorter side.
-        y = batch.to(self.ns_dtype if isinstance(self.ns_dtype, torch.dtype) else batch.dtype)
-        y, norms = y.mT if tall else y, _norms(y, batch.dtype)
-        express = isinstance(self.ns_coefficients, str)
-        y = y / (norms * _MARGIN + x.eps if express else norms.maximum(x.eps)).to(y.dtype)
         for step in range(self.ns_steps):
-            (a, b, c), gram = self._coefficients(step, x), y @ y.mT
-            y = _add_product(y, _add_product(gram, gram, gram, b, c), y, a, 1)
-        return (y.mT if tall else y).contiguous().to(batch.dtype)
+            (a, b, c), gram = self._coefficients(step, x), _gram(y.mT if tall else y)
+            terms = _add_product(gram, gram, gram, b, c)
+            y = _add_product(y, y, terms, a, 1) if tall else _add_product(y, terms, y, a, 1)
+        return y.to(x.eps.dtype)
 
 
 class scale_by_normuon(scale_by_muon):

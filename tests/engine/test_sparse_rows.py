@@ -86,6 +86,8 @@ class Decaying(gtx.scale_by_rss):
     [
         gtx.chain(Tally(), gtx.sgd(0.1)),
         gtx.chain(Decaying(), gtx.sgd(0.1)),
+        gtx.sgd(0.1, maximize=True),
+        gtx.chain(gtx.clip(0.5), gtx.sgd(0.1)),
         gtx.sgd(0.1, 0.9),
         gtx.accumulate(gtx.adagrad(), 2),
         gtx.store_state(gtx.sparse_adam(0.1), torch.bfloat16),
