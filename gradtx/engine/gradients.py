@@ -15,7 +15,7 @@ from gradtx.core.form import dense_gradient, is_sharded, to_local
 from gradtx.engine import memory
 from gradtx.engine.binding import Binding, Bound, LeafMemory
 from gradtx.engine.snapshot import Snapshot
-from gradtx.engine.sparse import Touched, has_rows, room_for, rows_of
+from gradtx.engine.sparse import Room, Touched, has_rows, room_for, rows_of
 from gradtx.plan.plan import GRADIENT, Plan
 
 
@@ -75,12 +75,14 @@ class GradientForms:
         binding.refuse_faults(given.keys() | filled, plan.frozen)
         self.present = bytes(map(is_not, grads, repeat(None)))
         sparse = {i: grad for i, grad in given.items() if i in by_rows and has_rows(grad)}
-        self._adds = by_rows
         self._rooms = {
-            i: room_for(len(rows_of(g, by_rows[i])[0]), varies) for i, g in sparse.items()
+            i: Room(room_for(len(rows_of(grad, by_rows[i])[0]), varies), by_rows[i])
+            for i, grad in sparse.items()
         }
         leaves = enumerate(map(with_gradient, binding.leaves, bound.local, grads))
-        self.leaves = tuple([with_rows(x, self._rooms[i]) if i in sparse else x for i, x in leaves])
+        self.leaves = tuple(
+            [with_rows(x, self._rooms[i].size) if i in sparse else x for i, x in leaves]
+        )
         self._snapshot = Snapshot(list(given.values()), moving=True)
         self._converted = [i for i, g in given.items() if _needs_converting(g) and i not in sparse]
         self._plain = [i for i, grad in given.items() if memory.has_memory(grad)]
@@ -105,8 +107,7 @@ class GradientForms:
             tensors[i] = tensors[i].clone()  # As when one leaf is another's gradient.
         rows = {}
         for i, room in self._rooms.items():
-            touched = Touched.of(tensors[i], room, self._adds[i]) if has_rows(tensors[i]) else None
-            if touched is None:
+            if (touched := room.take(tensors[i])) is None:
                 return None
             rows[i], tensors[i] = touched, touched.values
         for i in self._converted:

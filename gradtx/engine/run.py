@@ -99,7 +99,7 @@ class Run:
         for i, touched in step.taken.rows.items():
             for place in layout.places_of(i):
                 self._cut[place] = touched, self.table.tensors[place]
-                step.put(place, touched.gathered(self.table.tensors[place]))
+                step.put(place, touched.gathered(place, self.table.tensors[place]))
             if i in self._program.positioned:
                 step.put(layout.place(POSITIONS, i), touched.positions())
 
@@ -107,6 +107,8 @@ class Run:
         for place in self._cut.keys() & places:
             touched, whole = self._cut[place]
             touched.scatter(self.table.tensors[place], whole)
+        for touched in self._step.taken.rows.values():
+            touched.give_back()
 
     def _write_scalars_and_changes(self) -> None:
         self._program.store(self.table)

@@ -7,8 +7,7 @@ in the table. The passes run on them as on any leaf, and the rows that changed a
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
-from typing import NamedTuple
+from collections.abc import Collection, Hashable
 
 import torch
 from torch import Tensor
@@ -71,46 +70,76 @@ def room_for(rows: int, varies: bool = True) -> int:
     return -(-wanted // grain) * grain
 
 
-class Touched(NamedTuple):
+class Room:
+    """Where one leaf's rows are copied to. It is kept: fresh pages would cost more than the step.
+
+    Args:
+        adds: The chain only scales the gradient. Sorting out repeated rows, which would be most of
+            the step, is then needless: the passes step zeros, and those are added to the parameter.
+    """
+
+    def __init__(self, size: int, adds: bool) -> None:
+        self.size, self.adds = size, adds
+        #: The tensors that no step in progress is using.
+        self.spare: dict[Hashable, Tensor] = {}
+
+    def take(self, grad: Tensor) -> Touched | None:
+        """None if this room does not suit the gradient."""
+        if not has_rows(grad):
+            return None
+        rows, values = rows_of(grad, repeats=self.adds)
+        return (
+            Touched(self, rows, values)
+            if len(rows) <= self.size <= 8 * room_for(len(rows))
+            else None
+        )
+
+
+class Touched:
     """The rows that a gradient has. The rest of the room is filled as if by an untouched row."""
 
-    used: int
-    rows: Tensor
-    #: Real, and with zeros for the filling.
-    values: Tensor
-    #: The chain only scales the gradient. Sorting out repeated rows, which would be most of the
-    #: step, is then needless: the passes step rows of zeros, and those are added to the parameter.
-    adds: bool
+    def __init__(self, room: Room, rows: Tensor, values: Tensor) -> None:
+        self._room, self.rows, self.used = room, rows, rows.shape[0]
+        self._shape = room.size, *values.shape[1:]
+        self._borrowed: dict[Hashable, Tensor] = {}
+        #: Real, and with zeros for the filling.
+        self.values = values.resolve_neg().contiguous()
+        if self.used < room.size:
+            self.values = self._filled(p.GRADIENT, values.dtype, values)
 
-    @staticmethod
-    def of(grad: Tensor, room: int, adds: bool) -> Touched | None:
-        """None if the room does not suit the gradient."""
-        rows, given = rows_of(grad, repeats=adds)
-        used = rows.shape[0]
-        if not used <= room <= 8 * room_for(used):
-            return None
-        if used < room:
-            given = torch.cat([given, given.new_zeros(room - used, *given.shape[1:])])
-        return Touched(used, rows, given.resolve_neg().contiguous(), adds)
+    def _borrow(self, purpose: Hashable, dtype: torch.dtype) -> Tensor:
+        key = purpose, torch.is_inference_mode_enabled()
+        tensor = self._room.spare.pop(key, None)
+        if tensor is None:
+            tensor = torch.empty(self._shape, dtype=dtype, device=self.rows.device)
+        self._borrowed[key] = tensor
+        return tensor
+
+    def give_back(self) -> None:
+        """Call it when the step has been written."""
+        self._room.spare.update(self._borrowed)
+
+    def _filled(self, purpose: Hashable, dtype: torch.dtype, values: Tensor | int) -> Tensor:
+        tensor = self._borrow(purpose, dtype)
+        tensor[: self.used], tensor[self.used :] = values, 0
+        return tensor
 
     def _filled_rows(self) -> Tensor:
-        return torch.nn.functional.pad(self.rows, (0, self.values.shape[0] - self.used))
+        return torch.nn.functional.pad(self.rows, (0, self._room.size - self.used))
 
-    def gathered(self, whole: Tensor) -> Tensor:
-        if self.adds:
-            return torch.zeros_like(self.values, dtype=whole.dtype)
-        return whole.index_select(0, self._filled_rows()).contiguous()
+    def gathered(self, place: int, whole: Tensor) -> Tensor:
+        """The rows of the tensor at a place in the table."""
+        part = self._borrow(place, whole.dtype)
+        if self._room.adds:
+            return part.zero_()
+        return torch.index_select(whole, 0, self._filled_rows(), out=part)
 
     def scatter(self, part: Tensor, whole: Tensor) -> None:
-        if self.adds:
-            whole.index_add_(0, self.rows, part[: self.used])
-        else:
-            whole.index_copy_(0, self.rows, part[: self.used])
+        write = whole.index_add_ if self._room.adds else whole.index_copy_
+        write(0, self.rows, part[: self.used])
 
     def pattern(self, dtype: torch.dtype) -> Tensor:
-        pattern = torch.ones_like(self.values, dtype=dtype)
-        pattern[self.used :] = 0
-        return pattern
+        return self._filled(p.STORED, dtype, 1)
 
     def positions(self) -> Tensor:
         """Each element's index in the whole leaf."""

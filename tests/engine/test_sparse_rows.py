@@ -24,7 +24,7 @@ def sparse(rows, seed=0, dtype=F64):
 
 
 #: Repeated rows, none, and numbers that outgrow the room and fall far below it.
-STEPS = [[5, 0, 5, 9], [], [9, 2999], range(1, 200), range(0, 600, 3), [0, 7]]
+STEPS = [[5, 0, 5, 9], [1, 2, 2, 5], [], [9, 2999], range(1, 200), range(0, 600, 3), [0, 7]]
 
 
 class Largest(TorchDispatchMode):
