@@ -10,7 +10,7 @@ from typing import Any
 
 import gradtx
 from gradtx.adapter.base import ChainOptimizer
-from gradtx.core.rule import BaseRule, BaseTreeRule
+from gradtx.core.rule import BaseMatrixRule, BaseRule, BaseTreeRule
 
 SECTIONS = {
     "presets": "Presets",
@@ -26,6 +26,7 @@ SECTIONS = {
 #: The classes whose methods are listed, each with those that define them.
 METHODS_FROM = {
     "Rule": [BaseRule, gradtx.Rule],
+    "MatrixRule": [BaseMatrixRule],
     "TreeRule": [BaseTreeRule],
     **{name: [getattr(gradtx, name)] for name in ("Transform", "deterministic")},
     "Optimizer": [gradtx.Optimizer, ChainOptimizer],
@@ -35,6 +36,7 @@ METHODS_FROM = {
 #: The kit's names that have no docstring.
 KIT_VALUES = {
     "ANY": "The interval of all finite numbers, for `hyper`",
+    "Blocks": "The type of a `blocks_field`",
     "CPU": "The CPU's `torch.device`",
     "Flat": "The type of `{path: tensor}`",
     "Labels": "The type of a `labels_field`",

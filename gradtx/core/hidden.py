@@ -71,6 +71,8 @@ def hidden_matrices(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"hidden_matrices takes an nn.Module; got a {type(model).__name__}")
+    if any([nn.parameter.is_lazy(param) for param in model.parameters()]):
+        raise ValueError("hidden_matrices needs the shapes of a lazy model; run it forward first")
     given = [output] if isinstance(output, nn.Module) else output
     outputs = _output_layers(model) if given is None else list(given)
     if not all([isinstance(layer, nn.Module) for layer in outputs]):

@@ -14,8 +14,8 @@ from gradtx.core.select import Selector, clean_selector, select
 from gradtx.core.spelling import refuse_text
 from gradtx.core.tree import Leaves
 
-#: For some leaves, the number of equal blocks of rows, or each block's number of rows.
-Blocks: TypeAlias = "Mapping[Selector, int | Sequence[int]] | None"
+#: By selector, the number of equal blocks of rows, or each block's number of rows.
+Blocks: TypeAlias = Mapping[Any, int | Sequence[int]] | None
 
 
 def _count(value: object, where: str) -> int:

@@ -33,6 +33,7 @@ from gradtx.engine.tracing import ALONG_AXES, Ending, Tracer, fed_to
 from gradtx.engine.trial import Trial
 from gradtx.plan import plan as p
 from gradtx.plan.cache import Recent
+from gradtx.plan.leaf import part_key
 from gradtx.plan.mistakes import warn_of_waste
 from gradtx.plan.probe import probe
 from gradtx.plan.route import Route
@@ -152,7 +153,7 @@ class _Builder:
             stats = {name: stat for name, stat in found.items() if not stat.is_along_axes}
             self._along.update([on.stage.name] if len(stats) < len(found) else [])
         for name in stats:
-            part = p.Scalar(on.stage.name, name, "part")
+            part = part_key(on.stage, name, self._scalars.examples)
             self._declare(part, example((len(on.places),)), "zeros")
         if trial.obstacle is None:
             self._instructions.append(self._pass("measure", step))

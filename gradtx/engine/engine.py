@@ -19,7 +19,7 @@ from gradtx.engine.layout import state_layout
 from gradtx.engine.outlook import Outlook
 from gradtx.engine.program import GroupValues, Program
 from gradtx.engine.run import Run
-from gradtx.engine.step import Setup
+from gradtx.engine.step import Setup, Step
 from gradtx.engine.tracing import Ending
 from gradtx.engine.writable import make_writable
 from gradtx.plan import plan as p
@@ -153,4 +153,4 @@ class Engine:
                     f"{plan.paths[i]!r} was made in inference mode, so it cannot be "
                     "stepped outside it; call clone() on it"
                 )
-        return Run(setup, bound, grads, taken, inputs, sight)
+        return Run(Step(setup, bound, grads, taken, inputs, sight))

@@ -128,11 +128,8 @@ def explain(
 
     report = _Report(program, memory, () if outlook is None else outlook.keys)
     waiting = [one for one in program.unfused if not any(one is x for x in program.instructions)]
-    for instruction in [
-        *program.instructions,
-        *waiting,
-        program.last.restricted(range(len(params))),
-    ]:
+    last = program.last.restricted(range(len(params)))  # With the leaves of the batches.
+    for instruction in [*program.instructions, *waiting, last]:
         if isinstance(instruction, Stretch):
             report.add_stretch(instruction)
         elif isinstance(instruction, Exchange):

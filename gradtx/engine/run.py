@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
 from gradtx.core.form import from_local, pattern_of, working, working_dtype
 from gradtx.core.torch_private import copy_each
-from gradtx.engine.binding import Bound
-from gradtx.engine.forecast import Sight
-from gradtx.engine.gradients import Taken
 from gradtx.engine.layout import PATTERN, POSITIONS, RESULT, Temporary
 from gradtx.engine.passes import Pass
 from gradtx.engine.program import Exchange, Stretch
 from gradtx.engine.sparse import Touched
-from gradtx.engine.step import Setup, Step
+from gradtx.engine.step import Step
 from gradtx.engine.unfused import Unfused
 from gradtx.plan import interpreter
 from gradtx.plan.arguments import trees_for
@@ -36,23 +33,14 @@ class Transformed(NamedTuple):
 class Run:
     """On construction it computes all but the last pass and its batches, and writes nothing."""
 
-    def __init__(
-        self,
-        setup: Setup,
-        bound: Bound,
-        grads: Sequence[Tensor | None],
-        taken: Taken,
-        inputs: Mapping[str, Any],
-        sight: Sight | None,
-    ) -> None:
-        self._step = step = Step(setup, bound, grads, taken, inputs, sight)
-        program, table = self._program, self.table = setup.program, step.table
-        self._sight = sight
+    def __init__(self, step: Step) -> None:
+        self._step, self._sight = step, step.sight
+        program, table = self._program, self.table = step.program, step.table
         #: For each place that has only some rows of a tensor: which, and the tensor.
         self._cut: dict[int, tuple[Touched, Tensor]] = {}
         if program.listening or program.patterned:
             self._take_inputs()
-        if taken.rows:
+        if step.taken.rows:
             self._cut_to_rows()
         program.load(table)
         self._unfused = unfused = Unfused(step) if program.unfused else None
@@ -63,7 +51,7 @@ class Run:
                 step.work(instruction)(table)
             elif isinstance(instruction, Exchange):
                 scalars = StageScalars(program.plan, instruction.on, table.scalars)
-                scalars.total(instruction.stats, bound.params)
+                scalars.total(instruction.stats, step.bound.params)
             elif unfused is not None and not isinstance(instruction, Stretch):
                 unfused.run(instruction)
         self._last = step.work(program.last)

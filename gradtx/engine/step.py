@@ -36,6 +36,8 @@ class Setup(NamedTuple):
 
 
 class Step:
+    """The tensors and scalars of one step. `sight` is what the host knows of a device's."""
+
     def __init__(
         self,
         setup: Setup,
@@ -47,6 +49,7 @@ class Step:
     ) -> None:
         program, binding, _, _, scalars, _ = self.setup = setup
         self.program, self.bound, self.grads, self.inputs = program, bound, grads, inputs
+        self.sight = sight
         tensors, addresses, _ = self.taken = taken
         if spare := program.layout.temporaries:
             tensors, addresses = tensors + [None] * spare, addresses + array("q", bytes(8 * spare))

@@ -27,6 +27,8 @@ Changes = dict[str | None, list[tuple[Tensor, Tensor]]]
 
 
 class Unfused:
+    """Runs them for one step, and holds their next state until it is written."""
+
     def __init__(self, step: Step) -> None:
         self._step, self._program = step, step.program
         self._changes: Changes = {}
@@ -141,29 +143,36 @@ class Unfused:
 
     def write_batches(self) -> None:
         """Finish the leaves of the stages that were put off."""
-        step, paths, stepped = self._step, self._program.plan.paths, list[int]()
-        batches = self._program.batches
+        step, paths, batches = self._step, self._program.plan.paths, self._program.batches
+        stepped: list[int] = []
         try:
             for n, batch in enumerate(batches):
                 changes, last = self._computed(batch), step.work(batch.last)
                 step.mark_written(last.written)
+                written = set(last.written)
+                stepped += [
+                    i for i in batch.last.leaves if i in written or step.grads[i] is not None
+                ]
                 for path in [paths[i] for i in batch.last.leaves]:
                     _write([*changes.pop(path, ()), *self._changes.pop(path, ())])
                 last(step.table)
-                stepped += batch.last.leaves
                 # One batch late, or malloc would give back all its pages and fault them in again.
                 if n:
                     self._drop_results(batches[n - 1])
         except BaseException as error:
-            self._write_tallies(stepped)
-            done = [paths[i] for i in stepped if step.grads[i] is not None]
-            if not done or not isinstance(error, Exception):
+            if not stepped:
                 raise
-            raise RuntimeError(
-                f"the step failed part way: {error}. These leaves have been stepped, with their "
-                f"state: {listing(done, len(done))}. The others, and the schedules, are as they "
-                "were. To finish the step, set those leaves' gradients to None and step again"
-            ) from error
+            self._write_tallies(stepped)
+            done = (
+                "These leaves have been stepped, with their state: "
+                f"{listing([paths[i] for i in stepped], len(stepped))}. The others, and the "
+                "schedules, are as they were. To step them too, set the gradients of those "
+                "named to None and step again"
+            )
+            if isinstance(error, Exception):
+                raise RuntimeError(f"the step failed part way: {error}. {done}") from error
+            error.args += (done,)  # An interrupt must stay one.
+            raise
 
     def _write_tallies(self, leaves: Sequence[int]) -> None:
         """Keep the counts of some leaves in step with their slots."""

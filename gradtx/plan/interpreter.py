@@ -21,6 +21,7 @@ from gradtx.plan import plan as p
 from gradtx.plan.arguments import numbers_for, trees_for
 from gradtx.plan.batches import batches_of
 from gradtx.plan.frame import Frame, PerLeaf
+from gradtx.plan.leaf import part_key
 from gradtx.plan.mistakes import on_trial, warn_of_waste
 from gradtx.plan.probe import probe
 from gradtx.plan.reduce import reduce
@@ -181,7 +182,7 @@ class _Update:
             found = {name: (stat, nothing) for name, stat in stats if not stat.is_along_axes}
         self._stats = {name: stat for name, (stat, _) in found.items()}
         for name, (_, parts) in found.items():
-            self._scalars[p.Scalar(on.stage.name, name, "part")] = parts
+            self._scalars[part_key(on.stage, name, self._scalars)] = parts
 
     def _map(self, step: p.Map) -> None:
         for members in self._batches(step.on):

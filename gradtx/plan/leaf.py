@@ -21,7 +21,6 @@ from gradtx.core.view import ABSENT, View
 from gradtx.plan.lift import Formula, Lifting, is_numeric
 from gradtx.plan.plan import (
     AFTER_MEASURE,
-    BEFORE_MEASURE,
     PARAM,
     POSITION,
     Operand,
@@ -67,6 +66,16 @@ def check_statistics(stage: Stage, stats: object) -> None:
             f"{stage.name}.measure must return {{name: Sum(values) or Norm(values)}}, and leave "
             "the adding up to those, as in {'norm': gradtx.Norm(g)}"
         )
+
+
+def part_key(stage: Stage, name: str, scalars: Collection[Scalar]) -> Scalar:
+    """Where the leaves' parts of a new statistic go among a step's scalars."""
+    key = Scalar(stage.name, name, "part")
+    if key in scalars:
+        raise ValueError(
+            f"{stage.name}: measure and measure_again both return {name!r}; rename one"
+        )
+    return key
 
 
 def checked_step(
@@ -227,8 +236,8 @@ class Leaf:
 
     def measure(self, step: Reduce, update: Tensor) -> dict[str, tuple[Sum, Tensor]]:
         """Each of a stage's statistics, with the terms that this leaf adds to it."""
-        stage, roles = step.on.stage, BEFORE_MEASURE if step.method == "measure" else AFTER_MEASURE
-        stats = self.run(step.on, getattr(stage.rule, step.method), update, roles)
+        stage = step.on.stage
+        stats = self.run(step.on, getattr(stage.rule, step.method), update, step.roles)
         check_statistics(stage, stats)
 
         def pair_sums(values: Tensor) -> Tensor:

@@ -88,12 +88,12 @@ def _most(matrices: Tensor) -> int:
 def _in_batches(on: p.StagePlan, runs: Sequence[_Run]) -> None:
     # A transform's flags cannot be read, and the compiler's sizes cannot be hashed.
     apart = torch.compiler.is_compiling() or (is_transformed() and on.stage.branches_on)
-    batches = [[run] for run in runs] if apart else []
+    step, batches = p.Map(on, "matrices"), [[run] for run in runs] if apart else []
     open_: dict[Hashable, tuple[list[_Run], int]] = {}
     for run in () if apart else runs:
         own = run.tensors[None]
         count, rows, columns = own.shape
-        key = rows, columns, run.leaf.dtype, own.device, branches_taken(on, run.leaf)
+        key = rows, columns, run.leaf.dtype, own.device, branches_taken(step, run.leaf)
         batch, room = open_.get(key, ([], 0))
         if count > room:
             batch, room = [], _most(own)

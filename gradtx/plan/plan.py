@@ -29,8 +29,7 @@ Role: TypeAlias = Literal[
 ]
 
 
-#: The roles under which `x.name` is looked up: in `measure`, and after it.
-BEFORE_MEASURE: tuple[Role, ...] = ("prepared",)
+#: The roles under which `x.name` is looked up, once the statistics have been taken.
 AFTER_MEASURE: tuple[Role, ...] = ("derived", "measured", "prepared")
 
 
@@ -195,6 +194,11 @@ class Reduce(NamedTuple):
     extent: Extent
     method: Literal["measure", "measure_again"] = "measure"
 
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        """Those of the scalars that its method can read."""
+        return ("prepared",) if self.method == "measure" else ("measured", "prepared")
+
 
 class Map(NamedTuple):
     """Run `apply` on each leaf, for its update and its next slots."""
@@ -205,6 +209,10 @@ class Map(NamedTuple):
     @property
     def method(self) -> str:
         return "apply_to_matrices" if self.extent == "matrices" else "apply"
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return AFTER_MEASURE
 
 
 class Commit(NamedTuple):

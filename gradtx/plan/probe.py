@@ -61,7 +61,7 @@ def _measured(
     def lookup(name: str) -> Any:
         if name in tensors:
             return tensors[name]
-        scalar = named(scalars, stage.name, name, p.AFTER_MEASURE)
+        scalar = named(scalars, stage.name, name, step.roles)
         if scalar is not None:
             return leaf.new_ones((), dtype=operand_dtype(scalar, scalars[scalar].dtype, leaf.dtype))
         if name in ("normal", "uniform"):

@@ -25,11 +25,12 @@ Work: TypeAlias = Callable[[WholeLeaf, Tensor], Results]
 _stacks: WeakKeyDictionary[Stage, dict[Hashable, bool]] = WeakKeyDictionary()
 
 
-def branches_taken(on: p.StagePlan, leaf: WholeLeaf) -> tuple[float, ...]:
+def branches_taken(step: p.Reduce | p.Map, leaf: WholeLeaf) -> tuple[float, ...]:
     """The leaf's entries of the flags that the rule branches on."""
-    if not on.stage.branches_on:
+    stage = step.on.stage
+    if not stage.branches_on:
         return ()
-    flags = [leaf.named(on.stage, name, p.AFTER_MEASURE) for name in on.stage.branches_on]
+    flags = [leaf.named(stage, name, step.roles) for name in stage.branches_on]
     entries = [leaf.scalar(flag) for flag in flags if flag is not None]
     return tuple([0 if entry.is_meta else entry.item() for entry in entries])
 
@@ -100,7 +101,9 @@ def for_each(step: p.Reduce | p.Map, work: Work, busy: Sequence[Busy]) -> list[R
     on, groups = step.on, dict[Hashable, list[int]]()
     for n, (leaf, _) in enumerate(busy):
         layout = on.stage.layout_of(leaf.index)
-        groups.setdefault((step.method, leaf.form, layout, branches_taken(on, leaf)), []).append(n)
+        groups.setdefault((step.method, leaf.form, layout, branches_taken(step, leaf)), []).append(
+            n
+        )
     known, results = _stacks.setdefault(on.stage, {}), dict[int, Results]()
     for kind, places in groups.items():
         update = busy[places[0]][1]

@@ -108,23 +108,41 @@ class scale_by_muon(MatrixRule):
                 f"{tuple(param.shape)} is not a matrix's; send it to another rule with "
                 "muon(matrices=...) or partition()"
             )
+        if self._does_all_in_apply() and (param.ndim > 2 or self.split):
+            raise ValueError(
+                f"{type(self).__name__} overrides apply, which takes {path!r} as one plain matrix; "
+                "for other layouts, override apply_to_matrices too"
+            )
 
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0}
 
     def apply(self, g: Tensor, x: View) -> Step:
         m = x.m.lerp(g, 1 - x.momentum)
-        return g.lerp(m, x.momentum) if self.nesterov else m, {"m": m}
-
-    def batch_dtype(self) -> torch.dtype | None:
-        return self.ns_dtype if isinstance(self.ns_dtype, torch.dtype) else None
+        update = g.lerp(m, x.momentum) if self.nesterov else m
+        if self._does_all_in_apply() and g.numel():
+            update = self._direction(update.to(self._iterations_dtype() or g.dtype)[None], x)[0]
+        return update, {"m": m}
 
     def apply_to_matrices(self, batch: Tensor, x: View) -> Step:
-        _, rows, columns = batch.shape
-        update = self._orthogonalized(batch, x)
+        return batch if self._does_all_in_apply() else self._direction(batch, x), {}
+
+    def batch_dtype(self) -> torch.dtype | None:
+        return None if self._does_all_in_apply() else self._iterations_dtype()
+
+    def _does_all_in_apply(self) -> bool:
+        """A subclass that overrides only `apply` expects the finished direction of `super()`."""
+        own, base = type(self), scale_by_muon
+        return own.apply is not base.apply and own.apply_to_matrices is base.apply_to_matrices
+
+    def _iterations_dtype(self) -> torch.dtype | None:
+        return self.ns_dtype if isinstance(self.ns_dtype, torch.dtype) else None
+
+    def _direction(self, batch: Tensor, x: View) -> Tensor:
+        (_, rows, columns), update = batch.shape, self._orthogonalized(batch, x)
         if self.adjust_lr_fn == "match_rms_adamw":
-            return update.mul_(0.2 * max(rows, columns) ** 0.5), {}
-        return update.mul_((rows / columns) ** 0.5) if rows > columns else update, {}
+            return update.mul_(0.2 * max(rows, columns) ** 0.5)
+        return update.mul_((rows / columns) ** 0.5) if rows > columns else update
 
     def _coefficients(self, step: int, x: View) -> tuple[Any, ...]:
         if isinstance(self.ns_coefficients, str):

@@ -8,7 +8,17 @@ import torch
 from torch import nn
 
 import gradtx as gtx
-from tests.ways import F64, Pure, close, give, gradients, random_tree, torch_params, unfused_ways
+from tests.ways import (
+    F64,
+    Pure,
+    close,
+    every_way,
+    give,
+    gradients,
+    random_tree,
+    torch_params,
+    unfused_ways,
+)
 
 SHAPES = {"experts": (2, 3, 4, 6), "conv": (5, 2, 2, 2), "line": (4, 2, 3), "qkv": (12, 5)}
 SHAPES |= {"heads": (6, 4), "gated": (2, 8, 3), "plain": (4, 6)}
@@ -248,3 +258,53 @@ def test_a_users_matrix_rule_gets_layouts_and_each_leafs_scalars(way):
     for (path, p), times in zip(run.step(grads).items(), (3, 1)):
         u, _, vh = torch.linalg.svd(grads[path].view(2, 3, 4), full_matrices=False)
         close(p.view(2, 3, 4), -times * u @ vh)
+
+
+@unfused_ways
+def test_a_subclass_that_extends_muons_apply_gets_the_finished_direction(way):
+    class Twice(gtx.scale_by_muon):
+        def apply(self, g, x):
+            update, slots = super().apply(g, x)
+            return 2 * update, slots
+
+    shapes = {"tall": (5, 3), "wide": (3, 5)}
+    run, theirs = (
+        way(gtx.chain(Twice(), gtx.sgd(0.1)), random_tree(shapes)),
+        torch_params(random_tree(shapes)),
+    )
+    opt = torch.optim.Muon(theirs.values(), 0.2, 0.0)
+    for grads in gradients(3, shapes):
+        give(theirs, grads)
+        opt.step()
+        close(dict(run.step(grads)), theirs, 1e-9)
+
+
+@every_way
+def test_each_method_sees_the_scalars_of_its_own_time(way):
+    class Timed(gtx.Rule):
+        elementwise = False
+        branches_on = ("big",)
+
+        def shared(self):
+            return {"level": 3.0}
+
+        def measure(self, g, x):
+            return {"first": gtx.Sum(g)}
+
+        def measure_again(self, g, x):
+            return {"second": gtx.Sum(g * x.first * x.level)}
+
+        def derive(self, x):
+            return {"level": x.second, "big": x.second > 1}
+
+        def apply(self, g, x):
+            return g * x.level if x.big else g, {}
+
+    class Repeats(Timed):
+        def measure_again(self, g, x):
+            return {"first": gtx.Sum(g)}
+
+    ones = {path: torch.ones(2, dtype=F64) for path in "ab"}
+    close(way(gtx.chain(Timed(), gtx.sgd(1.0)), ones).step(ones)["a"], [1 - 48.0] * 2)
+    with pytest.raises(ValueError, match="both return 'first'"):
+        way(gtx.chain(Repeats(), gtx.sgd(1.0)), ones).step(ones)
