@@ -67,7 +67,7 @@ def draw(sweeps: dict[str, dict[float, Log]], target: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--optimizers", nargs="+", choices=NAMES, default=list(NAMES))
-    parser.add_argument("--rates", nargs="+", type=float, default=[3e-3, 1e-2, 3e-2])
+    parser.add_argument("--rates", nargs="+", type=float, default=[1e-3, 3e-3, 1e-2, 3e-2])
     parser.add_argument("--out", type=Path, default=ROOT / "build/pretraining")
     parser.add_argument("--chart", type=Path, default=ROOT / "docs/pretraining.png")
     args, flags = parser.parse_known_args()
