@@ -39,6 +39,7 @@ from gradtx.core.objective import Objective
 from gradtx.core.record import call_text, cleaned, replace, required, vouch_for
 from gradtx.core.rule import Step, defines
 from gradtx.core.select import Labels, Selector, labels_field, selector_field, selectors_field
+from gradtx.core.shards import replicas_field
 from gradtx.core.storage import dither, dither_offset, rounded
 from gradtx.core.torch_private import is_transformed
 from gradtx.core.tree import Flat, flatten, flatten_tensors, is_trainable, listing, real_leaves_only
@@ -104,6 +105,7 @@ __all__ = [
     "partition",
     "real_leaves_only",
     "replace",
+    "replicas_field",
     "required",
     "rounded",
     "rules_of",

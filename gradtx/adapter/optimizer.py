@@ -198,6 +198,13 @@ class Optimizer(ChainOptimizer):
         """Put the training weights back. Weights that were changed since `eval()` stay."""
         evaluation.warn_of_changed(evaluation.to_training(self._runner, self))
 
+    def share_memory(self) -> None:
+        """Make the slots now, in shared memory, for Hogwild workers. Counts stay each one's own."""
+        self._runner.ready(self)
+        for entry in self.state.values():
+            for slot in [value for value in entry.values() if getattr(value, "ndim", 0)]:
+                slot.share_memory_()
+
     def set_chain(self, tx: Transform) -> LoadReport:
         report = super().set_chain(tx)
         route = self._runner.route(self)

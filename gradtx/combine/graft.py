@@ -5,6 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from gradtx.kit import (
+    Gate,
     Norm,
     Rule,
     Step,
@@ -35,7 +36,13 @@ class graft(Rule):
 
     def validate(self) -> None:
         for name in ("direction", "magnitude"):
-            if any([rule.role == "rate" for rule in rules_of(getattr(self, name))]):
+            rules = rules_of(getattr(self, name))
+            roles = [rule.role for rule in rules]
+            if len([rule for rule in rules if isinstance(rule, Gate)]) > roles.count("fallback"):
+                raise ValueError(
+                    f"graft: {name} holds a gate, such as accumulate; put it around graft"
+                )
+            if "rate" in roles:
                 raise ValueError(
                     f"graft: {name} holds a learning rate, as presets do; use the rule alone, such "
                     "as scale_by_adam(), or identity() for SGD, and put scale_by_lr after graft"

@@ -16,12 +16,19 @@ _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.Co
 _HEAD = re.compile(
     r"(.*\.)?((lm_)?head|classifier|unembed\w*|logits)|((module|_orig_mod)\.)*output"
 )
-#: The last part of the name of a parameter that is added to activations, not multiplied with them.
-_ADDED = re.compile(r"bias|embed|token|(^|_)(pos|cls)")
+#: Parameters that are added to activations, by the last part of their names; and patches' layers.
+_NOT_HIDDEN = re.compile(r"(bias|embed|token|(^|[._])(pos|cls))[^.]*$|patch_embed")
 
 
 def embeddings_of(model: nn.Module) -> list[Tensor]:
     return [m.weight for m in model.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
+
+
+def _is_in_block(model: nn.Module, name: str) -> bool:
+    """Whether a layer is part of one of a list of blocks, as a headless model's last one is."""
+    parts = name.split(".")
+    around = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) - 1)]
+    return any([isinstance(module, nn.ModuleList) for module in around])
 
 
 def _output_layers(model: nn.Module) -> Sequence[nn.Module]:
@@ -32,7 +39,7 @@ def _output_layers(model: nn.Module) -> Sequence[nn.Module]:
     layers = {name: m for name, m in model.named_modules() if isinstance(m, _LAYERS)}
     tables = set(embeddings_of(model))
     heads = [m for name, m in layers.items() if m.weight in tables or _HEAD.fullmatch(name)]
-    return heads or list(layers.values())[-1:]
+    return heads or [m for name, m in list(layers.items())[-1:] if not _is_in_block(model, name)]
 
 
 class _Named(Chooser):
@@ -63,7 +70,8 @@ def hidden_matrices(
     It leaves out embeddings, whatever is tied to them, learned positions and class tokens, norms,
     biases and the `output` layers. By default those are what `get_output_embeddings()` returns;
     or the layers tied to an embedding or named like `head` or `classifier`; or else the last linear
-    or convolutional one. `describe` shows the outcome.
+    or convolutional one, unless that is inside a block in a `ModuleList`. These are guesses, so
+    check them with `describe`.
 
     >>> model = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(3)])
     >>> gtx.hidden_matrices(model)
@@ -81,14 +89,14 @@ def hidden_matrices(
     left_out = {*embeddings_of(model), *[p for m in (*outputs, *norms) for p in m.parameters()]}
     # Optimizers drop the prefixes of wrappers such as DDP, and `params_of` keeps them.
     named = dict([*named_tensors(model), *model.named_parameters(remove_duplicate=False)])
-    left_out |= {p for name, p in named.items() if _ADDED.search(name.rpartition(".")[2])}
+    left_out |= {p for name, p in named.items() if _NOT_HIDDEN.search(name)}
     chosen = {k: None for k, p in named.items() if p not in left_out and _is_matrix(p)}
     return _Named(tuple(chosen), tuple([name for name in named if name not in chosen]))
 
 
 def _is_matrix(param: Tensor) -> bool:
-    # A leading axis of 1 is there to broadcast over a batch.
-    return param.ndim == 2 or (param.ndim > 2 and param.shape[0] > 1)
+    # One row or column is a vector in effect: a gain, or a table that broadcasts over a batch.
+    return param.ndim > 1 and 1 < param.shape[0] < param.numel()
 
 
 class ByRank(Chooser):

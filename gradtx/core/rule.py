@@ -14,6 +14,7 @@ from gradtx.core.hyper import Tunable
 from gradtx.core.maths import Sum
 from gradtx.core.matrices import Blocks, blocks_field
 from gradtx.core.select import Selector, selector_field
+from gradtx.core.shards import replicas_field
 from gradtx.core.tree import Flat
 from gradtx.core.view import View
 
@@ -129,7 +130,7 @@ class BaseMatrixRule(BaseRule):
     stacked: Selector = selector_field()
     flattened: Selector = selector_field()
     split: Blocks = blocks_field()
-    process_group: Any = None
+    process_group: Any = replicas_field()
 
     shares_work = True
 

@@ -9,12 +9,27 @@ import torch
 from torch import Tensor
 
 from gradtx.core.form import is_sharded
+from gradtx.core.record import cleaned
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
 #: For each of a leaf's lanes, the axis of a tensor that it splits, or None if all ranks have it.
 Splits: TypeAlias = "tuple[int | None, ...]"
+
+
+def _clean_replicas(value: Any, where: str) -> ProcessGroup | None:
+    if value is None or isinstance(value, torch.distributed.ProcessGroup):
+        return value
+    raise TypeError(
+        f"{where} must be a process group of replicas, such as torch.distributed.group.WORLD or "
+        f"mesh.get_group(); got {value!r}. Sharded leaves need none"
+    )
+
+
+def replicas_field() -> Any:
+    """Declare the field `process_group` of a rule that `shares_work`."""
+    return cleaned(_clean_replicas, None)
 
 
 class Lane(NamedTuple):

@@ -78,8 +78,8 @@ def check_gradients(route: Route, stages: list[Stage], grads: Sequence[Tensor | 
             if i in stage.members and not stage.takes_sparse:
                 raise TypeError(
                     f"the gradient of {path!r} is sparse, which {stage.name} does not take; build "
-                    "the embedding with sparse=False, or send it to sgd without decay through "
-                    "partition()"
+                    "the embedding with sparse=False, or use partition() to send it past that "
+                    "stage, to sparse_adam, or to adagrad or sgd without decay"
                 )
 
 

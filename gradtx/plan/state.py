@@ -30,7 +30,8 @@ def scalar_dtype(first: Any) -> torch.dtype:
 def _start(first: Any, leaves: Leaves) -> Tensor:
     # Made from a leaf, so that under vmap each member has its own from the start. One that members
     # shared would change strides after a step, and a compiled step would compile again.
-    like = to_local(leaves.tensors[0]) if leaves.tensors else torch.empty(0, device=leaves.device)
+    dense = leaves.tensors and leaves.tensors[0].layout is torch.strided
+    like = to_local(leaves.tensors[0]) if dense else torch.empty(0, device=leaves.device)
     dtype, device = scalar_dtype(first), leaves.device
     if isinstance(first, Tensor):
         return like.new_zeros(first.shape, dtype=dtype, device=device) + moved(first, device, dtype)
@@ -69,6 +70,8 @@ def resolve(
 
 def initial_shared(stage: Stage, leaves: Leaves) -> dict[str, Any]:
     """The part of a stage's first state that belongs to no leaf."""
+    for i in () if stage.hidden or not leaves.tensors else stage.members:
+        refuse_sparse(leaves.paths[i], leaves.tensors[i])
     held = {
         key_of(name, group): _start(first, leaves)
         for name, first in stage.shared.items()
@@ -119,7 +122,6 @@ def initial_per_leaf(route: Route, stage: Stage, members: list[int]) -> dict[str
         held[name] = {leaves.paths[i]: start.clone() for i in members}
     for i in members if stage.has_slots else ():
         path = leaves.paths[i]
-        refuse_sparse(path, leaves.tensors[i])
         for name, tensor in initial_slots(stage, i, leaves.tensors[i]).items():
             held.setdefault(name, {})[path] = tensor
     return held

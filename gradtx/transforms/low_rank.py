@@ -18,6 +18,7 @@ from gradtx.kit import (
     hyper,
     is_transformed,
     moved,
+    replicas_field,
     scalar_device,
     whole,
 )
@@ -91,7 +92,7 @@ class scale_by_galore(Rule):
     _: KW_ONLY
     betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
     eps: Hyper = hyper(1e-8, group=True)
-    process_group: Any = None
+    process_group: Any = replicas_field()
 
     elementwise = False
     shares_work = True

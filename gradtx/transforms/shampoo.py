@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradtx.kit import Hyper, Rule, Step, View, hyper, moved, whole
+from gradtx.kit import Hyper, Rule, Step, View, hyper, moved, replicas_field, whole
 from gradtx.transforms.adam import adam_direction, adam_step
 from gradtx.transforms.low_rank import decomposed, when
 
@@ -24,6 +24,15 @@ def _unfolded(tensor: Tensor, axis: int) -> Tensor:
 def _along(matrix: Tensor, tensor: Tensor, axis: int) -> Tensor:
     """`matrix` times each of the tensor's fibres along `axis`."""
     return (tensor.movedim(axis, -1) @ matrix.T).movedim(-1, axis)
+
+
+def _completed(columns: Tensor) -> Tensor:
+    """Orthonormal columns as a basis, by the reflection that takes the first axes to their span."""
+    size, rank = columns.shape
+    u, cosines, vh = torch.linalg.svd(columns[:rank])
+    normals = columns @ vh.T + pad(u, (0, 0, 0, size - rank))
+    axes = torch.eye(size, dtype=columns.dtype, device=columns.device)[:, rank:]
+    return torch.cat([columns, axes - normals / (1 + cosines) @ normals[rank:].T], 1)
 
 
 class _Tiling:
@@ -81,7 +90,7 @@ class scale_by_shampoo(Rule):
     max_precond_dim: int = whole(1024, least=0)
     block_size: int | None = whole(None)
     beta2: Hyper = hyper(1.0, "[0, 1]")
-    process_group: Any = None
+    process_group: Any = replicas_field()
 
     elementwise = False
     shares_work = True
@@ -162,7 +171,8 @@ class scale_by_soap(Rule):
     A leaf's first gradient only starts `H_i`, and `Q_i` as its eigenvectors; that update is 0. In
     its own basis a gradient is diagonal, and Adam would blow up the rounding errors around it.
     That still happens if the second gradient repeats the first, as on a full batch: the run then
-    depends on how the machine rounds, unless `eps` is well above those errors.
+    depends on how the machine rounds, unless `eps` is well above those errors. So it does if
+    the first gradients have a lower rank than their shape allows, as on a few examples.
 
     Higher ranks have a `Q_i` for each axis. An axis longer than `max_precond_dim` is not rotated,
     and scalars and vectors get plain Adam. A derivative through `Q_i` is refused. Under DDP,
@@ -177,7 +187,7 @@ class scale_by_soap(Rule):
     _: KW_ONLY
     precondition_every: int = whole(10)
     max_precond_dim: int = whole(10000, least=0)
-    process_group: Any = None
+    process_group: Any = replicas_field()
 
     elementwise = False
     shares_work = True
@@ -216,15 +226,25 @@ class scale_by_soap(Rule):
         for axis, basis in bases.items():
             update, rows = _along(basis, update, axis), _unfolded(g, axis)
             gram = slots[f"gram{axis}"] = getattr(x, f"gram{axis}").lerp(rows @ rows.T, 1 - b2)
-            slots[f"basis{axis}"] = self._basis(gram, basis, x)
+            slots[f"basis{axis}"] = self._basis(gram, basis, rows.shape[1], x)
         return update.contiguous(), slots
 
-    def _basis(self, gram: Tensor, old: Tensor, x: View) -> Tensor:
-        def start() -> Tensor:
+    def _basis(self, gram: Tensor, old: Tensor, rank: int, x: View) -> Tensor:
+        """Each gradient adds `rank` at most to that of `gram`. Rounding must not pick the rest."""
+        size = gram.shape[0]
+
+        def eigenvectors(matrix: Tensor) -> Tensor:
             # Largest first, the order that the power iteration keeps.
-            return decomposed(self, gram, lambda a: torch.linalg.eigh(a).eigenvectors.flip(-1))
+            vectors = torch.linalg.eigh(matrix).eigenvectors.flip(-1)
+            return _completed(vectors[:, :rank]) if rank < size else vectors
+
+        def start() -> Tensor:
+            return decomposed(self, gram, eigenvectors)
 
         def iterate() -> Tensor:
-            return decomposed(self, gram @ old, lambda a: torch.linalg.qr(a).Q)
+            seen = torch.arange(size, device=gram.device) < x.count * rank
+            return decomposed(
+                self, torch.where(seen, gram @ old, old), lambda a: torch.linalg.qr(a).Q
+            )
 
         return when(x.due, lambda: when(x.first, start, iterate), lambda: old)

@@ -151,6 +151,32 @@ def test_wrap_keeps_a_gradient_sparse_for_an_optimizer_that_takes_it(make, stays
     assert seen == [stays] * len(STEPS)
 
 
+def _work(table, opt, row):
+    for _ in range(50):
+        table.weight.grad = torch.sparse_coo_tensor(
+            [[row]], [[1.0, 1.0]], (9, 2), dtype=F64, check_invariants=True
+        )
+        opt.step()
+
+
+@pytest.mark.cpu_only
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_hogwild_workers_on_different_rows_lose_nothing():
+    table = nn.Embedding.from_pretrained(torch.zeros(9, 2, dtype=F64), freeze=False, sparse=True)
+    opt = gtx.Optimizer(table.share_memory(), gtx.adagrad(1.0, eps=0.0))
+    opt.share_memory()
+    forking = torch.multiprocessing.get_context("fork")
+    workers = [forking.Process(target=_work, args=(table, opt, row)) for row in (2, 3)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join(60)
+        worker.kill()
+    touched = torch.tensor([0, 0, 1, 1, 0, 0, 0, 0, 0], dtype=F64)[:, None].expand(9, 2)
+    close(table.weight, -touched * sum(t**-0.5 for t in range(1, 51)))
+    close(opt.state[table.weight]["sum"], touched * 50)
+
+
 def test_wrap_keeps_the_state_of_the_rows():
     ours = nn.Parameter(random_tree(SHAPES)["table"])
     reference = Pure(gtx.chain(Tally(), gtx.sgd(0.1)), {"table": ours})
@@ -163,8 +189,9 @@ def test_wrap_keeps_the_state_of_the_rows():
 
 @every_way
 @pytest.mark.parametrize("name", PEERS)
-def test_a_sparse_parameter_is_refused(way, name):
-    params = {"dense": torch.ones(2), "table": torch.eye(3).to_sparse()}
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_sparse_parameter_is_refused(way, name, order):
+    params = dict([("dense", torch.ones(2)), ("table", torch.eye(3).to_sparse())][::order])
     with pytest.raises(TypeError, match=r"'table' is sparse.*to_dense"):
         way(PEERS[name][0], params, copy=False).step(params)
     identical(params["dense"], torch.ones(2))

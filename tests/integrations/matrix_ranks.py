@@ -109,7 +109,7 @@ def chains(group=None):
         "muon": gtx.chain(gtx.clip_by_global_norm(1.0), gtx.muon(0.1, **muon)),
         "normuon": gtx.accumulate(gtx.chain(gtx.normuon(0.1, **muon), gtx.track_norm("u")), 2),
         "shampoo": gtx.shampoo(0.1, eps=0.1, block_size=4, graft=sizes, **shared),
-        "soap": gtx.soap(0.1, eps=0.1, max_precond_dim=4, precondition_every=2, **shared),
+        "soap": gtx.soap(0.1, eps=1e-3, precondition_every=2, **shared),
         "galore": gtx.galore(0.1, 1, 2, eps=0.1, **shared),
         "adafactor": gtx.skip_nonfinite(gtx.adafactor(0.1, factored_axes="largest")),
         "sm3": gtx.sm3(0.1),

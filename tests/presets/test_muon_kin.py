@@ -151,6 +151,7 @@ def test_shampoo_in_blocks_with_an_average_is_distributed_shampoo(way):
         ({"split": {"qkv": "3"}}, r"split\['qkv'\]"),
         ({"split": "qkv"}, "must be a dict"),
         ({"split": {"kqv": 3}}, "nearest: qkv"),
+        ({"process_group": "world"}, "process_group must be a process group"),
         ({"ns_coefficients": "polar"}, "polar_express"),
     ],
     ids=str,
@@ -163,6 +164,18 @@ def test_a_bad_layout_is_named(options, message):
 def test_graft_refuses_a_rate_inside():
     with pytest.raises(ValueError, match="magnitude holds a learning rate"):
         gtx.graft(gtx.scale_by_shampoo(), gtx.adam())
+    with pytest.raises(ValueError, match="magnitude holds a gate"):
+        gtx.graft(gtx.scale_by_shampoo(), gtx.accumulate(gtx.scale_by_adam(), 2))
+
+
+@pytest.mark.parametrize("every", [1, 2, 10])
+def test_rounding_does_not_choose_soaps_basis_for_a_long_axis(every):
+    shapes = {"wide": (3, 16), "tall": (9, 5), "row": (1, 6)}
+    a, b = (Pure(gtx.soap(0.02, precondition_every=every), random_tree(shapes)) for _ in range(2))
+    for grads in gradients(12, shapes, gaps=False):
+        close(a.step(grads), b.step({path: g * (1 + 1e-15) for path, g in grads.items()}), 1e-9)
+        basis = a.state["scale_by_soap"]["basis1"]["wide"]
+        close(basis.T @ basis, torch.eye(16))
 
 
 def orthogonalized(tx, model):
@@ -198,6 +211,15 @@ def test_hidden_matrices_leaves_out_embeddings_and_the_output_layer():
         gtx.Optimizer(first.parameters(), tx)
     with pytest.raises(ValueError, match="a model without"):
         gtx.Optimizer(nn.Linear(2, 2), tx)
+
+
+def test_hidden_matrices_of_a_headless_model():
+    block = nn.ModuleDict(
+        {"a": nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), "b": nn.Linear(4, 4)}
+    )
+    model = nn.ModuleDict({"patch_embed": nn.Conv2d(3, 4, 2), "blocks": nn.ModuleList([block])})
+    expected = {"blocks.0.a.parametrizations.weight.original1", "blocks.0.b.weight"}
+    assert orthogonalized(gtx.muon(matrices=gtx.hidden_matrices(model)), model) == expected
 
 
 def test_the_adapter_warns_only_when_the_default_takes_an_embedding():
