@@ -118,6 +118,12 @@ def hyper(
     return cleaned(spec.clean, default, spec=spec)
 
 
+def is_whole(value: Any, least: int) -> bool:
+    """Whether this is a whole number, such as 3 or 3.0, of `least` or more."""
+    exact = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
+    return exact and not isinstance(value, bool) and value >= least
+
+
 def whole(default: Any = MISSING, least: int = 1) -> Any:
     """Declare a field that is a plain whole number, such as a count of steps."""
 
@@ -125,8 +131,7 @@ def whole(default: Any = MISSING, least: int = 1) -> Any:
         if value is None and default is None:
             return None
         refuse_text(value, where)
-        exact = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-        if isinstance(value, bool) or not exact or value < least:
+        if not is_whole(value, least):
             raise ValueError(f"{where} must be a whole number, {least} or more; got {value!r}")
         return int(value)
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
 from torch import Tensor
 
+from gradtx.core.hyper import is_whole
 from gradtx.core.record import cleaned
 from gradtx.core.select import Selector, clean_selector, select
 from gradtx.core.spelling import refuse_text
@@ -18,15 +18,14 @@ from gradtx.core.tree import Leaves
 Blocks: TypeAlias = Mapping[Any, int | Sequence[int]] | None
 
 
-def _count(value: object, where: str) -> int:
+def _count(value: Any, where: str) -> int:
     refuse_text(value, where)
-    exact = isinstance(value, Integral) or (isinstance(value, float) and value.is_integer())
-    if isinstance(value, bool) or not exact or value < 1:  # type: ignore[operator]
+    if not is_whole(value, 1):
         raise ValueError(
             f"{where} must be a number of equal blocks, or a list of each block's rows, all whole "
             f"and 1 or more; got {value!r}"
         )
-    return int(value)  # type: ignore[call-overload]
+    return int(value)
 
 
 def clean_blocks(value: object, where: str) -> dict[Selector, int | tuple[int, ...]] | None:

@@ -76,7 +76,7 @@ class Program:
     #: The leaves for which a stage asks which elements a sparse gradient stores.
     patterned: Sequence[int]
 
-    #: The leaves that can go by the rows of a sparse gradient, each with `Touched.adds`.
+    #: The leaves that can go by the rows of a sparse gradient, each with `Room.adds`.
     by_rows: Mapping[int, bool]
     #: Those whose positions are read.
     positioned: Collection[int]

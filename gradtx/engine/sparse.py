@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -124,6 +125,7 @@ class Touched:
         tensor[: self.used], tensor[self.used :] = values, 0
         return tensor
 
+    @cached_property
     def _filled_rows(self) -> Tensor:
         return torch.nn.functional.pad(self.rows, (0, self._room.size - self.used))
 
@@ -132,7 +134,7 @@ class Touched:
         part = self._borrow(place, whole.dtype)
         if self._room.adds:
             return part.zero_()
-        return torch.index_select(whole, 0, self._filled_rows(), out=part)
+        return torch.index_select(whole, 0, self._filled_rows, out=part)
 
     def scatter(self, part: Tensor, whole: Tensor) -> None:
         write = whole.index_add_ if self._room.adds else whole.index_copy_
@@ -144,7 +146,7 @@ class Touched:
     def positions(self) -> Tensor:
         """Each element's index in the whole leaf."""
         width = math.prod(self.values.shape[1:])
-        rows, within = self._filled_rows(), torch.arange(width, device=self.rows.device)
+        rows, within = self._filled_rows, torch.arange(width, device=self.rows.device)
         return (rows[:, None] * width + within).to(torch.int32).view(self.values.shape)
 
     def as_sparse(self, part: Tensor, like: Tensor) -> Tensor:

@@ -38,11 +38,6 @@ class Unfused:
         arguments = program.plan, params, held, step.table.scalars, step.inputs, step.known
         self._frame = Frame(*arguments, stacks=True)
 
-    def _is_shut(self, instruction: OnWholeLeaves) -> bool:
-        gate = instruction.step.on.stage.level
-        live = self._step.flag(p.live(gate)) if gate else None
-        return live is not None and not any(live)
-
     def _fed(self, instruction: OnWholeLeaves, feed: Pass) -> Sequence[int]:
         """Work out a stage's input for the leaves of a pass, and put it in the frame."""
         step, streams, on = self._step, self._frame.streams, instruction.step.on
@@ -96,7 +91,7 @@ class Unfused:
     def run(self, instruction: OnWholeLeaves) -> None:
         """One that is not put off. It writes nothing."""
         step = instruction.step
-        if self._is_shut(instruction):
+        if self._frame.is_shut(step.on):
             return
         if isinstance(step, p.Map):
             for feed in instruction.feeds.values():
@@ -109,7 +104,7 @@ class Unfused:
     def _computed(self, batch: Batch) -> Changes:
         changes: Changes = {}
         for instruction, feed in batch.maps:
-            if not self._is_shut(instruction):
+            if not self._frame.is_shut(instruction.step.on):
                 self._step.setup.proven.update(self._map(instruction, feed, changes))
         return changes
 
@@ -127,7 +122,9 @@ class Unfused:
         """
         step = self._step
         for n, batch in enumerate(self._program.batches):
-            running = [(one, feed) for one, feed in batch.maps if not self._is_shut(one)]
+            running = [
+                (one, feed) for one, feed in batch.maps if not self._frame.is_shut(one.step.on)
+            ]
             for pass_ in [batch.last, *[feed for _, feed in running]]:
                 step.work(pass_)
             untried = [

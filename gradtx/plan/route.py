@@ -91,8 +91,7 @@ class Route:
         stage = Stage(self._name(rule, scope), len(self.stages), rule, scope, opens)
         stage.hidden = hidden
         self._choose(stage, scope)
-        self._tap(stage, follows)
-        stage.taps.update({} if beside is None else {"beside": beside})
+        self._tap(stage, follows, beside)
         self._order.check(stage)
         for i in stage.members:
             self._accept(stage, i)
@@ -124,9 +123,11 @@ class Route:
             self._label(stage)
         stage.members = [i for i in stage.chosen if i not in self.leaves.dormant]
 
-    def _tap(self, stage: Stage, follows: int | None) -> None:
+    def _tap(self, stage: Stage, follows: int | None, beside: int | None) -> None:
         if follows is not None:
             stage.taps["grad"] = follows
+        if beside is not None:
+            stage.taps["beside"] = beside
         if "raw_grad" in stage.needs:
             stage.taps["raw_grad"] = len([other for other in self.stages if other.hidden])
         if "pattern" in stage.needs:

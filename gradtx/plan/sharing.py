@@ -54,9 +54,9 @@ def leaf_piece(leaf: WholeLeaf, local: Tensor, lanes: tuple[Lane, ...]) -> Piece
     """For a tensor that is laid out like the leaf."""
     piece = Piece(local, leaf.form.real_shape, tuple([lane.axis for lane in lanes]))
     expected = list(piece.shape)
-    for lane in [lane for lane in lanes if lane.axis is not None]:
-        assert lane.axis is not None
-        expected[lane.axis] = lane.span(expected[lane.axis], lane.rank)[1]
+    for lane in lanes:
+        if lane.axis is not None:
+            expected[lane.axis] = lane.span(expected[lane.axis], lane.rank)[1]
     if list(local.shape) != expected:
         raise ValueError(
             f"this rank's shard of {leaf.path!r} has the shape {tuple(local.shape)}, not "

@@ -30,16 +30,6 @@ def words(declaration: str | Iterable[str]) -> tuple[Any, ...]:
     return (declaration,) if isinstance(declaration, str) else tuple(declaration)
 
 
-def _touches_rows_only(rule: BaseRule) -> bool:
-    """A subclass with other maths must declare it anew, or rows would be skipped in silence."""
-    for cls in type(rule).__mro__:
-        if "touched_rows_only" in vars(cls):
-            return bool(declared(rule, "touched_rows_only"))
-        if any([method in vars(cls) for method in ("apply", "measure", "measure_again")]):
-            break
-    return False
-
-
 def _as_input(declaration: Input | float | None) -> Input:
     if isinstance(declaration, Input):
         return declaration
@@ -208,7 +198,13 @@ class Stage:
 
     @property
     def touched_rows_only(self) -> bool:
-        return _touches_rows_only(self.rule)
+        """A subclass with other maths must declare it anew, or rows would be skipped in silence."""
+        for cls in type(self.rule).__mro__:
+            if "touched_rows_only" in vars(cls):
+                return bool(declared(self.rule, "touched_rows_only"))
+            if any([method in vars(cls) for method in ("apply", "measure", "measure_again")]):
+                break
+        return False
 
     @property
     def takes_sparse(self) -> bool:
