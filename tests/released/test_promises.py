@@ -1,34 +1,33 @@
-"""Programs and files from a release keep working. `record.py` made the fixtures."""
-
-import functools
-import io
-import json
-from pathlib import Path
+"""Programs and files from each release keep working. `record.py` made the fixtures."""
 
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 import gradtx as gtx
 from tests.catalogue import ROWS
 from tests.released import record
+from tests.released.files import RELEASES, distributed, listed, load_distributed, saved
+from tests.released.runs import named_params
 from tests.ways import Adapter, InPlace, Pure, cloned, close, identical
 
 pytestmark = pytest.mark.cpu_only
-RELEASE = Path(__file__).parents[1] / "fixtures" / "b5bff23"
-STAGES = json.loads((RELEASE / "stages.json").read_text())
-SIGNATURES = json.loads((RELEASE / "signatures.json").read_text())
-saved = functools.cache(lambda name: record.load(RELEASE / f"{name}.pt.gz"))
+every_release = pytest.mark.parametrize("release", RELEASES)
+every_saved_row = pytest.mark.parametrize(
+    ("release", "name"),
+    [(release, name) for release in RELEASES for name in listed(release, "stages")],
+)
 
 
-def test_stages_keep_their_names():
-    assert {name: record.stage_names(ROWS[name].tx) for name in STAGES} == STAGES
+@every_release
+def test_stages_keep_their_names(release):
+    stages = listed(release, "stages")
+    assert {name: record.stage_names(ROWS[name].tx) for name in stages} == stages
 
 
-def test_every_call_still_means_the_same():
+@every_release
+def test_every_call_still_means_the_same(release):
     signatures = record.signatures()
-    for name, released in SIGNATURES.items():
+    for name, released in listed(release, "signatures").items():
         # `fused=False` still means what it did, but the default is now to choose by device.
         released = [[n, kind, "None" if n == "fused" else default] for n, kind, default in released]
         now = signatures[name]
@@ -38,10 +37,10 @@ def test_every_call_still_means_the_same():
             assert parameter[1] == "KEYWORD_ONLY" and "_empty" not in parameter[2], name
 
 
-@pytest.mark.parametrize("name", STAGES)
+@every_saved_row
 @pytest.mark.parametrize("way", [Pure, InPlace, Adapter])
-def test_a_saved_run_goes_on(name, way):
-    row, old = ROWS[name], saved("runs")[name]
+def test_a_saved_run_goes_on(release, name, way):
+    row, old = ROWS[name], saved(release, "runs")[name]
     run = way(row.tx, old["params"])
     if way is Adapter:
         run.opt.load_state_dict(old["checkpoint"])
@@ -51,19 +50,61 @@ def test_a_saved_run_goes_on(name, way):
     close(run.step(record.gradients_of(row)[-1], **row.inputs), old["next"], 1e-9)
 
 
-@pytest.mark.parametrize("name", ["Optimizer", "wrap"])
-def test_a_pickled_optimizer_goes_on(name):
-    old = saved("pickles")[name]
-    opt = torch.load(io.BytesIO(old["file"]), weights_only=False)
-    close(record.train(opt, [record.STEPS]), old["next"])
+@pytest.mark.parametrize("name", listed("fe6e140", "stages"))
+def test_a_pickled_chain_goes_on(name):
+    row, old = ROWS[name], saved("fe6e140", "runs")[name]
+    run = Pure(record.unpickled(saved("fe6e140", "chains")[name]), old["params"])
+    run.state = cloned(old["state"])
+    close(run.step(record.gradients_of(row)[-1], **row.inputs), old["next"], 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [(release, name) for release in RELEASES for name in saved(release, "pickles")],
+)
+def test_a_pickled_optimizer_goes_on(release, name):
+    old = saved(release, "pickles")[name]
+    found = record.unpickled(old["file"])
+    objects = found if isinstance(found, tuple) else (found,)
+    close(record.advance(objects, [record.STEPS]), old["next"])
+
+
+def test_a_pickled_optimizer_still_steps_in_backward():
+    opt = record.unpickled(saved("fe6e140", "pickles")["in_backward"]["file"])
+    params = opt.param_groups[0]["params"]
+    sum(p.sum() for p in params).backward()
+    assert all(p.grad is None for p in params)
+
+
+def test_a_pickled_step_with_a_required_input_still_runs():
+    step = record.unpickled(saved("fe6e140", "others")["inplace_step"])
+    params = {"w": torch.ones(2)}
+    state = gtx.transform(record.no_state, record.boosted).init(params)
+    close(step({"w": torch.ones(2)}, state, params, boost=0.25)[0], {"w": [0.75, 0.75]})
+
+
+def test_a_pickled_deterministic_loss_still_runs():
+    loss = record.unpickled(saved("fe6e140", "others")["deterministic"])
+    identical(loss.value_and_grad(torch.full((2,), 3.0)), (torch.tensor(6.0), torch.ones(2)))
+
+
+def test_a_pickled_private_optimizer_with_no_seed_still_steps():
+    opt = record.unpickled(saved("fe6e140", "others")["private class"])
+    params = named_params(opt)
+    expected = {path: p.detach() - 0.5 for path, p in params.items()}
+    opt.step(per_example_grads={path: p.new_ones(2, *p.shape) for path, p in params.items()})
+    close(params, expected)
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
 @pytest.mark.parametrize("name", record.SHARDED)
-def test_a_checkpoint_from_two_ranks_goes_on_in_one(name):
+@pytest.mark.parametrize(
+    ("release", "layout"),
+    [("b5bff23", "sharded"), ("fe6e140", "sharded"), ("fe6e140", "flattened")],
+)
+def test_a_checkpoint_from_two_ranks_goes_on_in_one(release, layout, name):
     model = record.model()
     opt = gtx.Optimizer(model, record.SHARDED[name])
-    states = dict(zip(("model", "opt"), get_state_dict(model, opt)))
-    dcp.load({name: states}, checkpoint_id=RELEASE / "sharded")
-    set_state_dict(model, opt, model_state_dict=states["model"], optim_state_dict=states["opt"])
-    close(record.train(opt, [record.STEPS]), saved("sharded_next")[name])
+    options = record.FLATTENED if layout == "flattened" else None
+    load_distributed(distributed(release, layout), model, opt, options, key=name)
+    close(record.train(opt, [record.STEPS]), saved(release, "sharded_next")[name])
