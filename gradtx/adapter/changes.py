@@ -12,10 +12,8 @@ from torch.optim import Optimizer
 from gradtx.adapter import state as layout
 from gradtx.adapter.checkpoint import LoadReport
 from gradtx.adapter.evaluation import with_training_weights
-from gradtx.adapter.parameter_state import STEP
 from gradtx.adapter.parameters import params_in
 from gradtx.adapter.runner import Runner
-from gradtx.adapter.state import Unflattened
 from gradtx.api.transform import Transform
 from gradtx.core.nameless import refuse_nameless
 from gradtx.core.record import same
@@ -24,17 +22,6 @@ from gradtx.plan.carry import Carry
 from gradtx.plan.route import Route
 from gradtx.plan.rows import Rows, clean_rows
 from gradtx.plan.stage import Stage
-from gradtx.plan.state import State
-
-
-def _install(runner: Runner, opt: Optimizer, route: Route, state: State, old: Unflattened) -> None:
-    """Go on with what was carried over, and with what others kept beside the old state."""
-    entries, header = layout.flattened(state)
-    early = {path: entries.pop(path) for path in list(entries) if STEP not in entries[path]}
-    for path, others in old.others.items():
-        entries[path] = entries.get(path, {}) | others
-    runner.install(opt, route, entries, header)
-    runner.early.update(early)
 
 
 def set_chain(runner: Runner, opt: Optimizer, tx: Transform) -> LoadReport:
@@ -56,7 +43,7 @@ def set_chain(runner: Runner, opt: Optimizer, tx: Transform) -> LoadReport:
         layout.full_header(route, {})  # A faulty schedule raises here, before anything changes.
         runner.tx = tx
         runner.commit_groups(opt, new)
-        _install(runner, opt, route, state, old)
+        runner.go_on_with(opt, route, state, old.others)
     return report
 
 
@@ -85,7 +72,7 @@ def reset_state(runner: Runner, opt: Optimizer, mask: Any) -> None:
     route = runner.route(opt)
     old, afresh = runner.held(opt, route), set(chosen_paths(route, mask))
     state = Carry(route, old.state, LoadReport(), afresh=afresh).taken_by(route.stages)
-    _install(runner, opt, route, state, old)
+    runner.go_on_with(opt, route, state, old.others)
 
 
 def _index(param: object, params: Sequence[Tensor], caller: str) -> int:
@@ -146,4 +133,4 @@ class Replacement:
     def commit(self) -> None:
         for group in self._opt.param_groups:
             group["params"][:] = self._swapped(group["params"])
-        _install(self._runner, self._opt, self._route, self._state, self._held)
+        self._runner.go_on_with(self._opt, self._route, self._state, self._held.others)

@@ -21,6 +21,7 @@ from gradtx.core.names import unwrapped
 from gradtx.plan import state as states
 from gradtx.plan.route import Route
 from gradtx.plan.state import State
+from gradtx.plan.upgrade import upgraded
 
 
 class Load(NamedTuple):
@@ -116,7 +117,7 @@ def from_functional(runner: Runner, opt: Optimizer, state: State) -> Load:
     route = runner.route_over(
         opt.param_groups, {known[n] for n in names.values() if n in known and n in paths}
     )
-    copied = states.initial(route, route.stages[:1]) | copied
+    copied = states.initial(route, route.stages[:1]) | upgraded(route, copied)
     states.check(route, copied)
     counts: list[Any] = [h["count"] for h in copied.values() if isinstance(h.get("count"), dict)]
     for path in counts[0] if COUNTER in copied else ():

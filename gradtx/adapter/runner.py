@@ -17,6 +17,7 @@ from gradtx.adapter.hyperparameters import GroupHyperparameters, Reading
 from gradtx.adapter.inputs import with_trees
 from gradtx.adapter.loaded_weights import LoadedWeights
 from gradtx.adapter.origins import Origins
+from gradtx.adapter.parameter_state import STEP
 from gradtx.adapter.parameters import HEADER, Group, ParameterNames, params_in
 from gradtx.adapter.schedules import Cell, Shown
 from gradtx.adapter.state import EVALUATING, Entry, Store, Unflattened, header_of
@@ -34,6 +35,7 @@ from gradtx.plan.arguments import taken
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import State
+from gradtx.plan.upgrade import upgraded
 
 T = TypeVar("T")
 
@@ -214,7 +216,11 @@ class Runner:
         """The functional state, as far as the optimizer has any."""
         self.refuse_open_step()
         header = layout.full_header(route, self.header(opt))
-        return layout.held_state(route, self.store(opt), header, self.early)
+        held = layout.held_state(route, self.store(opt), header, self.early)
+        state = upgraded(route, held.state)
+        if state is not held.state:  # It comes from a pickle of an earlier release.
+            self.go_on_with(opt, route, state, held.others)
+        return Unflattened(state, held.others)
 
     def for_export(self, state: T) -> T:
         """A state without the corrections that belong to other weights than the model now has."""
@@ -234,6 +240,19 @@ class Runner:
         layout.publish(route, entries, self.store(opt))
         self.set_header(opt, layout.full_header(route, {**self.header(opt), **shared}))
         self.early.clear()
+
+    def go_on_with(
+        self, opt: Optimizer, route: Route, state: State, others: Mapping[str, Entry]
+    ) -> None:
+        """Replace the chain's state. `others` is what others have kept beside it, by path."""
+        entries, header = layout.flattened(state)
+        early = {path: entries.pop(path) for path in list(entries) if STEP not in entries[path]}
+        for path, own in others.items():
+            entries[path] = entries.get(path, {}) | own
+        if self.evaluating:
+            header[EVALUATING] = True
+        self.install(opt, route, entries, header)
+        self.early.update(early)
 
     @building()
     def tidy(self, opt: Optimizer) -> None:

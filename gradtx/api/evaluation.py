@@ -18,6 +18,7 @@ from gradtx.plan.plan import Plan
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import State, check
+from gradtx.plan.upgrade import upgraded
 
 T = TypeVar("T")
 
@@ -40,6 +41,7 @@ def _evaluation_weights(route: Route, plan: Plan, state: State) -> dict[int, Ten
 
 
 def _lowered(route: Route, stages: list[Stage] | None, state: State) -> tuple[Plan, State]:
+    state = upgraded(route, state)
     stages = check(route, state, stages)
     return lower(route, stages), placed(route.leaves, stages, state)
 

@@ -16,7 +16,8 @@ from gradtx.engine.binding import Bound
 from gradtx.engine.choice import Fused, clean_fused
 from gradtx.engine.engine import Engine
 from gradtx.engine.recorder import building
-from gradtx.plan.state import State
+from gradtx.plan.state import State, check
+from gradtx.plan.upgrade import upgraded
 
 
 def _is_flat(tree: Any, paths: list[str]) -> bool:
@@ -88,6 +89,9 @@ class inplace_step:
             if engine is None or bound is None:
                 route = self._tx._route_over(params)
                 with building():
+                    if (current := upgraded(route, state)) is not state:
+                        check(route, current)
+                        state.update(current)
                     engine = self._engine = Engine(route, state, self._fused)
                 bound = engine.bound_to(route, state)
             inputs = with_objective(inputs, params) if inputs else inputs

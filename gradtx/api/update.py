@@ -36,6 +36,7 @@ from gradtx.plan.script import Script, ScriptWriter
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import State
 from gradtx.plan.template import blanks_of, template_of
+from gradtx.plan.upgrade import upgraded
 
 Router = Callable[[Leaves], Route]
 Result = tuple[Any, State]
@@ -98,6 +99,8 @@ class _Checked(NamedTuple):
     route: Route
     stages: list[Stage]
     grads: list[Tensor | None]
+    #: The argument itself, unless an earlier release wrote that.
+    state: State
     only: str | tuple[str, ...] | None
     #: The paths of `params`, with those of its `None`s, and how to put such a tree together.
     paths: list[str]
@@ -109,14 +112,16 @@ def _checked(router: Router, arguments: Arguments) -> _Checked:
     paired = pair(arguments.grads, flat, "grads")
     route = router(_leaves(flat))
     grads = [paired[path] for path in route.leaves.paths]
-    stages = states.check(route, arguments.state)
+    state = upgraded(route, arguments.state)
+    stages = states.check(route, state)
     check_gradients(route, stages, grads)
-    return _Checked(route, stages, grads, check_inputs(route, arguments.inputs), list(flat), spec)
+    only = check_inputs(route, arguments.inputs)
+    return _Checked(route, stages, grads, state, only, list(flat), spec)
 
 
 def interpreted(router: Router, arguments: Arguments) -> Result:
-    route, stages, grads, only, paths, spec = _checked(router, arguments)
-    plan, state = lower(route, stages, only), placed(route.leaves, stages, arguments.state)
+    route, stages, grads, state, only, paths, spec = _checked(router, arguments)
+    plan, state = lower(route, stages, only), placed(route.leaves, stages, state)
     inputs = with_objective(arguments.inputs, arguments.params)
     updates, state = foreseeing_update(route, plan, grads, state, inputs)
     by_path = dict(zip(route.leaves.paths, updates, strict=True))
@@ -147,14 +152,16 @@ class _Fused:
     """The engine's update, for arguments of one structure whose tensors lie in one way."""
 
     def __init__(self, router: Router, arguments: Arguments, tensors: list[Tensor]) -> None:
-        route, stages, grads, only, paths, self._params_spec = _checked(router, arguments)
+        route, stages, grads, state, only, paths, self._params_spec = _checked(router, arguments)
         self.route, self.snapshot = route.holding([]), ReadSnapshot(tensors)
         self._engine: PureEngine | None = None
         self._groups: tuple[object, GroupValues] = None, {}
-        leaves, state = route.leaves, arguments.state
+        leaves = route.leaves
         if any(map(is_freed, tensors)):
             _refuse_freed(leaves, grads, state)
         if not (leaves.paths and all(map(is_walkable, tensors))) or moves(leaves, stages, state):
+            return
+        if state is not arguments.state:  # The interpreter upgrades it.
             return
         blanks = blanks_of(stages)
         self._blanks = [(Scalar(o.stage, o.name, "group"), place) for o, place in blanks.items()]

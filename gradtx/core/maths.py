@@ -34,6 +34,11 @@ def safe_div(a: Tensor, b: Tensor, otherwise: float = 0.0) -> Tensor:
     return torch.where(zero, otherwise, a / torch.where(zero, 1.0, b))
 
 
+def finite_part(x: Tensor) -> Tensor:
+    """A copy with 0 in place of each infinity. NaN stays."""
+    return x.nan_to_num(math.nan, 0.0, 0.0)
+
+
 class Sum:
     """Returned by `Rule.measure`: the sum of `values` over the group, or over each leaf.
 

@@ -77,6 +77,10 @@ class BaseRule(Tunable):
         """
         return {}
 
+    def keeps_exact(self, slot: str) -> bool:
+        """Whether a slot cannot bear rounding, so that `store_state` leaves it in float32."""
+        return False
+
     def tallies(self) -> Mapping[str, float | int | bool]:
         """The single numbers kept for each leaf, at their first values. `derive` updates them."""
         return {}
@@ -130,6 +134,13 @@ class BaseRule(Tunable):
     def hear(self, state: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
         """The entries of this stage's state that `events` change. `None` empties a slot."""
         return {}
+
+    def upgraded(self, held: dict[str, Any]) -> dict[str, Any]:
+        """This stage's state in today's form, if an earlier version of the rule wrote it.
+
+        It is called wherever a state comes in, so it returns `held` itself if that is up to date.
+        """
+        return held
 
 
 class BaseMatrixRule(BaseRule):

@@ -27,6 +27,7 @@ from gradtx.plan.rows import NoSuchRow, Rows, with_rows
 from gradtx.plan.slots import Form, placed_as_slot
 from gradtx.plan.stage import Stage, key_of, rule_name
 from gradtx.plan.state import State, adaptives, form_of, template
+from gradtx.plan.upgrade import upgraded
 
 
 @dataclass
@@ -128,7 +129,7 @@ class Carry:
         self._rows, self._afresh, self._converts = rows or {}, afresh, converts
         #: The stages and leaves that start afresh because their old state has another form.
         self.misfits: list[tuple[Stage, str]] = []
-        self._old = [_Old(name, held) for name, held in old.items()]
+        self._old = [_Old(name, held) for name, held in upgraded(route, old).items()]
         self._old = [stage for stage in self._old if stage.shared or stage.leaves]
         self._rules: defaultdict[str, _OldRule] = defaultdict(_OldRule)
         for stage in self._old:

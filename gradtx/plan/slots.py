@@ -20,6 +20,7 @@ from gradtx.core.form import (
     working_dtype,
 )
 from gradtx.core.hyper import is_zero
+from gradtx.core.maths import finite_part
 from gradtx.core.noise import positions
 from gradtx.core.scales import placed_scales
 from gradtx.core.shards import as_slot_of, lanes_of, own_part, slot_splits
@@ -50,6 +51,10 @@ def _firsts(stage: Stage, i: int, param: Tensor) -> Firsts:
     return firsts
 
 
+def _storage_of(stage: Stage, name: str) -> torch.dtype | None:
+    return None if stage.rule.keeps_exact(name) else stage.storage
+
+
 def _valueless(leaf: LeafForm) -> Tensor:
     return torch.empty(leaf.real_shape, dtype=working_dtype(leaf.dtype), device="meta")
 
@@ -70,18 +75,23 @@ def slots_for(stage: Stage, i: int, leaf: LeafForm) -> Slots:
             forms[name] = (shape, dtype)
         else:
             forms[name] = (tuple(first.shape), first.dtype)
-        if stage.storage is not None and first is not probe and forms[name][1].is_floating_point:
-            forms[name] = (forms[name][0], stage.storage)
-            if stage.storage is torch.int8:
+        storage = _storage_of(stage, name)
+        if storage is not None and first is not probe and forms[name][1].is_floating_point:
+            forms[name] = (forms[name][0], storage)
+            if storage is torch.int8:
                 forms[name + SCALE] = ((blocks_for(math.prod(forms[name][0])),), torch.float32)
     return Slots(forms, along)
 
 
-def _stored(stage: Stage, first: float | Tensor | Along, values: Tensor) -> dict[str, Tensor]:
+def _stored(
+    storage: torch.dtype | None, first: float | Tensor | Along, values: Tensor
+) -> dict[str, Tensor]:
     """A slot's first value as it is stored, by suffix of its name. `values` are the leaf's."""
-    if stage.storage is not None and is_zero(first):  # Spare a model's worth of rounding.
-        parts = {"": torch.zeros_like(values, dtype=stage.storage)}
-        if stage.storage is torch.int8:
+    if first is values:
+        return {"": finite_part(values)}
+    if storage is not None and is_zero(first):  # Spare a model's worth of rounding.
+        parts = {"": torch.zeros_like(values, dtype=storage)}
+        if storage is torch.int8:
             parts[SCALE] = values.new_zeros(blocks_for(values.numel()), dtype=torch.float32)
         return parts
     if isinstance(first, Along):
@@ -92,10 +102,10 @@ def _stored(stage: Stage, first: float | Tensor | Along, values: Tensor) -> dict
         slot = torch.zeros_like(values) + first.to(values.dtype)
     else:
         slot = first.clone()
-    if stage.storage is None or first is values or not slot.is_floating_point():
+    if storage is None or not slot.is_floating_point():
         return {"": slot}
     draws = draws_for(slot.new_zeros((), dtype=torch.int32), positions(slot))
-    if stage.storage is torch.bfloat16:
+    if storage is torch.bfloat16:
         return {"": to_bfloat16(slot, draws)}
     parts = to_int8(slot, draws)
     return parts | {SCALE: per_block(parts[SCALE])}
@@ -142,7 +152,7 @@ def initial_slots(stage: Stage, i: int, param: Tensor) -> dict[str, Tensor]:
     return {
         name + suffix: part
         for name, first in _firsts(stage, i, values).items()
-        for suffix, part in _stored(stage, first, values).items()
+        for suffix, part in _stored(_storage_of(stage, name), first, values).items()
     }
 
 
@@ -153,7 +163,7 @@ def _initial_shards(stage: Stage, i: int, param: Any, local: Tensor) -> dict[str
     plain = {k: v for k, v in plain.items() if v is local or not isinstance(v, (Tensor, Along))}
     slots: dict[str, dict[str, Tensor]] = {}
     for name, first in plain.items():
-        parts = slots[name] = _stored(stage, first, local)
+        parts = slots[name] = _stored(_storage_of(stage, name), first, local)
         parts[""] = sharded_like(parts[""], param)
         if SCALE in parts and isinstance(first, (int, float)):  # All the elements are one number.
             size = (blocks_for(probe.numel()),)
@@ -162,7 +172,7 @@ def _initial_shards(stage: Stage, i: int, param: Any, local: Tensor) -> dict[str
         whole = working(param.full_tensor()) if reads else local.new_zeros(()).expand_as(probe)
         for name, first in _firsts(stage, i, whole).items():
             if name not in plain:
-                parts = slots[name] = _stored(stage, first, whole)
+                parts = slots[name] = _stored(_storage_of(stage, name), first, whole)
                 parts[""] = _cut(stage, i, name, parts[""], param)
     for parts in [parts for parts in slots.values() if SCALE in parts]:
         parts[SCALE] = placed_scales(parts[SCALE], parts[""])
