@@ -27,12 +27,13 @@ from gradtx.core.hyper import (
     hyper,
     hyperparameters_of,
     is_fixed,
+    is_scheduled,
     is_zero,
     seed_field,
     seed_now,
     whole,
 )
-from gradtx.core.maths import Norm, Sum, safe_div, safe_pow, safe_sqrt
+from gradtx.core.maths import Norm, Sum, finite_part, safe_div, safe_pow, safe_sqrt
 from gradtx.core.matrices import Blocks, blocks_field
 from gradtx.core.noise import Noise
 from gradtx.core.objective import Objective
@@ -86,6 +87,7 @@ __all__ = [
     "defines",
     "dither",
     "dither_offset",
+    "finite_part",
     "flag",
     "flatten",
     "flatten_tensors",
@@ -94,6 +96,7 @@ __all__ = [
     "hyper",
     "hyperparameters_of",
     "is_fixed",
+    "is_scheduled",
     "is_sharded",
     "is_trainable",
     "is_transformed",

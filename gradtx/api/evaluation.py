@@ -34,8 +34,10 @@ def _evaluation_weights(route: Route, plan: Plan, state: State) -> dict[int, Ten
         }
         frame = Frame(plan, params, state, tallies, {})
         for i in route.unfrozen(stage.members):
-            values = stage.rule.evaluated(WholeLeaf(frame, i).view(on))
+            leaf = WholeLeaf(frame, i)
+            values = stage.rule.evaluated(leaf.view(on))
             if values is not None:
+                values = torch.where(leaf.param().isinf(), leaf.param(), values)
                 found[i] = from_local(values, params[i])
     return found
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -24,6 +24,7 @@ from gradtx.kit import (
     safe_sqrt,
     whole,
 )
+from gradtx.transforms.moments import Debiasing
 
 
 class lookahead(Follower):
@@ -61,7 +62,7 @@ class lookahead(Follower):
         return x.slow
 
 
-class average_params(Follower):
+class average_params(Debiasing, Follower):
     """Keeps an average of the parameters after each step of `tx`, for `eval_params` and `eval()`.
 
     It is exponential and bias-corrected, or with `decay=None` the plain mean. Polyak and Juditsky,
@@ -72,14 +73,18 @@ class average_params(Follower):
 
     decay: Hyper | None = hyper(0.999, "[0, 1)", none=0.0)
 
-    counts = True
     role = "final"
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:
         return {"average": param}
 
+    def debiased(self) -> Sequence[str]:
+        return ("decay",)
+
     def derive(self, x: View) -> dict[str, Tensor]:
-        return {"w": 1 / x.count if self.decay is None else (1 - x.decay) / (1 - x.decay**x.count)}
+        if self.decay is None:
+            return {"w": 1 / x.count}
+        return {**super().derive(x), "w": safe_div(1 - x.decay, self.next_weight(x, "decay"))}
 
     def apply(self, g: Tensor, x: View) -> Step:
         return g, {"average": x.average.lerp(x.param + g, x.w)}

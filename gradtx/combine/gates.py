@@ -54,8 +54,8 @@ class accumulate(Gate):
         }
 
     def apply(self, g: Tensor, x: View) -> Step:
-        total = x.sum + g * x.weight
-        # Multiplying by 0 instead would keep a NaN for good.
+        # Multiplying by 0 would not remove a NaN, here or below.
+        total = x.sum + torch.where(x.weight == 0, 0.0, g) * x.weight
         return total * x.share, {"sum": torch.where(x.done, 0.0, total)}
 
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from gradtx.core import storage
 from gradtx.core.form import cast, working_dtype
-from gradtx.core.maths import Sum
+from gradtx.core.maths import Sum, finite_part
 from gradtx.core.noise import normal, positions, uniform
 from gradtx.core.rule import Step
 from gradtx.core.storage import SCALE
@@ -99,6 +99,7 @@ class Leaf:
         self.path, self.form = plan.paths[index], plan.forms[index]
         self.dtype = working_dtype(self.form.dtype)
         self._master: Tensor | None = None
+        self._finite: Tensor | None = None
 
     def read(self, operand: Operand) -> Tensor | None:
         """A tensor as it is stored, but real and local, and a scale once for each element."""
@@ -156,6 +157,12 @@ class Leaf:
         if self._master is None:
             self._master = cast(on.stage.rule.master_param(self.view(on, ())), self.dtype)
         return self._master
+
+    def finite_param(self) -> Tensor:
+        """The same with 0 for an infinite weight, as a mask has, so that its update is finite."""
+        if self._finite is None:
+            self._finite = finite_part(self.param())
+        return self._finite
 
     def zeros(self) -> Tensor:
         return torch.zeros_like(self.stored(PARAM), dtype=self.dtype)
@@ -225,12 +232,12 @@ class Leaf:
                 return entry if lifting is None or on_host else lifting.noted(scalar, entry)
             if name in ("normal", "uniform"):
                 return self._sampler(stage, name)
-            if name == "stored_param" and stage.keeps_master:
+            if name == "stored_param":
                 return self.stored(PARAM)
             if name not in on.operands:
                 return self.own_path() if name == "path" else None
             if on.operands[name] == PARAM:
-                return self.param()
+                return self.param() if stage.sees_infinite_weights else self.finite_param()
             if on.operands[name] == POSITION:
                 return self.positions(self.stored(PARAM))
             value = self.read(on.operands[name])

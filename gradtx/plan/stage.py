@@ -122,6 +122,8 @@ class Stage:
         #: It leaves the updates as they are, so it has no map.
         own_kind = isinstance(rule, (BaseTreeRule, BaseMatrixRule))
         self.watches = not (self.opens or own_kind or defines(rule, "apply"))
+        #: `x.param` is the parameter as it is. For the others, infinity would make updates NaN.
+        self.sees_infinite_weights = self.watches or self.opens or self.keeps_master
         #: Its process group: of ranks that hold the same leaves, or of those that hold others.
         group, shares = getattr(rule, "process_group", None), declared(rule, "shares_work")
         self.replicas: ProcessGroup | None = group if shares else None

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
 
@@ -22,10 +22,17 @@ from gradtx.kit import (
     selector_field,
     vouch_for,
 )
-from gradtx.transforms.adam import debiased, looking_ahead, scale_by_adam
+from gradtx.transforms.adam import looking_ahead, scale_by_adam
+from gradtx.transforms.moments import (
+    Debiasing,
+    as_divisor,
+    averaged,
+    averaged_square,
+    debiased_root,
+)
 
 
-class scale_by_adamax(Rule):
+class scale_by_adamax(Debiasing):
     """Adam with the infinity norm, as in `torch.optim.Adamax`.
 
         m = b1 m + (1 - b1) g,  v = max(b2 v, |g| + eps),  u = m / ((1 - b1^t) v)
@@ -38,18 +45,19 @@ class scale_by_adamax(Rule):
     betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
     eps: Hyper = hyper(1e-8, group=True)
 
-    counts = True
-
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
+
+    def debiased(self) -> Sequence[str]:
+        return ("betas.0",)
 
     def apply(self, g: Tensor, x: View) -> Step:
         b1, b2 = x.betas
         m, v = x.m.lerp(g, 1 - b1), (b2 * x.v).maximum(g.abs() + x.eps)
-        return debiased(m, b1, x.count) / v, {"m": m, "v": v}
+        return m / self.weight(x, "betas.0") / v, {"m": m, "v": v}
 
 
-class scale_by_nadam(Rule):
+class scale_by_nadam(Debiasing):
     """Adam with Nesterov momentum that warms up, as in `torch.optim.NAdam`.
 
         mu_t = b1 (1 - 0.96^(t momentum_decay) / 2),  P_t = mu_1 ... mu_t
@@ -64,24 +72,25 @@ class scale_by_nadam(Rule):
     eps: Hyper = hyper(1e-8, group=True)
     momentum_decay: Hyper = hyper(4e-3, "[0, inf]", group=True)
 
-    counts = True
-
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
+    def debiased(self) -> Sequence[str]:
+        return ("betas.1",)
+
     def tallies(self) -> Mapping[str, float]:
-        return {"product": 1.0}
+        return {**super().tallies(), "product": 1.0}
 
     def derive(self, x: View) -> dict[str, Tensor]:
         b1, t = x.betas[0], x.count
         mu, mu_next = [b1 * (1 - 0.96 ** (n * x.momentum_decay) / 2) for n in (t, t + 1)]
-        return {"mu": mu, "mu_next": mu_next, "product": x.product * mu}
+        return {**super().derive(x), "mu": mu, "mu_next": mu_next, "product": x.product * mu}
 
     def apply(self, g: Tensor, x: View) -> Step:
         b1, b2 = x.betas
-        m, v = x.m.lerp(g, 1 - b1), x.v.lerp(g * g, 1 - b2)
+        m, v = x.m.lerp(g, 1 - b1), averaged_square(x.v, g, b2)
         m_hat = x.mu_next / (1 - x.product * x.mu_next) * m + (1 - x.mu) / (1 - x.product) * g
-        return m_hat / (safe_sqrt(debiased(v, b2, x.count)) + x.eps), {"m": m, "v": v}
+        return m_hat / (debiased_root(v, self.weight(x, "betas.1")) + x.eps), {"m": m, "v": v}
 
 
 class scale_by_sparse_adam(scale_by_adam):
@@ -97,8 +106,8 @@ class scale_by_sparse_adam(scale_by_adam):
     sparse = touched_rows_only = True
     needs = ("pattern",)
 
-    def _eps(self, x: View) -> Tensor:
-        return x.eps / (1 - x.betas[1] ** x.count).sqrt()
+    def _eps(self, x: View, c2: Tensor) -> Tensor:
+        return x.eps / c2.sqrt()
 
     def apply(self, g: Tensor, x: View) -> Step:
         touched, (u, slots) = (g != 0) | (x.pattern != 0), super().apply(g, x)
@@ -106,7 +115,7 @@ class scale_by_sparse_adam(scale_by_adam):
         return torch.where(touched, u, 0.0), slots
 
 
-class scale_by_belief(Rule):
+class scale_by_belief(Debiasing):
     """AdaBelief: Adam with the variance of the gradient about its mean.
 
         v = b2 v + (1 - b2) (g - m)^2 + eps_root,  u = m^ / (sqrt(v^) + eps)
@@ -122,20 +131,18 @@ class scale_by_belief(Rule):
     _: KW_ONLY
     nesterov: bool = flag()
 
-    counts = True
-
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        (b1, b2), t = x.betas, x.count
-        m = x.m.lerp(g, 1 - b1)
-        v = x.v.lerp((g - m) ** 2, 1 - b2) + x.eps_root
-        m_hat = looking_ahead(m, g, b1, t) if self.nesterov else debiased(m, b1, t)
-        return m_hat / (safe_sqrt(debiased(v, b2, t)) + x.eps), {"m": m, "v": v}
+        (b1, b2), (c1, c2) = x.betas, self.weights(x)
+        m = averaged(x.m, g, b1)
+        v = averaged_square(x.v, g - m, b2) + x.eps_root
+        m_hat = looking_ahead(m, g, b1, c1) if self.nesterov else m / c1
+        return m_hat / (debiased_root(v, c2) + x.eps), {"m": m, "v": v}
 
 
-class scale_by_acprop(Rule):
+class scale_by_acprop(Debiasing):
     """ACProp: the gradient over the centred second moment of the steps before it.
 
         u = g / (sqrt(v^) + eps)
@@ -151,19 +158,23 @@ class scale_by_acprop(Rule):
     eps: Hyper = hyper(1e-16, group=True)
     eps_root: Hyper = hyper(1e-16)
 
-    counts = True
-
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
+    def debiased(self) -> Sequence[str]:
+        return ("betas.1",)
+
+    def derive(self, x: View) -> dict[str, Tensor]:
+        return {**super().derive(x), "c2": as_divisor(self.last_weight(x, "betas.1"))}
+
     def apply(self, g: Tensor, x: View) -> Step:
-        (b1, b2), t = x.betas, x.count
-        v_hat = torch.where(t == 1, 1.0, debiased(x.v, b2, (t - 1).clamp(min=1)))
-        v = x.v.lerp((g - x.m) ** 2, 1 - b2) + x.eps_root
-        return g / (safe_sqrt(v_hat) + x.eps), {"m": x.m.lerp(g, 1 - b1), "v": v}
+        b1, b2 = x.betas
+        root = torch.where(x.count == 1, 1.0, debiased_root(x.v, x.c2))
+        v = averaged_square(x.v, g - x.m, b2) + x.eps_root
+        return g / (root + x.eps), {"m": averaged(x.m, g, b1), "v": v}
 
 
-class scale_by_yogi(Rule):
+class scale_by_yogi(Debiasing):
     """Yogi: Adam with a second moment that moves by bounded steps.
 
         v = v - (1 - b2) sign(v - g^2) g^2,  u = m^ / (sqrt(v^ + eps_root) + eps)
@@ -178,16 +189,14 @@ class scale_by_yogi(Rule):
     eps_root: Hyper = hyper(0.0)
     initial_accumulator_value: Hyper = hyper(1e-6)
 
-    counts = True
-
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        (b1, b2), t, square = x.betas, x.count, g * g
-        m, v = x.m.lerp(g, 1 - b1), x.v + x.initial_accumulator_value * (t == 1)
-        v = v - (1 - b2) * (v - square).sign() * square
-        u = debiased(m, b1, t) / (safe_sqrt(debiased(v, b2, t) + x.eps_root) + x.eps)
+        (b1, b2), (c1, c2) = x.betas, self.weights(x)
+        m, v = averaged(x.m, g, b1), x.v + x.initial_accumulator_value * (x.count == 1)
+        v = v - (1 - b2) * (v - g * g).sign() * g * g
+        u = m / c1 / (debiased_root(v, c2, x.eps_root) + x.eps)
         return u, {"m": m, "v": v}
 
 
@@ -227,11 +236,11 @@ class scale_by_adopt(Rule):
 
     def apply(self, g: Tensor, x: View) -> Step:
         first, (b1, b2) = x.count == 1, x.betas
-        w1, w2 = torch.where(first, 0.0, 1 - b1), torch.where(first, 1.0, 1 - b2)
+        w1 = torch.where(first, 0.0, 1 - b1)
         ratio = g / safe_sqrt(x.v).maximum(x.eps)
         ratio = ratio.minimum(x.limit).maximum(-x.limit) if self.use_clipping else ratio
-        m = x.m.lerp(ratio, w1)
-        return m.lerp(ratio, w1) if self.nesterov else m, {"m": m, "v": x.v.lerp(g * g, w2)}
+        m, v = x.m.lerp(ratio, w1), averaged_square(x.v, g, torch.where(first, 0.0, b2))
+        return m.lerp(ratio, w1) if self.nesterov else m, {"m": m, "v": v}
 
 
 class scale_by_novograd(Rule):
@@ -263,7 +272,7 @@ class scale_by_novograd(Rule):
         return {"square": Sum(g * g, per_leaf=True)}
 
     def derive(self, x: View) -> dict[str, Tensor]:
-        return {"v": torch.where(x.count == 1, x.square, x.square.lerp(x.v, x.betas[1]))}
+        return {"v": torch.where(x.count == 1, x.square, averaged(x.v, x.square, x.betas[1]))}
 
     def apply(self, g: Tensor, x: View) -> Step:
         normalised = g / (safe_sqrt(x.v + x.eps_root) + x.eps)

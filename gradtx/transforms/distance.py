@@ -25,6 +25,12 @@ from gradtx.kit import (
     safe_sqrt,
     selector_field,
 )
+from gradtx.transforms.moments import (
+    Debiasing,
+    as_divisor,
+    averaged,
+    averaged_square,
+)
 
 
 def _clean_init_step(value: Any, where: str) -> tuple[str, float]:
@@ -107,13 +113,7 @@ class scale_by_dowg(Rule):
         return g * x.factor, {}
 
 
-def moment_weights(x: View) -> dict[str, Tensor]:
-    """For the nth beta: `wn`, the weight of a new value, and `cn`, the bias correction."""
-    weights = {f"w{n}": 1 - beta for n, beta in enumerate(x.betas, 1)}
-    return {**weights, **{f"c{n}": 1 - beta**x.count for n, beta in enumerate(x.betas, 1)}}
-
-
-class _EstimatesDistance(Descent):
+class _EstimatesDistance(Debiasing, Descent):
     betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2)
     _: KW_ONLY
     eps: Hyper = hyper(1e-8, group=True)
@@ -122,16 +122,16 @@ class _EstimatesDistance(Descent):
     decay_mask: Selector = selector_field()
     process_group: Any = None
 
-    counts = True
     reports = ("lr", "estim_lr")
 
     def shared(self) -> Mapping[str, float]:
         return {"estim_lr": 0.0, "numerator": 0.0}
 
     def prepare(self, x: View) -> dict[str, Tensor]:
-        weights, d = moment_weights(x), torch.where(x.estim_lr == 0, x.estim_lr0, x.estim_lr)
-        pace = d * x.lr * weights["c2"].sqrt() / weights["c1"]
-        return {**weights, "d": d, "pace": pace, "decay": x.weight_decay * x.decay_mask}
+        c1, c2 = [as_divisor(self.next_weight(x, decay)) for decay in self.debiased()]
+        d = torch.where(x.estim_lr == 0, x.estim_lr0, x.estim_lr)
+        pace = d * x.lr * c2.sqrt() / c1
+        return {"d": d, "pace": pace, "decay": x.weight_decay * x.decay_mask}
 
 
 class scale_by_dadapt_adamw(_EstimatesDistance):
@@ -158,10 +158,12 @@ class scale_by_dadapt_adamw(_EstimatesDistance):
 
     def derive(self, x: View) -> dict[str, Tensor]:
         r = x.numerator.lerp(x.along, x.w3)
-        return {"numerator": r, "estim_lr": x.d.maximum(safe_div(r, x.w3 * x.length))}
+        d = x.d.maximum(safe_div(r, x.w3 * x.length))
+        return {**super().derive(x), "numerator": r, "estim_lr": d}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        m, v, s = x.m.lerp(g * x.pace, x.w1), x.v.lerp(g * g, x.w2), x.s.lerp(g * x.pace, x.w3)
+        (b1, b2), s = x.betas, x.s.lerp(g * x.pace, x.w3)
+        m, v = averaged(x.m, g * x.pace, b1), averaged_square(x.v, g, b2)
         return -m / (safe_sqrt(v) + x.eps) - x.param * x.decay * x.pace, {"m": m, "v": v, "s": s}
 
 
@@ -200,10 +202,11 @@ class scale_by_prodigy(_EstimatesDistance):
     def derive(self, x: View) -> dict[str, Tensor]:
         r = x.b3 * x.numerator + x.along
         d = x.d.maximum(x.estim_lr_coef * safe_div(r, x.length))
-        return {"numerator": r, "estim_lr": d, "floor": d * x.eps}
+        return {**super().derive(x), "numerator": r, "estim_lr": d, "floor": d * x.eps}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        m, v = x.m.lerp(g * x.d, x.w1), x.v.lerp((g * x.d) * (g * x.d), x.w2)
+        (b1, b2), scaled = x.betas, g * x.d
+        m, v = averaged(x.m, scaled, b1), averaged_square(x.v, scaled, b2)
         u = (m / (safe_sqrt(v) + x.floor) + x.param * x.decay) * -x.pace
         return u, {"m": m, "v": v, "s": x.s * x.b3 + g * x.into_s}
 

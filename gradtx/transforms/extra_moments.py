@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
-from gradtx.kit import Hyper, Rule, Step, View, hyper, safe_sqrt
-from gradtx.transforms.adam import debiased
+from gradtx.kit import Hyper, Step, View, hyper
+from gradtx.transforms.moments import (
+    Debiasing,
+    averaged,
+    averaged_square,
+    debiased_root,
+)
 
 
-class scale_by_adan(Rule):
+class scale_by_adan(Debiasing):
     """Adan: moments of the gradient, of its change `d`, and of their look-ahead.
 
         m = b1 m + (1 - b1) g,  v = b2 v + (1 - b2) d,  n = b3 n + (1 - b3) (g + (1 - b2) d)^2
@@ -26,22 +31,22 @@ class scale_by_adan(Rule):
     eps: Hyper = hyper(1e-8, group=True)
     eps_root: Hyper = hyper(0.0)
 
-    counts = True
-
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0, "n": 0.0, "last": 0.0}
 
+    def debiased(self) -> Sequence[str]:
+        return ("betas.0", "betas.1", "betas.2")
+
     def apply(self, g: Tensor, x: View) -> Step:
-        (b1, b2, b3), t = x.betas, x.count
-        change = torch.where(t == 1, 0.0, g - x.last)
-        m, v = x.m.lerp(g, 1 - b1), x.v.lerp(change, 1 - b2)
-        n = x.n.lerp((g + (1 - b2) * change) ** 2, 1 - b3)
-        top = debiased(m, b1, t) + (1 - b2) * debiased(v, b2, t)
-        u = top / (safe_sqrt(debiased(n, b3, t) + x.eps_root) + x.eps)
+        (b1, b2, b3), (c1, c2, c3) = x.betas, self.weights(x)
+        change = torch.where(x.count == 1, 0.0, g - x.last)
+        m, v = averaged(x.m, g, b1), averaged(x.v, change, b2)
+        n = averaged_square(x.n, g + (1 - b2) * change, b3)
+        u = (m / c1 + (1 - b2) / c2 * v) / (debiased_root(n, c3, x.eps_root) + x.eps)
         return u, {"m": m, "v": v, "n": n, "last": g}
 
 
-class scale_by_ademamix(Rule):
+class scale_by_ademamix(Debiasing):
     """AdEMAMix: Adam plus a slow average of the gradients.
 
         s = b3 s + (1 - b3) g,  u = (m^ + alpha s) / (sqrt(v^ + eps_root) + eps)
@@ -56,20 +61,17 @@ class scale_by_ademamix(Rule):
     eps: Hyper = hyper(1e-8, group=True)
     eps_root: Hyper = hyper(0.0)
 
-    counts = True
-
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0, "slow": 0.0}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        (b1, b2, b3), t = x.betas, x.count
-        m, v, slow = x.m.lerp(g, 1 - b1), x.v.lerp(g * g, 1 - b2), x.slow.lerp(g, 1 - b3)
-        top = debiased(m, b1, t) + x.alpha * slow
-        u = top / (safe_sqrt(debiased(v, b2, t) + x.eps_root) + x.eps)
+        (b1, b2, b3), (c1, c2) = x.betas, self.weights(x)
+        m, v, slow = averaged(x.m, g, b1), averaged_square(x.v, g, b2), averaged(x.slow, g, b3)
+        u = (m / c1 + x.alpha * slow) / (debiased_root(v, c2, x.eps_root) + x.eps)
         return u, {"m": m, "v": v, "slow": slow}
 
 
-class scale_by_simplified_ademamix(Rule):
+class scale_by_simplified_ademamix(Debiasing):
     """AdEMAMix with one momentum, which is a sum rather than an average.
 
         m = b1 m + g,  u = (m + alpha g) / (sqrt(v^ + eps_root) + eps)
@@ -85,13 +87,14 @@ class scale_by_simplified_ademamix(Rule):
     eps: Hyper = hyper(1e-8, group=True)
     eps_root: Hyper = hyper(0.0)
 
-    counts = True
-
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
+    def debiased(self) -> Sequence[str]:
+        return ("betas.1",)
+
     def apply(self, g: Tensor, x: View) -> Step:
-        b1, b2 = x.betas
-        m, v = b1 * x.m + g, x.v.lerp(g * g, 1 - b2)
-        u = (m + x.alpha * g) / (safe_sqrt(debiased(v, b2, x.count) + x.eps_root) + x.eps)
+        (b1, b2), c2 = x.betas, self.weight(x, "betas.1")
+        m, v = b1 * x.m + g, averaged_square(x.v, g, b2)
+        u = (m + x.alpha * g) / (debiased_root(v, c2, x.eps_root) + x.eps)
         return u, {"m": m, "v": v}

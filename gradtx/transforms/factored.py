@@ -26,6 +26,10 @@ from gradtx.kit import (
     whole,
 )
 from gradtx.transforms.adam import adam_direction
+from gradtx.transforms.moments import (
+    Debiasing,
+    averaged,
+)
 
 
 class AlongAxes(Rule):
@@ -177,7 +181,7 @@ class scale_by_sm3(AlongAxes):
         return m, {"m": m, **{f"axis{k}": getattr(x, f"most{k}") for k in range(g.ndim)}}
 
 
-class scale_by_adam_mini(AlongAxes):
+class scale_by_adam_mini(AlongAxes, Debiasing):
     """Adam with one second moment for each block: `v = b2 v + (1 - b2) mean(g^2 over the block)`.
 
     A block is a row of a matrix, which is an output neuron or an embedding's token; one index of
@@ -193,8 +197,6 @@ class scale_by_adam_mini(AlongAxes):
     eps: Hyper = hyper(1e-8, group=True)
     _: KW_ONLY
     heads: Blocks = blocks_field()
-
-    counts = True
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         rows = param.shape[:1] if param.ndim > 1 else ()
@@ -212,5 +214,6 @@ class scale_by_adam_mini(AlongAxes):
     def apply(self, g: Tensor, x: View) -> Step:
         (b1, b2), size = x.betas, max(1, math.prod(g.shape[1:] or g.shape))
         mean = x.squares / (size if g.ndim < 2 or x.heads is None else x.elements)
-        m, v = x.m.lerp(g, 1 - b1), x.v.lerp(mean, 1 - b2)
-        return adam_direction(m, v, x.count, x), {"m": m, "v": v}
+        m, v = x.m.lerp(g, 1 - b1), averaged(x.v, mean, b2)
+        c1, c2 = self.weights(x)
+        return adam_direction(m, v, c1, c2, x.eps), {"m": m, "v": v}

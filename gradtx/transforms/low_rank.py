@@ -23,6 +23,9 @@ from gradtx.kit import (
     whole,
 )
 from gradtx.transforms.adam import adam_step
+from gradtx.transforms.moments import (
+    Debiasing,
+)
 
 
 class _NoDerivative(torch.autograd.Function):
@@ -71,7 +74,7 @@ def when(due: Tensor, renew: Callable[[], Tensor], otherwise: Callable[[], Tenso
     return torch.where(moved(due, renewed.device), renewed, otherwise())
 
 
-class scale_by_galore(Rule):
+class scale_by_galore(Debiasing):
     """Adam on each matrix's projection onto its gradient's top `rank` singular vectors.
 
         P = the first left singular vectors of g      (at first, then every update_proj_gap steps)
@@ -96,7 +99,6 @@ class scale_by_galore(Rule):
 
     elementwise = False
     shares_work = True
-    counts = True
     branches_on = ("due",)
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
@@ -109,15 +111,15 @@ class scale_by_galore(Rule):
         return {"m": moment, "v": moment, "basis": param.new_zeros(rank, long)}
 
     def derive(self, x: View) -> dict[str, Tensor]:
-        return {"due": (x.count - 1) % self.update_proj_gap == 0}
+        return {**super().derive(x), "due": (x.count - 1) % self.update_proj_gap == 0}
 
     def apply(self, g: Tensor, x: View) -> Step:
         if g.ndim != 2 or not g.numel():
-            return adam_step(g, x)
+            return adam_step(self, g, x)
         wide = g.shape[0] < g.shape[1]
         tall = g.T if wide else g
         basis = when(x.due, lambda: self._renewed(tall, x.basis), lambda: x.basis)
-        small, slots = adam_step(basis @ tall, x)
+        small, slots = adam_step(self, basis @ tall, x)
         small = small * x.scale
         return small.T @ basis if wide else basis.T @ small, {**slots, "basis": basis}
 

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 
 import torch
 from torch import Tensor
 
 from gradtx.kit import Descent, Hyper, Rule, Step, View, flag, hyper, is_fixed, required
+from gradtx.transforms.moments import (
+    Debiasing,
+    averaged,
+)
 
 
 class trace(Rule):
@@ -43,10 +47,11 @@ class trace(Rule):
         return g + buffer * x.momentum if self.nesterov else buffer, {"buffer": buffer}
 
 
-class ema(Rule):
+class ema(Debiasing):
     """An exponential average of the updates: `m = decay m + (1 - decay) g`.
 
-    With `debias` the result is divided by `1 - decay^t`, as in Kingma and Ba's Adam, 2015.
+    With `debias` the result is divided by `1 - decay^t`, as in Kingma and Ba's Adam, 2015. Under
+    a schedule, `decay^t` is the product of its values so far.
 
     >>> tx = gtx.chain(gtx.ema(0.9), gtx.scale_by_lr(0.1))
     """
@@ -54,15 +59,17 @@ class ema(Rule):
     decay: Hyper = required(hyper(within="[0, 1)"))
     debias: bool = flag(True)
 
-    counts = True
     sparse = True
 
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0}
 
+    def debiased(self) -> Sequence[str]:
+        return ("decay",) if self.debias else ()
+
     def apply(self, g: Tensor, x: View) -> Step:
-        m = x.m.lerp(g, 1 - x.decay)
-        return m / (1 - x.decay**x.count) if self.debias else m, {"m": m}
+        m = averaged(x.m, g, x.decay)
+        return m / self.weight(x, "decay") if self.debias else m, {"m": m}
 
 
 class scale_by_optimistic_gradient(Rule):

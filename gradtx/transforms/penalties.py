@@ -17,6 +17,7 @@ from gradtx.kit import (
     Step,
     View,
     copied_like,
+    finite_part,
     flag,
     hyper,
     required,
@@ -81,7 +82,8 @@ class add_proximal_term(Rule):
         if old and not on:
             changed["anchor"] = dict.fromkeys(old)
         elif old:
-            changed["anchor"] = copied_like(events["anchor"], old, "the anchor")
+            anchors = copied_like(events["anchor"], old, "the anchor")
+            changed["anchor"] = {path: finite_part(anchor) for path, anchor in anchors.items()}
         return changed
 
 

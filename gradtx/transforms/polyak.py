@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, ClassVar
 
@@ -21,14 +21,25 @@ from gradtx.kit import (
     choice,
     flag,
     hyper,
+    is_scheduled,
     safe_div,
-    safe_sqrt,
     selector_field,
 )
-from gradtx.transforms.distance import moment_weights
+from gradtx.transforms.moments import (
+    UNKNOWN,
+    Debiasing,
+    as_divisor,
+    averaged,
+    averaged_square,
+    debiased_root,
+    known_weight,
+    unknown_like,
+    weight_key,
+)
 
 # A squared norm below this gives no step.
 _TINY = 2.0**-52
+_MODEL_WEIGHT = weight_key("betas.0")
 
 
 def _ratio(gap: Tensor, square: Tensor) -> Tensor:
@@ -97,7 +108,7 @@ class _Momo(Descent):
             halved = (model / (2 * grow * x.c1)).maximum(x.lower_bound)
             bound = torch.where(model < grow * x.c1 * bound, halved, bound)
         tau = _ratio((model - grow * x.c1 * bound).clamp(min=0), x.square).minimum(x.lr / x.c1)
-        scalars = {"mean_loss": loss, "mean_inner": inner, "of_m": -tau}
+        scalars = {**super().derive(x), "mean_loss": loss, "mean_inner": inner, "of_m": -tau}
         if self.adapt_lower_bound:
             reached = (loss + x.at - inner - tau * x.square / 2) / x.c1
             scalars["above_bound"] = (reached - x.lower_bound).clamp(min=0)
@@ -128,11 +139,11 @@ class scale_by_momo(_Momo):
         return {"w1": torch.where(x.step == 0, 1.0, 1 - x.beta), "c1": torch.ones_like(x.step)}
 
     def moments(self, g: Tensor, x: View) -> Step:
-        m = x.m.lerp(g, x.w1)
+        m = averaged(x.m, g, 1 - x.w1)
         return m, {"m": m}
 
 
-class scale_by_momo_adam(_Momo):
+class scale_by_momo_adam(_Momo, Debiasing):
     """As `scale_by_momo`, in the metric of Adam's second moment, with its bias corrections.
 
     Schaipp et al., "MoMo: Momentum Models for Adaptive Learning Rates", 2023.
@@ -143,15 +154,37 @@ class scale_by_momo_adam(_Momo):
     betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2)
     eps: Hyper = hyper(1e-8, group=True)
 
-    counts = True
-
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "v": 0.0}
 
+    def debiased(self) -> Sequence[str]:
+        return ("betas.1",)
+
+    def shared(self) -> Mapping[str, float]:
+        # The model of the loss spans all leaves, so its weight goes by the stage's own count.
+        followed = {_MODEL_WEIGHT: UNKNOWN} if is_scheduled(self.betas[0]) else {}
+        return {**super().shared(), **followed}
+
+    def upgraded(self, held: dict[str, Any]) -> dict[str, Any]:
+        held = super().upgraded(held)
+        if _MODEL_WEIGHT in self.shared() and _MODEL_WEIGHT not in held and "step" in held:
+            return {**held, _MODEL_WEIGHT: unknown_like(held["step"])}
+        return held
+
     def prepare(self, x: View) -> dict[str, Tensor]:
-        # The model of the loss spans all leaves, so its correction goes by the stage's own count.
-        return {**moment_weights(x), "c1": 1 - x.betas[0] ** (x.step + 1)}
+        b1 = x.betas[0]
+        if is_scheduled(self.betas[0]):
+            weight = b1 * known_weight(getattr(x, _MODEL_WEIGHT), b1, x.step) + (1 - b1)
+        else:
+            weight = 1 - b1 ** (x.step + 1)
+        c1, c2 = as_divisor(weight), as_divisor(self.next_weight(x, "betas.1"))
+        return {"w1": 1 - b1, "weight": weight, "c1": c1, "c2": c2}
+
+    def derive(self, x: View) -> dict[str, Tensor]:
+        followed = {_MODEL_WEIGHT: x.weight} if is_scheduled(self.betas[0]) else {}
+        return {**super().derive(x), **followed}
 
     def moments(self, g: Tensor, x: View) -> Step:
-        m, v = x.m.lerp(g, x.w1), x.v.lerp(g * g, x.w2)
-        return m / (safe_sqrt(v / x.c2) + x.eps), {"m": m, "v": v}
+        b1, b2 = x.betas
+        m, v = averaged(x.m, g, b1), averaged_square(x.v, g, b2)
+        return m / (debiased_root(v, x.c2) + x.eps), {"m": m, "v": v}

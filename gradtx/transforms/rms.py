@@ -2,16 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 
 from torch import Tensor
 
 from gradtx.kit import Hyper, Rule, Step, View, flag, hyper, is_zero, safe_sqrt
-from gradtx.transforms.adam import debiased
+from gradtx.transforms.moments import (
+    Debiasing,
+    as_divisor,
+    averaged_square,
+    debiased_root,
+)
 
 
-class scale_by_rms(Rule):
+class scale_by_rms(Debiasing):
     """RMSprop's direction, as in `torch.optim.RMSprop`.
 
         v = alpha v + (1 - alpha) g^2
@@ -32,23 +37,29 @@ class scale_by_rms(Rule):
     bias_correction: bool = flag()
     initial_scale: Hyper = hyper(0.0)
 
-    counts = True
-
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"v": 0.0, **({"m": 0.0} if self.centered else {})}
 
-    def apply(self, g: Tensor, x: View) -> Step:
-        def corrected(moment: Tensor) -> Tensor:
-            return debiased(moment, x.alpha, x.count) if self.bias_correction else moment
+    def debiased(self) -> Sequence[str]:
+        return ("alpha",) if self.bias_correction else ()
 
+    def keeps_exact(self, slot: str) -> bool:
+        return self.centered  # The variance is a small difference of the two.
+
+    def apply(self, g: Tensor, x: View) -> Step:
         v = x.v if is_zero(self.initial_scale) else x.v + x.initial_scale * (x.count == 1)
-        slots = {"v": v.lerp(g * g, 1 - x.alpha)}
-        v = corrected(slots["v"])
+        v = averaged_square(v, g, x.alpha)
+        slots = {"v": v}
+        weight = as_divisor(self.weight(x, "alpha")) if self.bias_correction else None
         if self.centered:
-            slots["m"] = x.m.lerp(g, 1 - x.alpha)
+            m = slots["m"] = x.m.lerp(g, 1 - x.alpha)
             # Rounding can take a variance of 0 below it.
-            v = (v - corrected(slots["m"]) ** 2).clamp(min=0)
-        return g / (safe_sqrt(v + x.eps) if self.eps_in_sqrt else safe_sqrt(v) + x.eps), slots
+            v = (v - m * (m if weight is None else m / weight)).clamp(min=0)
+        if weight is not None:
+            root = debiased_root(v, weight, x.eps if self.eps_in_sqrt else None)
+        else:
+            root = safe_sqrt(v + x.eps if self.eps_in_sqrt else v)
+        return g / (root if self.eps_in_sqrt else root + x.eps), slots
 
 
 class scale_by_adadelta(Rule):
@@ -70,6 +81,6 @@ class scale_by_adadelta(Rule):
         return {"v": 0.0, "d": 0.0}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        v = x.v.lerp(g * g, 1 - x.rho)
-        u = g * safe_sqrt((x.d + x.eps) / (v + x.eps))
-        return u, {"v": v, "d": x.d.lerp(u * u, 1 - x.rho)}
+        v = averaged_square(x.v, g, x.rho)
+        u = safe_sqrt(x.d + x.eps) / safe_sqrt(v + x.eps) * g
+        return u, {"v": v, "d": averaged_square(x.d, u, x.rho)}

@@ -11,9 +11,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from gradtx.kit import Hyper, Rule, Step, View, hyper, moved, replicas_field, whole
+from gradtx.kit import Hyper, Step, View, hyper, moved, replicas_field, whole
 from gradtx.transforms.adam import adam_direction, adam_step
 from gradtx.transforms.low_rank import decomposed, when
+from gradtx.transforms.moments import (
+    Debiasing,
+    as_divisor,
+    averaged_square,
+)
 
 
 def _unfolded(tensor: Tensor, axis: int) -> Tensor:
@@ -66,7 +71,7 @@ class _Tiling:
         ]
 
 
-class scale_by_shampoo(Rule):
+class scale_by_shampoo(Debiasing):
     """Shampoo, for a leaf of any rank `k`. `G_i` is the gradient with a row for each index `i`.
 
         H_i = H_i + G_i G_i^T      (with beta2 < 1, an average of those, corrected as Adam's is)
@@ -94,7 +99,6 @@ class scale_by_shampoo(Rule):
 
     elementwise = False
     shares_work = True
-    counts = True
     branches_on = ("due",)
 
     def validate(self) -> None:
@@ -117,12 +121,20 @@ class scale_by_shampoo(Rule):
                 slots[f"diagonal{axis}"] = param.new_zeros(*blocks, n)
         return slots
 
+    def keeps_exact(self, slot: str) -> bool:
+        # The smallest eigenvalues, which have the largest roots, are lost in any rounding.
+        return not slot.startswith("diagonal")
+
+    def debiased(self) -> Sequence[str]:
+        return ("beta2",)
+
     def derive(self, x: View) -> dict[str, Tensor]:
         sums = x.beta2 == 1
         return {
+            **super().derive(x),
             "due": (x.count - 1) % self.precondition_every == 0,
             "w": torch.where(sums, 1.0, 1 - x.beta2),
-            "correction": 1 / torch.where(sums, 1.0, 1 - x.beta2**x.count),
+            "correction": 1 / torch.where(sums, 1.0, self.next_weight(x, "beta2")),
         }
 
     def apply(self, g: Tensor, x: View) -> Step:
@@ -160,7 +172,7 @@ class scale_by_shampoo(Rule):
         return when(x.due, lambda: decomposed(self, gram * x.correction, root), lambda: old)
 
 
-class scale_by_soap(Rule):
+class scale_by_soap(Debiasing):
     """Adam in the eigenbasis of Shampoo's matrices. For a matrix, with `g' = Q_0^T g Q_1`:
 
         m = b1 m + (1 - b1) g,  v = b2 v + (1 - b2) g'^2
@@ -191,7 +203,6 @@ class scale_by_soap(Rule):
 
     elementwise = False
     shares_work = True
-    counts = True
     branches_on = ("due", "first")
 
     def _axes(self, leaf: Tensor) -> list[int]:
@@ -207,21 +218,32 @@ class scale_by_soap(Rule):
             slots[f"gram{axis}"] = slots[f"basis{axis}"] = param.new_zeros(n, n)
         return slots
 
+    def keeps_exact(self, slot: str) -> bool:
+        return slot.startswith(("gram", "basis"))
+
+    def constants(self, path: str, param: Tensor) -> Mapping[str, float]:
+        return {"skipped": 1.0 if self._axes(param) else 0.0}
+
+    def values_seen(self, x: View) -> Tensor:
+        return x.count - x.skipped
+
     def derive(self, x: View) -> dict[str, Tensor]:
-        return {"first": x.count == 1, "due": (x.count - 1) % self.precondition_every == 0}
+        due = (x.count - 1) % self.precondition_every == 0
+        return {**super().derive(x), "first": x.count == 1, "due": due}
 
     def apply(self, g: Tensor, x: View) -> Step:
         bases = {axis: getattr(x, f"basis{axis}") for axis in self._axes(g)}
         if not bases:
-            return adam_step(g, x)
+            return adam_step(self, g, x)
         (b1, b2), moves = x.betas, x.count > 1
         m = x.m.lerp(g, (1 - b1) * moves)
         turned_g, turned_m = g, m
         for axis, basis in bases.items():
             turned_g, turned_m = _along(basis.T, turned_g, axis), _along(basis.T, turned_m, axis)
-        v = x.v.lerp(turned_g.square().contiguous(), 1 - b2)
+        v = averaged_square(x.v, turned_g.contiguous(), b2)
         # At the first step, where m is 0, any v does that keeps 0 / 0 away.
-        update = adam_direction(turned_m, v + ~moves, (x.count - 1).clamp(min=1.0), x)
+        c1, c2 = [as_divisor(weight) for weight in self.weights(x)]
+        update = adam_direction(turned_m, v + ~moves, c1, c2, x.eps)
         slots = {"m": m, "v": v}
         for axis, basis in bases.items():
             update, rows = _along(basis, update, axis), _unfolded(g, axis)

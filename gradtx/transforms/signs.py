@@ -9,6 +9,9 @@ import torch
 from torch import Tensor
 
 from gradtx.kit import Descent, Hyper, Rule, Step, View, choice, hyper
+from gradtx.transforms.moments import (
+    averaged,
+)
 
 
 class scale_by_sign(Rule):
@@ -44,7 +47,7 @@ class scale_by_lion(Rule):
 
     def apply(self, g: Tensor, x: View) -> Step:
         b1, b2 = x.betas
-        blend, slots = x.m.lerp(g, 1 - b1), {"m": x.m.lerp(g, 1 - b2)}
+        blend, slots = averaged(x.m, g, b1), {"m": averaged(x.m, g, b2)}
         if self.mode == "smooth":
             return (blend * x.smooth_beta).tanh(), slots
         return blend.sign() if self.mode == "hard" else blend.clamp(-1, 1), slots

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any, TypeAlias
 
@@ -15,7 +15,6 @@ from gradtx.kit import (
     Hyper,
     Input,
     Noise,
-    Rule,
     Seed,
     Step,
     Transform,
@@ -29,6 +28,10 @@ from gradtx.kit import (
     seed_field,
     to_local,
     whole,
+)
+from gradtx.transforms.moments import (
+    Debiasing,
+    averaged,
 )
 
 #: From flat dicts of the gradients and the parameters to one of the Hessian's diagonal.
@@ -96,7 +99,7 @@ class hessian_diagonal(TreeRule):
         return found, {}
 
 
-class scale_by_sophia(Rule):
+class scale_by_sophia(Debiasing):
     """Momentum over the Hessian's diagonal, clipped element by element.
 
         m = b1 m + (1 - b1) g
@@ -121,7 +124,6 @@ class scale_by_sophia(Rule):
     _: KW_ONLY
     seed: Seed = seed_field()
 
-    counts = True
     clocked = True
 
     def runs_after(self) -> Transform:
@@ -130,10 +132,13 @@ class scale_by_sophia(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0, "h": 0.0}
 
+    def debiased(self) -> Sequence[str]:
+        return ("betas.0",)
+
     def apply(self, g: Tensor, x: View) -> Step:
         # `g` is the estimate from the stage before, and `x.grad` is what entered that stage.
         (b1, b2), due = x.betas, x.step % self.update_interval == 0
-        m = x.m.lerp(x.grad, 1 - b1)
-        ratio = m / (1 - b1**x.count) / (x.gamma * x.h).maximum(x.eps)
+        m = averaged(x.m, x.grad, b1)
+        ratio = m / self.weight(x, "betas.0") / (x.gamma * x.h).maximum(x.eps)
         update = ratio.minimum(x.clip_threshold).maximum(-x.clip_threshold)
         return update, {"m": m, "h": x.h.lerp(g, (1 - b2) * due)}
