@@ -12,13 +12,17 @@ from torch.optim import Optimizer
 from gradtx.adapter import state as layout
 from gradtx.adapter.checkpoint import LoadReport
 from gradtx.adapter.evaluation import with_training_weights
+from gradtx.adapter.inputs import with_trees
 from gradtx.adapter.parameters import params_in
 from gradtx.adapter.runner import Runner
 from gradtx.api.transform import Transform
+from gradtx.core.form import is_sharded, placed_like
 from gradtx.core.nameless import refuse_nameless
 from gradtx.core.record import same
 from gradtx.core.select import clean_selector, select
+from gradtx.core.weights import by_path
 from gradtx.plan.carry import Carry
+from gradtx.plan.masters import slots_for_master
 from gradtx.plan.route import Route
 from gradtx.plan.rows import Rows, clean_rows
 from gradtx.plan.stage import Stage
@@ -39,7 +43,6 @@ def set_chain(runner: Runner, opt: Optimizer, tx: Transform) -> LoadReport:
                 "schedulers would put the old rates back; build the scheduler again",
                 stacklevel=4,
             )
-        route.warn_of_doubts()
         layout.full_header(route, {})  # A faulty schedule raises here, before anything changes.
         runner.tx = tx
         runner.commit_groups(opt, new)
@@ -73,6 +76,39 @@ def reset_state(runner: Runner, opt: Optimizer, mask: Any) -> None:
     old, afresh = runner.held(opt, route), set(chosen_paths(route, mask))
     state = Carry(route, old.state, LoadReport(), afresh=afresh).taken_by(route.stages)
     runner.go_on_with(opt, route, state, old.others)
+
+
+def load_master_params(runner: Runner, opt: Optimizer, weights: Any) -> None:
+    refuse_evaluating(runner)
+    route = runner.route(opt)
+    leaves, old = route.leaves, runner.held(opt, route)
+    given = with_trees({"weights": weights}, {"weights"}, runner.names, runner.groups(opt), "the")
+    found = by_path(given["weights"], leaves.paths, "load_master_params: weights")
+    for path, param in zip(leaves.paths, leaves.tensors, strict=True):
+        _check_weights(path, found[path], param)
+    keepers = {i: stage for stage in route.stages if stage.keeps_master for i in stage.members}
+    for i, (path, param) in enumerate(zip(leaves.paths, leaves.tensors, strict=True)):
+        master = found[path].detach().to(param.device, copy=True)
+        if is_sharded(master) or is_sharded(param):
+            master = placed_like(master, param)
+        param.copy_(master)
+        if i in keepers:
+            own = old.state.setdefault(keepers[i].name, {})
+            for name, slot in slots_for_master(keepers[i], i, path, param, master).items():
+                own.setdefault(name, {})[path] = slot
+    runner.go_on_with(opt, route, old.state, old.others)
+
+
+def _check_weights(path: str, weights: Tensor, param: Tensor) -> None:
+    if (
+        weights.shape != param.shape
+        or weights.is_meta
+        or weights.is_complex() != param.is_complex()
+    ):
+        raise ValueError(
+            f"load_master_params: {path!r} is {param.dtype} of shape {tuple(param.shape)}, but got "
+            f"{weights.dtype} of shape {tuple(weights.shape)} on {weights.device}"
+        )
 
 
 def _index(param: object, params: Sequence[Tensor], caller: str) -> int:

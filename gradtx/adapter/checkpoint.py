@@ -30,7 +30,8 @@ from gradtx.adapter.origins import Origin, as_number
 from gradtx.adapter.pairing import Paired
 from gradtx.adapter.parameter_state import stored
 from gradtx.adapter.parameters import HEADER, Group, params_in, spans, title
-from gradtx.adapter.state import EVALUATING, TRAINING_WEIGHTS, VERSION, Entry
+from gradtx.adapter.state import EVALUATING, TRAINING_WEIGHTS, Entry
+from gradtx.adapter.versions import VERSIONS, as_saved, default_masters_among
 from gradtx.core.device import has_float64
 from gradtx.core.form import copy_of, is_sharded, placed_like
 from gradtx.core.record import same
@@ -121,18 +122,21 @@ def read_state(
     converts: bool = False,
 ) -> Loaded:
     """The saved state that fits the chain, and what others kept beside it."""
-    if header.get("version") != VERSION:
+    if header.get("version") not in VERSIONS:
         raise ValueError(
             f"the checkpoint has format version {header.get('version')!r}, but this gradtx "
-            f"reads version {VERSION}; upgrade gradtx"
+            f"reads versions up to {VERSIONS[-1]}; upgrade gradtx"
         )
     chain, leaves = layout.fingerprint(route), route.leaves
     if header.get("chain") != chain:
         report.mismatched.append(f"the stages were {header.get('chain')}, and are now {chain}")
-    stages = {COUNTER, *str(header.get("chain")).split(","), *(s.name for s in route.stages)}
+    saved_chain = str(header.get("chain")).split(",")
+    masters = default_masters_among(layout.stages_with_state(entries, {}), saved_chain)
+    stages = {COUNTER, *saved_chain, *masters, *(s.name for s in route.stages)}
     paths, by_leaf = leaves.paths, stages_by_leaf(route)
     by_path = {paths[i]: layout.translated(e, by_leaf[i], paths[i]) for i, e in entries.items()}
     old, others = layout.unflattened(by_path, header, stages)
+    old = as_saved(route, old, header["version"], masters)
     carry = Carry(route, old, report, copy=True, converts=converts)
     loaded = Loaded(*layout.flattened(carry.taken_by(route.stages)))
     unknown = header.keys() - {"version", "chain", EVALUATING}

@@ -16,6 +16,7 @@ from gradtx.api.evaluation import evaluated
 from gradtx.core.form import is_sharded, to_local
 from gradtx.core.torch_private import reshard_modules
 from gradtx.core.tree import listing
+from gradtx.plan.state import refuse_inner_evaluation
 
 
 def _set_mode(runner: Runner, opt: Optimizer, evaluating: bool, swapped: list[Tensor]) -> None:
@@ -28,7 +29,10 @@ def _set_mode(runner: Runner, opt: Optimizer, evaluating: bool, swapped: list[Te
 
 @torch.no_grad()
 def to_evaluation(runner: Runner, opt: Optimizer) -> None:
-    if runner.evaluating or EVALUATING not in runner.header(opt) or not opt.state:
+    if runner.evaluating or not opt.state:
+        return
+    refuse_inner_evaluation(runner.route(opt))
+    if EVALUATING not in runner.header(opt):
         return
     survey, state = runner.complete_state(opt)
     params = survey.route.leaves.tensors

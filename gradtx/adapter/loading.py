@@ -39,7 +39,6 @@ class Load(NamedTuple):
         runner.commit_groups(opt, self.groups)
         opt.state.update(self.loose)
         runner.install(opt, self.route, *self.state)
-        runner.loaded_weights = None
 
 
 def _groups(
@@ -117,7 +116,8 @@ def from_functional(runner: Runner, opt: Optimizer, state: State) -> Load:
     route = runner.route_over(
         opt.param_groups, {known[n] for n in names.values() if n in known and n in paths}
     )
-    copied = states.initial(route, route.stages[:1]) | upgraded(route, copied)
+    own = [stage for stage in route.stages if stage.hidden]
+    copied = states.initial(route, own) | upgraded(route, copied)
     states.check(route, copied)
     counts: list[Any] = [h["count"] for h in copied.values() if isinstance(h.get("count"), dict)]
     for path in counts[0] if COUNTER in copied else ():

@@ -11,15 +11,14 @@ import optree
 import torch
 from torch import Tensor
 
-from gradtx.adapter import evaluation, loading, regroup, state as layout, stepping
+from gradtx.adapter import evaluation, loading, regroup, stepping
 from gradtx.adapter.backward import BackwardHooks
 from gradtx.adapter.backward_limits import refuse_ranks
 from gradtx.adapter.base import ChainOptimizer
 from gradtx.adapter.branch import Branch
-from gradtx.adapter.changes import refuse_evaluating
+from gradtx.adapter.changes import load_master_params, refuse_evaluating
 from gradtx.adapter.checkpoint import LoadReport, written
 from gradtx.adapter.closure import run_closure
-from gradtx.adapter.counter import COUNTER
 from gradtx.adapter.embeddings import warn_of_embeddings
 from gradtx.adapter.groups import (
     STRUCTURE,
@@ -43,6 +42,7 @@ from gradtx.core.record import same
 from gradtx.core.torch_private import has_step_pre_hooks, run_hooks, with_hooks
 from gradtx.core.tree import NAMESPACE
 from gradtx.engine.choice import Fused, clean_fused
+from gradtx.engine.recorder import building
 from gradtx.plan.route import Route
 from gradtx.plan.state import State
 
@@ -62,6 +62,9 @@ class Optimizer(ChainOptimizer):
         in_backward: Step each leaf inside `backward()`, soon after its gradient has arrived, and
             free that gradient. `step()` must follow each backward, and ends the step. Stages that
             need all the leaves first are refused, as are several ranks and `GradScaler`.
+        master_weights: Keep the digits that bfloat16 and float16 leaves lack, in 2 more bytes an
+            element, unless the chain has `keep_master_weights` or `round_stochastically` for them.
+            With False, an update below half the gap between two 16-bit values is lost.
 
     >>> model = torch.nn.Linear(3, 1)
     >>> opt = gtx.Optimizer(model, gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adamw(1e-3)))
@@ -79,11 +82,14 @@ class Optimizer(ChainOptimizer):
         fused: Fused = None,
         names: torch.nn.Module | None = None,
         in_backward: bool = False,
+        master_weights: bool = True,
     ) -> None:
         runner = Runner(clean_transform(tx, "Optimizer: tx"), clean_fused(fused))
         groups, given = runner.names.groups_of(params)
-        if not isinstance(in_backward, bool):
-            raise TypeError(f"in_backward must be True or False; got {in_backward!r}")
+        for name, given_flag in (("in_backward", in_backward), ("master_weights", master_weights)):
+            if not isinstance(given_flag, bool):
+                raise TypeError(f"{name} must be True or False; got {given_flag!r}")
+        runner.master_weights = master_weights
         if in_backward:
             refuse_ranks(params_in(groups))
             runner.hooks = BackwardHooks()
@@ -99,7 +105,6 @@ class Optimizer(ChainOptimizer):
         self._runner, self.state = runner, defaultdict(ParameterState)
         route = self._adopt([], groups, runner.names, is_made=not given)
         self._set_defaults(route)
-        route.warn_of_doubts()
         warn_of_embeddings(route, runner.names.model)
         if given:
             warn_if_decay_is_zeroed(route, self.param_groups)
@@ -166,6 +171,7 @@ class Optimizer(ChainOptimizer):
     def __repr__(self) -> str:
         lines = [f"{self.tx!r},", f"fused={self._runner.fused},"]
         lines += ["in_backward=True,"] if self._runner.hooks else []
+        lines += [] if self._runner.master_weights else ["master_weights=False,"]
         for n, group in enumerate(self.param_groups):
             shown = [key for key in group if key == "name" or key not in STRUCTURE]
             values = ", ".join(f"{key}={group[key]!r}" for key in shown)
@@ -241,14 +247,14 @@ class Optimizer(ChainOptimizer):
     def master_params(self) -> dict[str, Tensor]:
         """A copy of the parameters by name, with float32 in place of 16 bits, for export.
 
-        It has the digits that `keep_master_weights` has kept. After `eval()` it has the evaluation
+        It has the digits that the masters have kept. After `eval()` it has the evaluation
         weights. Sharded parameters give sharded tensors.
         """
         runner = self._runner
         route = runner.route(self)
-        if layout.has_stepped(self.state):
+        if self.state or runner.early:
             survey, state = runner.complete_state(self)
-            route, state = survey.route, runner.for_export(state)
+            route = survey.route
             if runner.evaluating:
                 route = route.holding(evaluation.training_weights(self, route.leaves.tensors))
             found = masters(route, survey.stages, state, runner.evaluating)
@@ -256,15 +262,25 @@ class Optimizer(ChainOptimizer):
             found = [widened(param, param) for param in route.leaves.tensors]
         return dict(zip(route.leaves.paths, found, strict=True))
 
+    @building()
+    def load_master_params(self, weights: Any) -> None:
+        """Set the parameters from float32 `weights`, and keep the other digits in their masters.
+
+        `weights` is a module, a state dict or what `master_params` returned, matched by name.
+        Entries of other names, such as buffers, are ignored. The rest of the state stays.
+        """
+        load_master_params(self._runner, self, weights)
+
     @torch.no_grad()
     def functional_state(self) -> State:
         """A copy of the state as `tx.update` takes it, for `params_of(model)`.
 
         Numbers that groups or torch's schedulers have changed are not in it: they belong to the
-        chain that it is used with.
+        chain that it is used with. Nor are the default masters: `master_params` has their digits.
         """
-        state = self._runner.for_export(self._runner.complete_state(self)[1])
-        copied: Any = {k: v for k, v in state.items() if k != COUNTER}
+        survey, state = self._runner.complete_state(self)
+        own = {stage.name for stage in survey.stages if stage.hidden}
+        copied: Any = {k: v for k, v in state.items() if k not in own}
         return optree.tree_map(copy_of, copied, namespace=NAMESPACE)  # type: ignore[arg-type,return-value]
 
     @torch.no_grad()
@@ -309,7 +325,6 @@ class Optimizer(ChainOptimizer):
         run_hooks(self, "state_dict_pre")
         self._runner.tidy(self)
         saved = written(self.param_groups, self.state, self._runner.header(self))
-        saved["state"] = self._runner.for_export(saved["state"])
         return run_hooks(self, "state_dict_post", saved)
 
     @torch.no_grad()

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -15,7 +15,7 @@ from gradtx.adapter.backward_limits import refuse_chain
 from gradtx.adapter.counter import Counted, Unscaled
 from gradtx.adapter.hyperparameters import GroupHyperparameters, Reading
 from gradtx.adapter.inputs import with_trees
-from gradtx.adapter.loaded_weights import LoadedWeights
+from gradtx.adapter.masters import WithMasters
 from gradtx.adapter.origins import Origins
 from gradtx.adapter.parameter_state import STEP
 from gradtx.adapter.parameters import HEADER, Group, ParameterNames, params_in
@@ -32,12 +32,11 @@ from gradtx.engine.engine import Engine
 from gradtx.engine.recorder import building
 from gradtx.plan import events as between_steps
 from gradtx.plan.arguments import taken
-from gradtx.plan.route import Route
+from gradtx.plan.route import Routable, Route
 from gradtx.plan.stage import Stage
 from gradtx.plan.state import State
 from gradtx.plan.upgrade import upgraded
-
-T = TypeVar("T")
+from gradtx.plan.whole_chain import check_whole_chain, may_flip
 
 
 def _lazy(groups: Sequence[Group]) -> list[int]:
@@ -66,8 +65,8 @@ class Runner:
     steps = True
     #: With `in_backward=True`.
     hooks: BackwardHooks | None = None
-    #: After a step of a chain that keeps masters.
-    loaded_weights: LoadedWeights | None = None
+    #: It gives 16-bit leaves the masters that the chain does not.
+    master_weights = True
 
     def __init__(self, tx: Transform, fused: Fused) -> None:
         self.tx, self.fused = tx, fused
@@ -86,7 +85,7 @@ class Runner:
         self.stepper: Stepper | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "shown": {}, "stepper": None, "loaded_weights": None}
+        return {**self.__dict__, "shown": {}, "stepper": None}
 
     @classmethod
     def from_release(cls, ledger: Any, fused: Fused) -> Self:
@@ -135,13 +134,14 @@ class Runner:
             refuse_chain(route)
         safe = {*route.rates, *route.frozen, *route.leaves.dormant}
         for stage in route.stages:
-            if stage.role in ("flip", "signed") or (stage.role is None and not stage.vouched):
+            if may_flip(stage):
                 safe.update(stage.members)
         for i in [i for i in route.stages[0].members if i not in safe]:
             raise ValueError(
                 f"{route.leaves.paths[i]!r} passes no learning-rate stage, so each step would add "
                 "its gradient and climb the loss; end the chain with scale_by_lr(lr), or freeze it"
             )
+        check_whole_chain(route, in_optimizer=True)
 
     def route_over(
         self,
@@ -154,7 +154,10 @@ class Runner:
     ) -> Route:
         """The route over some groups: of the present chain and names, unless others are given."""
         leaves = (names or self.names).leaves(groups, with_state)
-        route = (self.tx if tx is None else tx)._routed(leaves, Unscaled if scaled else Counted)
+        around: Callable[[Routable], Routable] = Unscaled if scaled else Counted
+        if self.master_weights:
+            around = WithMasters(around)
+        route = (self.tx if tx is None else tx)._routed(leaves, around)
         refuse_nameless(route.leaves.wanting_names)
         return route
 
@@ -221,12 +224,6 @@ class Runner:
         if state is not held.state:  # It comes from a pickle of an earlier release.
             self.go_on_with(opt, route, state, held.others)
         return Unflattened(state, held.others)
-
-    def for_export(self, state: T) -> T:
-        """A state without the corrections that belong to other weights than the model now has."""
-        if self.loaded_weights is None or self.evaluating:
-            return state
-        return self.loaded_weights.as_if_reset(state)
 
     def complete_state(self, opt: Optimizer, scaled: bool = False) -> tuple[Survey, State]:
         """The functional state, with first values where there is none yet. Nothing is stored."""

@@ -15,6 +15,7 @@ from gradtx.adapter.counter import COUNTER
 from gradtx.adapter.counterparts import TORCH_NAMES, counterpart, stages_by_leaf, torch_name
 from gradtx.adapter.parameter_state import STEP, ParameterState, as_count, as_slot, stored
 from gradtx.adapter.parameters import HEADER, Group
+from gradtx.adapter.versions import version_for
 from gradtx.core.form import is_blank
 from gradtx.plan import state as states
 from gradtx.plan.route import Route
@@ -22,7 +23,6 @@ from gradtx.plan.slots import Form
 from gradtx.plan.stage import Stage, rule_name
 from gradtx.plan.state import State
 
-VERSION = 1
 # Between eval() and train(), the header says so and each parameter's entry has its other weights.
 EVALUATING, TRAINING_WEIGHTS = "evaluating", "training_weights"
 Entry: TypeAlias = "dict[str, Any]"
@@ -47,7 +47,7 @@ def stage_of(key: object, stages: Collection[str]) -> tuple[str, str] | None:
     return next((split for split in _splits(key) if split[0] in stages), None)
 
 
-def stages_with_state(store: Store, header: Mapping[str, Any]) -> set[str]:
+def stages_with_state(store: Mapping[Any, Entry], header: Mapping[str, Any]) -> set[str]:
     """The stages that the stored keys may belong to."""
     keys = {*header, *(key for entry in store.values() for key in _keys(entry))}
     return {stage for key in keys for stage, _ in _splits(key)}
@@ -88,7 +88,7 @@ def full_header(route: Route, header: Mapping[str, Any]) -> dict[str, Any]:
             shared = states.initial_shared(stage, route.leaves)
             first.update({flat_key(stage.name, key): tensor for key, tensor in shared.items()})
     mode = {EVALUATING: False} if any(s.rule.evaluates for s in route.stages) else {}
-    return {**first, **mode, **header, "version": VERSION, "chain": fingerprint(route)}
+    return {**first, **mode, **header, "version": version_for(route), "chain": fingerprint(route)}
 
 
 class Unflattened(NamedTuple):

@@ -14,7 +14,6 @@ from gradtx.adapter.backward_limits import WAY_OUT
 from gradtx.adapter.base import ChainOptimizer
 from gradtx.adapter.changes import refuse_evaluating
 from gradtx.adapter.inputs import per_example_gradients
-from gradtx.adapter.loaded_weights import LoadedWeights
 from gradtx.adapter.open_step import OpenStep
 from gradtx.adapter.parameters import params_in
 from gradtx.adapter.scaling import SCALER_INPUTS, scaler_inputs, unscale
@@ -44,21 +43,15 @@ def step(opt: ChainOptimizer, inputs: dict[str, Any]) -> None:
 def _begin(opt: ChainOptimizer, scaled: bool = False) -> tuple[Stepper, Bound]:
     runner = opt._runner
     refuse_evaluating(runner)
-    if runner.loaded_weights is not None:
-        runner.loaded_weights.reset_loaded()
     stepper, bound = runner.ready(opt, scaled)
     stepper.hyperparameters.refuse_edits(opt.param_groups, runner.header(opt))
     return stepper, bound
 
 
-def _end(opt: ChainOptimizer, stepper: Stepper, bound: Bound, run: Run) -> None:
-    runner, engine, schedules = opt._runner, stepper.engine, stepper.hyperparameters.schedules
+def _end(opt: ChainOptimizer, stepper: Stepper, run: Run) -> None:
+    runner, schedules = opt._runner, stepper.hyperparameters.schedules
     if schedules.sources:
         schedules.show(opt.param_groups, runner.header(opt), run.table.scalars)
-    if engine.keeps_masters:
-        if runner.loaded_weights is None or runner.loaded_weights.engine is not engine:
-            runner.loaded_weights = LoadedWeights(engine, bound)
-        runner.loaded_weights.note()
 
 
 def _whole_step(opt: ChainOptimizer, inputs: dict[str, Any], scaling: dict[str, Any]) -> None:
@@ -73,7 +66,7 @@ def _whole_step(opt: ChainOptimizer, inputs: dict[str, Any], scaling: dict[str, 
     run.write_in_place()
     if "grad_scale" in scaling:
         unscale([param.grad for param in bound.params], scaling["grad_scale"])
-    _end(opt, stepper, bound, run)
+    _end(opt, stepper, run)
 
 
 def _open_step(optimizer: weakref.ref[ChainOptimizer]) -> OpenStep | None:
@@ -116,6 +109,6 @@ def _step_after_backward(
     else:
         begun, run = hooks.open, hooks.open.end()
         hooks.close()
-        _end(opt, begun.stepper, begun.bound, run)
+        _end(opt, begun.stepper, run)
         begun.warn_of_edits(opt, opt._runner.header(opt))
     hooks.attach(params_in(opt.param_groups))

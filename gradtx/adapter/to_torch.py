@@ -88,7 +88,7 @@ def _refuse_others(running: Sequence[Stage], decays: Sequence[Stage]) -> list[st
     """The stages that an export can do without. Raises for any that is the optimizer itself."""
     dropped: list[str] = []
     seen: set[int] = set()
-    for stage in running[1:]:
+    for stage in [stage for stage in running if not stage.hidden]:
         theirs = _with_counterparts([stage])
         repeated = theirs and not seen.isdisjoint(stage.members)
         seen.update(stage.members if theirs else ())

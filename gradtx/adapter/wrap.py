@@ -36,7 +36,7 @@ from gradtx.plan.rows import Rows, rows_moved
 class _InFront(Runner):
     """Keeps the chain's state to itself: an optimizer takes any entry in `state` for its own."""
 
-    steps = False
+    steps = master_weights = False
 
     def __init__(self, tx: Transform, fused: Fused) -> None:
         super().__init__(tx, fused)

@@ -17,7 +17,7 @@ from gradtx.plan.placement import placed
 from gradtx.plan.plan import Plan
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
-from gradtx.plan.state import State, check
+from gradtx.plan.state import State, check, refuse_inner_evaluation
 from gradtx.plan.upgrade import upgraded
 
 T = TypeVar("T")
@@ -90,6 +90,7 @@ def eval_params(tx: Transform, state: State, params: T) -> T:
     """
     flat, spec = flatten_tensors(params, "params")
     route = tx._routed(Leaves(flat))
+    refuse_inner_evaluation(route)
     flat |= {route.leaves.paths[i]: values for i, values in evaluated(route, None, state).items()}
     return spec.unflatten(flat.values())  # type: ignore[return-value]
 

@@ -18,10 +18,12 @@ from gradtx.plan.cache import routed, routes_for
 from gradtx.plan.carry import Carry, Differences
 from gradtx.plan.describe import Table, Text, describe
 from gradtx.plan.lower import lower
+from gradtx.plan.nested import note_start
 from gradtx.plan.route import Routable, Route
 from gradtx.plan.rows import rows_by_path
 from gradtx.plan.stage import Scope
 from gradtx.plan.state import State
+from gradtx.plan.whole_chain import check_whole_chain
 
 T = TypeVar("T")
 
@@ -56,7 +58,8 @@ class Transform(Tunable):
         route = self._route_over(params)
         if not torch.compiler.is_compiling():
             route.leaves.refuse_repeats()
-            route.warn_of_doubts()
+            check_whole_chain(route)
+            note_start(route)
         return states.initial(route, route.running(()))
 
     def update(self, grads: Any, state: State, params: T, **inputs: Any) -> tuple[T, State]:
@@ -86,7 +89,7 @@ class Transform(Tunable):
             )
         route = self._route_over(params)
         route.leaves.refuse_repeats()
-        route.warn_of_doubts()
+        check_whole_chain(route)
         stages = route.running(())
         carry = Carry(route, state, Differences(), rows=rows_by_path(rows, route.leaves), copy=True)
         return states.completed(route, stages, carry.taken_by(stages))

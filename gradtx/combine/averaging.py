@@ -156,6 +156,7 @@ class mechanize(Follower):
     process_group: Any = None
 
     clocked = True
+    needs = ("tiny_steps",)
     role = "finish"
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:

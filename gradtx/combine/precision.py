@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ from gradtx.kit import (
 __all__ = ["keep_master_weights", "round_stochastically", "store_state"]
 
 
-_SIXTEEN_BITS = torch.bfloat16, torch.float16
+SIXTEEN_BITS = torch.bfloat16, torch.float16
 #: Far enough above the smallest float32 that a fraction of a gap there is still a normal number.
 _SMALLEST = 2.0**-100
 
@@ -52,7 +53,7 @@ class round_stochastically(Rule):
     sparse = touched_rows_only = True
 
     def covers(self, path: str, param: Tensor) -> bool:
-        return param.dtype in _SIXTEEN_BITS
+        return param.dtype in SIXTEEN_BITS
 
     def constants(self, path: str, param: Tensor) -> Mapping[str, float]:
         return {"eps": torch.finfo(param.dtype).eps, "tiny": _tiny(param.dtype)}
@@ -77,7 +78,8 @@ class keep_master_weights(Rule):
     which counts parts of the `gap` to the next 16-bit value, and for 32 bits a uint8 `fine`. So
     whatever is loaded into the parameter, its master still rounds to it. Every stage reads the
     master as the parameter, and `master_params` exports it. Other leaves pass through, and hold no
-    state. Gonzalez Ortiz et al., "FlashOptim: Optimizers for Memory Efficient Training", 2026.
+    state. An `Optimizer` keeps 32-bit masters without being asked.
+    Gonzalez Ortiz et al., "FlashOptim: Optimizers for Memory Efficient Training", 2026.
 
     >>> tx = gtx.chain(gtx.adamw(1e-4), gtx.keep_master_weights(24))
     """
@@ -88,7 +90,22 @@ class keep_master_weights(Rule):
     sparse = touched_rows_only = True
 
     def covers(self, path: str, param: Tensor) -> bool:
-        return param.dtype in _SIXTEEN_BITS
+        return param.dtype in SIXTEEN_BITS
+
+    @property
+    def master_bits(self) -> int:  # type: ignore[override]
+        return self.bits
+
+    def upgraded(self, held: dict[str, Any]) -> dict[str, Any]:
+        """A correction of 24 bits opens in 32."""
+        if self.bits == 24 or "fine" in held or not held.get("correction"):
+            return held
+        coarse, fine = {}, {}
+        for path, correction in held["correction"].items():
+            units = (correction.float() * (2**16 / 255)).round()
+            coarse[path] = (units * 2**-8).floor().to(torch.int8)
+            fine[path] = (units - coarse[path].float() * 256).to(torch.uint8)
+        return {**held, "correction": coarse, "fine": fine}
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:
         # Not one int16, which neither gloo nor NCCL can gather for a checkpoint.

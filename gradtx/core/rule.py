@@ -38,7 +38,7 @@ class BaseRule(Tunable):
     draws: ClassVar[int] = 0
     #: What `update` takes by keyword. A bare number is that input's default; `None` is required.
     inputs: ClassVar[Mapping[str, Input | float | bool | None]] = {}
-    #: What else it reads of the chain around it: "rate", "raw_grad" or "pattern".
+    #: What it needs of the chain around it: "rate", "raw_grad", "pattern" or "tiny_steps".
     needs: ClassVar[Collection[str]] = ()
     #: The keywords of `observe` that `hear` wants.
     events: ClassVar[Sequence[str]] = ()
@@ -58,6 +58,8 @@ class BaseRule(Tunable):
     #: A missing gradient counts as zeros, and `x.present` says which were there, and
     #: `x.any_present` whether one was.
     missing_is_zero: ClassVar[bool] = False
+    #: If it defines `master_param`: how many bits that has.
+    master_bits: ClassVar[int] = 32
 
     def covers(self, path: str, param: Tensor) -> bool:
         """Whether a leaf goes through this rule. `param` has a shape and dtype, but no values."""

@@ -129,7 +129,8 @@ def to_int8(
     """The stored form of an int8 slot, by suffix of its name. Each element has its scale."""
     _refuse_derivatives(values)
     # Level q stands for scale * q^4. Even steps would round a block's small second moments to 0.
-    size = values.abs().to(torch.float32)
+    # An infinite scale would make its whole block NaN.
+    size = values.abs().to(torch.float32).clamp(max=torch.finfo(torch.float32).max)
     scale = usable_scale(over_blocks(size, BLOCK, True))
     exact = size * scale.reciprocal() * 127.0**4
     low = exact.sqrt().sqrt().floor()

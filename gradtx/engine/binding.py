@@ -152,7 +152,7 @@ class Binding:
                 f"{what} does not have the memory of a tensor of shape {tuple(like.shape)}"
             )
         if memory.has_memory(like) and (memory.obstacle(tensor, like) or self.overwrites(tensor)):
-            return torch.empty_like(like, dtype=tensor.dtype).copy_(tensor)
+            return memory.plain_copy(tensor, like)
         return tensor
 
     def overwrites(self, tensor: Tensor) -> bool:

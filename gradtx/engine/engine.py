@@ -83,7 +83,6 @@ class Engine:
         make_writable(route, layout, state, program.written, in_place)
         debts = list(debts_of(plan, state))
         self._binding = Binding(route.leaves, layout, layout.flatten(state), in_place, debts)
-        self.keeps_masters = bool(plan.masters)
         #: For whole steps under None, and for the latest portions.
         self._last: Recent[_Last] = Recent(256)
         self._proven: set[int] = set()

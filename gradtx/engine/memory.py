@@ -29,6 +29,13 @@ def has_memory(tensor: Tensor) -> bool:
     return is_plain(tensor) and not tensor.is_meta
 
 
+def plain_copy(tensor: Tensor, like: Tensor) -> Tensor:
+    """A copy of any kind of tensor in plain memory, laid out as the plain tensor `like` is."""
+    copy = torch.empty_like(like, dtype=tensor.dtype)
+    copy.copy_(tensor)  # It returns an instance of `tensor`'s own class.
+    return copy
+
+
 def axes_of(tensor: Tensor) -> tuple[int, ...]:
     """A tensor's axes, from the outermost in memory to the innermost."""
     axes = range(tensor.ndim)

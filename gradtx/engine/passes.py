@@ -55,6 +55,8 @@ class Work:
         self.replaced: dict[int, int] = {}
         self.held_back = False
         self.routines: list[Routine] = []
+        #: The places that a kernel walks, and whose tensors are made during the step.
+        self.made: list[int] = []
 
     def __call__(self, table: Table) -> None:
         tensors, addresses, _ = table
@@ -65,8 +67,23 @@ class Work:
             addresses[place] = made.data_ptr() if type(made) is Tensor else 0
         for place, source in self.echoes.items():
             tensors[place] = tensors[source]
+        if not all(map(addresses.__getitem__, self.made)):
+            raise RuntimeError(
+                "a tensor that this step made has no plain memory for its kernel, as under a mode "
+                "that wraps new tensors; step outside that mode, or pass fused=False"
+            )
         for routine in self.routines:
             routine(table)
+
+
+def _made_places(job: Job, leaf: LeafMemory) -> list[int]:
+    """Those of a job's tensors that neither the binding nor the gradients' forms vouch for."""
+    ports = zip(job.tape.ports, job.places, strict=True)
+    return [
+        place
+        for port, place in ports
+        if isinstance(place, int) and (leaf.sparse or isinstance(port.key, Temporary))
+    ]
 
 
 class Pass:
@@ -206,6 +223,9 @@ class Pass:
         home = self._plan.device
         work.routines += [foreach.Launch(jobs, device, home) for device, jobs in by_device.items()]
         compiled = [job for _, job, obstacle in assignments if obstacle is None]
+        for i, job, obstacle in assignments:
+            if obstacle is None:
+                work.made += _made_places(job, leaves[i])
         if compiled and self._kernels is not None:
             work.routines.append(self._kernels.launch(compiled))
         return work

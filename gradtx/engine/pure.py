@@ -184,7 +184,7 @@ class PureEngine:
             for operand, tree in trees_for(self._plan, on.stage, inputs, params, grads).items():
                 for i, tensor in tree.items():
                     if not memory.is_freed(tensor) and memory.obstacle(tensor, params[i]):
-                        tensor = torch.empty_like(params[i], dtype=tensor.dtype).copy_(tensor)
+                        tensor = memory.plain_copy(tensor, params[i])
                     tensors[program.layout.place(Temporary("", operand), i)] = tensor
                     placed.append(tensor)
         return placed

@@ -58,8 +58,8 @@ def rows_of(grad: Tensor, repeats: bool) -> tuple[Tensor, Tensor]:
 
 
 def has_rows(grad: Tensor) -> bool:
-    """Whether a gradient is some whole rows, as an embedding's is."""
-    return grad.is_sparse and grad.sparse_dim() == 1
+    """Whether a gradient is some whole rows, as an embedding's is, in plain tensors."""
+    return type(grad) is Tensor and grad.is_sparse and grad.sparse_dim() == 1
 
 
 def room_for(rows: int, varies: bool = True) -> int:

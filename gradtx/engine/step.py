@@ -108,7 +108,7 @@ class Step:
         A `fresh` one is known to have the leaf's shape, and memory of its own.
         """
         like = self.bound.local[i]
-        if not (fresh and tensor.is_contiguous() and like.is_contiguous()):
+        if not (fresh and has_memory(tensor) and tensor.is_contiguous() and like.is_contiguous()):
             what = f"the update of {self.program.plan.paths[i]!r}"
             tensor = self.setup.binding.conformed(tensor, like, what)
         self.put(self.program.layout.place(key, i), tensor)

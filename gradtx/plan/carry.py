@@ -215,7 +215,8 @@ class Carry:
         for name in names:
             what = _what(stage.name, name, path)
             if source is None or name not in had:
-                self._differences.missing.append(what)
+                if not (stage.hidden and stage.keeps_master):  # Those may always start at 0.
+                    self._differences.missing.append(what)
                 continue
             source.seen.update([(name, path), (name + SCALE, path)])
             try:

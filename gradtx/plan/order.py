@@ -23,9 +23,6 @@ class Order:
         self._mastering: dict[int, Stage] = {}
         self._constraining: dict[int, Stage] = {}
         self._reshaping: dict[int, Stage] = {}
-        self._flipping: dict[int, Stage] = {}
-        # The penalties that came after a flip, with no change of sign since.
-        self._reversed: dict[int, Stage] = {}
 
     def seal(self, gate: Stage) -> None:
         """Let no later stage have the gate's leaves."""
@@ -37,10 +34,6 @@ class Order:
         self._check_incoming(stage)
         self._check_final(stage)
         self._check_against_rates(stage)
-        if role == "penalty" and not stage.idle:
-            self._reversed.update({i: stage for i, _ in _meetings(stage, self._flipping)})
-        elif role in ("rate", "flip", "signed"):
-            self._reversed = _without(self._reversed, stage.chosen)
         fills = declared(stage.rule, "missing_is_zero") and not stage.watches
         for record, applies in (
             (self.rates, role == "rate"),
@@ -50,19 +43,9 @@ class Order:
             (self._mastering, stage.keeps_master),
             (self._constraining, role == "constraint"),
             (self._reshaping, (fills or role in ("clip", "penalty", "rate")) and not stage.idle),
-            (self._flipping, role == "flip"),
         ):
             if applies:
                 record.update({i: stage for i in stage.chosen if i not in record})
-
-    def doubts(self) -> list[str]:
-        """What looks wrong in the whole chain, if its updates are added to the parameters."""
-        return [
-            f"{penalty.name} comes after {self._flipping[i].name} has flipped the sign for "
-            f"{self._paths[i]!r}, so it pushes the wrong way: a decay grows the weights; move it "
-            f"before {self._flipping[i].name}"
-            for i, penalty in list(self._reversed.items())[:1]
-        ]
 
     def _check_incoming(self, stage: Stage) -> None:
         """Whether what comes in is what the stage takes."""
@@ -126,11 +109,6 @@ class Order:
                 f"{stage.name} needs the learning rate of {self._paths[i]!r}; move it after the "
                 "stage that has it"
             )
-
-
-def _without(record: dict[int, Stage], leaves: list[int]) -> dict[int, Stage]:
-    gone = set(leaves) if record else ()
-    return {i: stage for i, stage in record.items() if i not in gone}
 
 
 def _meetings(stage: Stage, earlier: dict[int, Stage]) -> list[tuple[int, Stage]]:

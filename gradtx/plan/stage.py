@@ -66,7 +66,7 @@ class Stage:
         self.branch, self.gates = scope.branch, scope.gates
         #: The innermost gate around the stage, or "".
         self.level = scope.gates[-1] if scope.gates else ""
-        #: It is not of the user's chain: whoever runs that has put it in front.
+        #: It is not of the user's chain: whoever runs that has put it in front, or at the end.
         self.hidden = False
         #: The leaves that reach the stage; those that its mask picks; those of them in training.
         self.offered: list[int] = []

@@ -122,7 +122,7 @@ class project_params(TreeRule):
     def update_tree(
         self, grads: Flat, state: dict[str, Any], params: Flat, x: View
     ) -> tuple[Flat, Flat]:
-        step = state.get("step")
+        step, params = state.get("step"), x.param  # It has 0 for an infinite weight.
         args = [_resolved(value, params, step) for value in self.args]
         kwargs = {name: _resolved(value, params, step) for name, value in self.kwargs.items()}
         moved = {path: params[path] + update for path, update in grads.items()}

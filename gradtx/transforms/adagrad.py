@@ -74,6 +74,9 @@ class scale_by_madgrad(Descent):
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         return {"s": 0.0, "v": 0.0, "origin": param}
 
+    def keeps_exact(self, slot: str) -> bool:
+        return True  # The weights themselves are worked out from them.
+
     def apply(self, g: Tensor, x: View) -> Step:
         w = (x.lr + x.eps) * x.count.sqrt()
         s, v = x.s + w * g, x.v + w * g * g

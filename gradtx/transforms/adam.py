@@ -10,10 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtx.kit import Hyper, Step, View, flag, hyper, is_zero, safe_sqrt
-from gradtx.transforms.moments import (
-    Debiasing,
-    averaged_square,
-)
+from gradtx.transforms.moments import Debiasing, averaged, averaged_square
 
 
 def adam_direction(m: Tensor, v: Tensor, c1: Tensor, c2: Tensor, eps: Tensor) -> Tensor:
@@ -25,7 +22,7 @@ def adam_direction(m: Tensor, v: Tensor, c1: Tensor, c2: Tensor, eps: Tensor) ->
 def adam_step(rule: Debiasing, g: Tensor, x: View) -> Step:
     """Plain Adam's direction and next moments, for rules that take it in another basis."""
     (b1, b2), (c1, c2) = x.betas, rule.weights(x)
-    m, v = x.m.lerp(g, 1 - b1), averaged_square(x.v, g, b2)
+    m, v = averaged(x.m, g, b1), averaged_square(x.v, g, b2)
     return adam_direction(m, v, c1, c2, x.eps), {"m": m, "v": v}
 
 
@@ -63,7 +60,7 @@ class scale_by_adam(Debiasing):
 
     def apply(self, g: Tensor, x: View) -> Step:
         (b1, b2), (c1, c2) = x.betas, self.weights(x)
-        m, v = x.m.lerp(g, 1 - b1), averaged_square(x.v, g, b2)
+        m, v = averaged(x.m, g, b1), averaged_square(x.v, g, b2)
         slots, eps = {"m": m, "v": v}, self._eps(x, c2)
         if self.nesterov:
             m, c1 = looking_ahead(m, g, b1, c1), torch.ones_like(c1)
@@ -103,7 +100,7 @@ class scale_by_radam(Debiasing):
 
     def apply(self, g: Tensor, x: View) -> Step:
         (b1, b2), (c1, c2), t = x.betas, self.weights(x), x.count
-        m, v = x.m.lerp(g, 1 - b1), averaged_square(x.v, g, b2)
+        m, v = averaged(x.m, g, b1), averaged_square(x.v, g, b2)
         rho_max = 2 / (1 - b2) - 1
         rho = rho_max - 2 * t * b2**t / (1 - b2**t)
         trusted = rho > x.threshold

@@ -53,7 +53,7 @@ class scale_by_adamax(Debiasing):
 
     def apply(self, g: Tensor, x: View) -> Step:
         b1, b2 = x.betas
-        m, v = x.m.lerp(g, 1 - b1), (b2 * x.v).maximum(g.abs() + x.eps)
+        m, v = averaged(x.m, g, b1), (b2 * x.v).maximum(g.abs() + x.eps)
         return m / self.weight(x, "betas.0") / v, {"m": m, "v": v}
 
 
@@ -88,7 +88,7 @@ class scale_by_nadam(Debiasing):
 
     def apply(self, g: Tensor, x: View) -> Step:
         b1, b2 = x.betas
-        m, v = x.m.lerp(g, 1 - b1), averaged_square(x.v, g, b2)
+        m, v = averaged(x.m, g, b1), averaged_square(x.v, g, b2)
         m_hat = x.mu_next / (1 - x.product * x.mu_next) * m + (1 - x.mu) / (1 - x.product) * g
         return m_hat / (debiased_root(v, self.weight(x, "betas.1")) + x.eps), {"m": m, "v": v}
 

@@ -25,12 +25,7 @@ from gradtx.kit import (
     safe_sqrt,
     selector_field,
 )
-from gradtx.transforms.moments import (
-    Debiasing,
-    as_divisor,
-    averaged,
-    averaged_square,
-)
+from gradtx.transforms.moments import Debiasing, as_divisor, averaged, averaged_square
 
 
 def _clean_init_step(value: Any, where: str) -> tuple[str, float]:
@@ -56,6 +51,7 @@ class scale_by_dog(Rule):
     process_group: Any = None
 
     clocked = True
+    needs = ("tiny_steps",)
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:
         return {"origin": param}
@@ -153,8 +149,11 @@ class scale_by_dadapt_adamw(_EstimatesDistance):
         return {**super().prepare(x), "w3": 1 - safe_sqrt(x.betas[1])}
 
     def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
-        along = g * x.s / (safe_sqrt(x.v) + x.eps) * x.pace
-        return {"along": Sum(along), "length": Norm(x.s.lerp(g * x.pace, x.w3), 1)}
+        along = x.s / (safe_sqrt(x.v) + x.eps) * g * x.pace
+        return {"along": Sum(along), "length": Norm(self._next_s(g, x), 1)}
+
+    def _next_s(self, g: Tensor, x: View) -> Tensor:
+        return averaged(x.s, g * x.pace, 1 - x.w3)
 
     def derive(self, x: View) -> dict[str, Tensor]:
         r = x.numerator.lerp(x.along, x.w3)
@@ -162,7 +161,7 @@ class scale_by_dadapt_adamw(_EstimatesDistance):
         return {**super().derive(x), "numerator": r, "estim_lr": d}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        (b1, b2), s = x.betas, x.s.lerp(g * x.pace, x.w3)
+        (b1, b2), s = x.betas, self._next_s(g, x)
         m, v = averaged(x.m, g * x.pace, b1), averaged_square(x.v, g, b2)
         return -m / (safe_sqrt(v) + x.eps) - x.param * x.decay * x.pace, {"m": m, "v": v, "s": s}
 
@@ -184,6 +183,8 @@ class scale_by_prodigy(_EstimatesDistance):
     beta3: Hyper | None = hyper(None, "[0, 1)", none=0.0)
     estim_lr_coef: Hyper = hyper(1.0)
     safeguard_warmup: bool = flag()
+
+    needs = ("tiny_steps",)
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         return {"m": 0.0, "v": 0.0, "s": 0.0, "origin": param}
@@ -228,6 +229,9 @@ class scale_by_cocob(Descent):
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         return {"largest": 0.0, "sizes": 0.0, "reward": 0.0, "sum": 0.0, "origin": param}
+
+    def keeps_exact(self, slot: str) -> bool:
+        return True  # The weights themselves are worked out from them.
 
     def apply(self, g: Tensor, x: View) -> Step:
         g, moved = g * x.lr, x.param - x.origin

@@ -8,12 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.kit import Hyper, Step, View, hyper
-from gradtx.transforms.moments import (
-    Debiasing,
-    averaged,
-    averaged_square,
-    debiased_root,
-)
+from gradtx.transforms.moments import Debiasing, averaged, averaged_square, debiased_root
 
 
 class scale_by_adan(Debiasing):

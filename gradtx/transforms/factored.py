@@ -26,10 +26,7 @@ from gradtx.kit import (
     whole,
 )
 from gradtx.transforms.adam import adam_direction
-from gradtx.transforms.moments import (
-    Debiasing,
-    averaged,
-)
+from gradtx.transforms.moments import Debiasing, averaged
 
 
 class AlongAxes(Rule):
@@ -38,6 +35,11 @@ class AlongAxes(Rule):
     def accept(self, path: str, param: Tensor) -> None:
         if param.is_complex():
             raise real_leaves_only(type(self).__name__, path)
+
+
+def _capped(squares: Tensor) -> Tensor:
+    """Squares that have overflowed, as the largest float. An average of infinities would be NaN."""
+    return squares.clamp(max=torch.finfo(squares.dtype).max)
 
 
 class scale_by_adafactor(AlongAxes):
@@ -112,13 +114,13 @@ class scale_by_adafactor(AlongAxes):
             eps1 = torch.full_like(eps1, torch.finfo(g.dtype).eps)
         if axes:
             height, width = g.shape[axes[0]], g.shape[axes[1]]
-            rows = x.rows.lerp(x.row_sums / width, x.w)
-            columns = x.columns.lerp(x.column_sums / height, x.w)
-            mean_of_rows = x.old_sum.lerp(x.all_sum, x.w) / (height * width)
+            rows = x.rows.lerp(_capped(x.row_sums) / width, x.w)
+            columns = x.columns.lerp(_capped(x.column_sums) / height, x.w)
+            mean_of_rows = _capped(x.old_sum).lerp(_capped(x.all_sum), x.w) / (height * width)
             v = rows / mean_of_rows.maximum(eps1) * columns
             slots = {"rows": rows, "columns": columns}
         else:
-            v = x.v.lerp(g * g, x.w)
+            v = x.v.lerp(_capped(g * g), x.w)
             slots = {"v": v}
         return g * v.maximum(eps1 * eps1).rsqrt(), slots
 
@@ -214,6 +216,6 @@ class scale_by_adam_mini(AlongAxes, Debiasing):
     def apply(self, g: Tensor, x: View) -> Step:
         (b1, b2), size = x.betas, max(1, math.prod(g.shape[1:] or g.shape))
         mean = x.squares / (size if g.ndim < 2 or x.heads is None else x.elements)
-        m, v = x.m.lerp(g, 1 - b1), averaged(x.v, mean, b2)
+        m, v = averaged(x.m, g, b1), averaged(x.v, mean, b2)
         c1, c2 = self.weights(x)
         return adam_direction(m, v, c1, c2, x.eps), {"m": m, "v": v}

@@ -82,7 +82,7 @@ class scale_by_lbfgs(WholeVectorRule):
     def update_tree(
         self, grads: Flat, state: dict[str, Any], params: Flat, x: View
     ) -> tuple[Flat, dict[str, Any]]:
-        count = state["count"]
+        count, params = state["count"], x.param  # It has 0 for an infinite weight.
         follows = {k: state["seen"][k] == moved(count, g.device) for k, g in grads.items()}
 
         def pushed(history: Flat, now: Flat, last: Flat) -> Flat:

@@ -23,9 +23,7 @@ from gradtx.kit import (
     whole,
 )
 from gradtx.transforms.adam import adam_step
-from gradtx.transforms.moments import (
-    Debiasing,
-)
+from gradtx.transforms.moments import Debiasing
 
 
 class _NoDerivative(torch.autograd.Function):
@@ -109,6 +107,9 @@ class scale_by_galore(Debiasing):
         moment = param.new_zeros(rank, short)
         # The basis is P^T, the order in which LAPACK returns it.
         return {"m": moment, "v": moment, "basis": param.new_zeros(rank, long)}
+
+    def keeps_exact(self, slot: str) -> bool:
+        return slot == "basis"
 
     def derive(self, x: View) -> dict[str, Tensor]:
         return {**super().derive(x), "due": (x.count - 1) % self.update_proj_gap == 0}

@@ -9,10 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.kit import Descent, Hyper, Rule, Step, View, flag, hyper, is_fixed, required
-from gradtx.transforms.moments import (
-    Debiasing,
-    averaged,
-)
+from gradtx.transforms.moments import Debiasing, averaged
 
 
 class trace(Rule):

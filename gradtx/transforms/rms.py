@@ -8,12 +8,7 @@ from dataclasses import KW_ONLY
 from torch import Tensor
 
 from gradtx.kit import Hyper, Rule, Step, View, flag, hyper, is_zero, safe_sqrt
-from gradtx.transforms.moments import (
-    Debiasing,
-    as_divisor,
-    averaged_square,
-    debiased_root,
-)
+from gradtx.transforms.moments import Debiasing, as_divisor, averaged_square, debiased_root
 
 
 class scale_by_rms(Debiasing):

@@ -14,11 +14,7 @@ from torch.nn.functional import pad
 from gradtx.kit import Hyper, Step, View, hyper, moved, replicas_field, whole
 from gradtx.transforms.adam import adam_direction, adam_step
 from gradtx.transforms.low_rank import decomposed, when
-from gradtx.transforms.moments import (
-    Debiasing,
-    as_divisor,
-    averaged_square,
-)
+from gradtx.transforms.moments import Debiasing, as_divisor, averaged_square
 
 
 def _unfolded(tensor: Tensor, axis: int) -> Tensor:
@@ -219,7 +215,8 @@ class scale_by_soap(Debiasing):
         return slots
 
     def keeps_exact(self, slot: str) -> bool:
-        return slot.startswith(("gram", "basis"))
+        # Where the turned gradients are near 0, so is v, and errors in m would be blown up.
+        return slot != "v"
 
     def constants(self, path: str, param: Tensor) -> Mapping[str, float]:
         return {"skipped": 1.0 if self._axes(param) else 0.0}

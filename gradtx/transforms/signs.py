@@ -9,9 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.kit import Descent, Hyper, Rule, Step, View, choice, hyper
-from gradtx.transforms.moments import (
-    averaged,
-)
+from gradtx.transforms.moments import averaged
 
 
 class scale_by_sign(Rule):

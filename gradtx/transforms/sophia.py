@@ -29,10 +29,7 @@ from gradtx.kit import (
     to_local,
     whole,
 )
-from gradtx.transforms.moments import (
-    Debiasing,
-    averaged,
-)
+from gradtx.transforms.moments import Debiasing, averaged
 
 #: From flat dicts of the gradients and the parameters to one of the Hessian's diagonal.
 Estimator: TypeAlias = "Callable[[Flat, Flat], Flat] | None"

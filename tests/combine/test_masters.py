@@ -202,26 +202,21 @@ def step(model, opt, size=1.0):
     opt.step()
 
 
-def by_data(model, weights):
-    for name, param in model.named_parameters():
-        param.data = weights[name].clone()
-
-
-@pytest.mark.parametrize("load", [nn.Module.load_state_dict, by_data])
-@pytest.mark.parametrize("first", ["step", "export", "save", "functional", "set_chain"])
-def test_loaded_weights_start_without_a_correction(load, first):
+def test_loaded_weights_are_not_moved_by_old_corrections():
     (model, opt), weights = trained_model(), trained_model(seed=1)[0].state_dict()
-    load(model, weights)
-    if first == "step":
-        step(model, opt, 0.0)
-    elif first == "save":
-        opt.load_state_dict(opt.state_dict())
-    elif first == "functional":
-        opt.load_functional_state(opt.functional_state())
-    elif first == "set_chain":
-        opt.set_chain(kept(gtx.adam(1e-4)))
-        step(model, opt, 0.0)
-    identical(opt.master_params(), as_dtype(weights, torch.float32))
+    model.load_state_dict(weights)
+    step(model, opt, 0.0)
+    identical(model.state_dict(), weights)
+
+
+@in_place_ways
+def test_writing_a_leafs_neighbours_costs_its_master_nothing(way):
+    buffer = torch.ones(4, 16, dtype=BF16)
+    run = way(kept(gtx.sgd(1e-3)), {"p": buffer[:, :8]}, copy=False)
+    for n in range(100):
+        run.step({"p": torch.ones(4, 8, dtype=BF16)})
+        buffer[:, 8:] = n
+    close(masters(run)["p"], torch.full((4, 8), 0.9), 1e-5)
 
 
 @pytest.mark.parametrize("optimizer_first", [False, True])

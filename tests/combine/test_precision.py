@@ -104,3 +104,23 @@ def test_any_rule_follows_its_float_version(storage, make):
         for r in (exact, stored[0])
     ]
     assert nn.functional.cosine_similarity(*moved, dim=0) > 0.95
+
+
+@pytest.mark.parametrize("storage", [torch.bfloat16, "int8"])
+@pytest.mark.parametrize(
+    ("tx", "grad"),
+    [
+        (gtx.rmsprop(1e-3, centered=True), torch.linspace(0.5, 1, 64)),
+        (gtx.shampoo(1.0, eps=1e-12), torch.tensor([[10.0, 7.0], [7.0, 5.0]])),
+        (gtx.soap(1e-3, eps=1e-3), torch.linspace(0.5, 1, 16).view(4, 4)),
+        (gtx.madgrad(), torch.linspace(0.5, 1, 64)),
+    ],
+)
+def test_slots_that_cannot_bear_rounding_stay_in_float32(tx, grad, storage):
+    grad = grad.to(torch.get_default_device())
+    start = {"p": torch.zeros_like(grad)}
+    small, full = Pure(gtx.store_state(tx, storage), start, True), Pure(tx, start, True)
+    for step in range(60):
+        grads = {"p": grad * (1.1 if step % 2 else 0.9)}
+        small.step(grads), full.step(grads)
+    torch.testing.assert_close(small.params, full.params, rtol=0.02, atol=1e-5)

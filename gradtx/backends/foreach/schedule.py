@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from gradtx.backends.eager import function_for
+from gradtx.backends.foreach.decay import with_decay_first
 from gradtx.core.tape import Call, Tape, Value
 
 _UNARY = {"abs", "cos", "exp", "floor", "log", "neg", "reciprocal", "sign", "sin", "sqrt", "tanh"}
@@ -20,6 +21,8 @@ TAKE_NUMBERS = {
     "lerp": 3,
 }
 _OPERANDS = {**dict.fromkeys(_UNARY, 1), **TAKE_NUMBERS, "addcmul": 3, "addcdiv": 3}
+#: A fourth operand of these is a scalar, which multiplies the product or divides the quotient.
+_SCALED = ("addcmul", "addcdiv")
 #: The bytes an element that a call of gradtx's own takes while it runs.
 _SCRATCH = {"to_bfloat16": 20}
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
@@ -41,7 +44,7 @@ class Operation(NamedTuple):
 def _is_multi_tensor(call: Call, elements: Collection[Value]) -> bool:
     dtype = call.results[0].dtype
     return (
-        _OPERANDS.get(call.name) == len(call.args[:3] if call.name == "addcdiv" else call.args)
+        _OPERANDS.get(call.name) == len(call.args[:3] if call.name in _SCALED else call.args)
         and not call.kwargs
         and dtype.is_floating_point
         and all(value.dtype == dtype for value in call.reads)
@@ -58,7 +61,7 @@ def _elements_first(call: Call, elements: Collection[Value]) -> Call:
 
 
 def _merged(tape: Tape, elements: Collection[Value]) -> list[Call]:
-    """The calls, with `a + b * c`, `a + b / c` and `a + b / scalar / c` as one each."""
+    """The calls, with `a + b * c` and `a + b / c` as one each, also where `b` is scaled first."""
     uses = Counter([port.value for port in tape.outputs] + [v for c in tape.calls for v in c.reads])
     calls: dict[Value, Call] = {}
 
@@ -72,6 +75,9 @@ def _merged(tape: Tape, elements: Collection[Value]) -> list[Call]:
         """Each call that could give `base + term`: its name, operands, and the values it spares."""
         if product := only_use_of("mul", term):
             yield "addcmul", (base, *product), [term]
+            left = only_use_of("mul", product[0])
+            if left and left[1] not in elements and product[1] in elements:
+                yield "addcmul", (base, left[0], product[1], left[1]), [term, product[0]]
         if (quotient := only_use_of("div", term)) and quotient[1] in elements:
             yield "addcdiv", (base, *quotient), [term]
             if (top := only_use_of("div", quotient[0])) and top[1] not in elements:
@@ -109,6 +115,12 @@ def _without_last_casts(tape: Tape) -> Tape:
     return dataclasses.replace(tape.sliced(outputs), inputs=tape.inputs)
 
 
+def _elements_of(tape: Tape) -> set[Value]:
+    """The values that differ from element to element."""
+    sources = [port.value for port in tape.inputs if port.span not in ("scalar", "repeated")]
+    return tape.dependents(sources)
+
+
 def _fill_where(values: Tensor, mask: Tensor, filling: Any) -> Tensor:
     """`masked_fill`, which would read a tensor's value on the host."""
     return torch.where(mask, filling, values)
@@ -118,31 +130,40 @@ class Schedule:
     """The operations of one tape."""
 
     def __init__(self, tape: Tape) -> None:
-        self.tape = tape = _without_last_casts(tape)
+        self.tape = tape = with_decay_first(_without_last_casts(tape), _elements_of(tape))
         self.constants = [(value, tensor.item()) for value, tensor in tape.constants.items()]
-        sources = [port.value for port in tape.inputs if port.span not in ("scalar", "repeated")]
-        elements = tape.dependents(sources)
+        elements = _elements_of(tape)
         calls = _merged(tape, elements)
         last = {value: n for n, call in enumerate(calls) for value in call.reads}
         last |= {port.value: len(calls) for port in tape.outputs}
-        homes = {port.value: port.key for port in tape.inputs if port.span == "element"}
-        results = {port.key: port.value for port in tape.outputs}
         viewing = [call for call in calls if getattr(call.op, "is_view", False)]
         views = {value for call in viewing for value in (*call.reads, *call.results)}
         own = {call.results[0] for call in calls if call.name != "across"} - views
 
-        self.operations: list[Operation] = []
+        # For each result that could take the memory of its call's first operand, that operand.
+        reused = {
+            call.results[0]: call.args[0]
+            for n, call in enumerate(calls)
+            if _is_multi_tensor(call, elements)
+            if last[call.args[0]] == n and call.args[0] not in views
+        }
         #: The keys of the outputs that the operations leave in their places.
         self.placed: set[Hashable] = set()
+        homes = {port.key: port.value for port in tape.inputs if port.span == "element"}
+        for key, value, _ in tape.outputs:
+            first = value
+            while first in reused:
+                first = reused[first]
+            if first is not value and first is homes.get(key):
+                self.placed.add(key)
+                own.add(first)
+
+        self.operations: list[Operation] = []
         for n, call in enumerate(calls):
             spent = tuple({value: None for value in call.reads if last[value] == n})
             multi_tensor = _is_multi_tensor(call, elements)
-            first, result = call.args[0], call.results[0]
-            in_place = multi_tensor and first in spent and first not in views
-            if in_place and first in homes and results.get(homes[first]) is result:
-                self.placed.add(homes[first])
-            else:
-                in_place = in_place and first in own
+            result = call.results[0]
+            in_place = result in reused and reused[result] in own
             function = _fill_where if call.name == "masked_fill" else function_for(call)
             self.operations.append(
                 Operation(call, function, result not in elements, multi_tensor, in_place, spent)

@@ -120,7 +120,13 @@ class Evaluation:
 
     def _multi_tensor(self, name: str, args: list[Any], in_place: bool) -> Elements:
         options: dict[str, float] = {}
-        if name == "addcmul" and type(args[1]) is Elements and type(args[2]) is not Elements:
+        if name == "addcmul" and len(args) == 4:
+            factor = args.pop()
+            if type(factor) is Numbers and isinstance(factor.values, float):
+                options["value"] = factor.values
+            else:
+                args[1] = self._multi_tensor("mul", [args[1], factor], False)
+        elif name == "addcmul" and type(args[1]) is Elements and type(args[2]) is not Elements:
             name, factor = "add", args.pop()
             if type(factor) is Numbers and not isinstance(factor.values, list):
                 options["alpha"] = factor.values

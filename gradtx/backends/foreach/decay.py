@@ -1,0 +1,79 @@
+"""Rewrites a decayed step, so that it takes half as many trips through memory."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from collections.abc import Collection
+
+import torch
+
+from gradtx.core.tape import Call, Port, Tape, Value
+
+
+class _Rewrite:
+    def __init__(self, tape: Tape, elements: Collection[Value]) -> None:
+        self._sources = {call.results[0]: call for call in tape.calls}
+        self._elements, self._numbers = elements, itertools.count(-1, -1)
+        self.calls: list[Call] = []
+
+    def operands(self, name: str, value: Value) -> tuple[Value, ...] | None:
+        """Those of the call that gives `value`, if it has this name and two of its own dtype."""
+        call = self._sources.get(value)
+        if call is None or call.name != name or call.kwargs or len(call.reads) != 2:
+            return None
+        return call.reads if all([one.dtype == value.dtype for one in call.reads]) else None
+
+    def by_scalar(self, name: str, value: Value) -> tuple[Value, ...] | None:
+        """The same, if only the first operand has elements."""
+        found = self.operands(name, value)
+        return found if found and found[1] not in self._elements else None
+
+    def is_finite_part(self, value: Value, of: Value) -> bool:
+        call = self._sources.get(value)
+        if call is None or call.name != "nan_to_num":
+            return False
+        return call.args[0] is of and repr(call.args[1:]) == "(nan, 0.0, 0.0)"
+
+    def call(self, name: str, first: Value, second: Value | float) -> Value:
+        result = Value(next(self._numbers), first.dtype, first.shape)
+        reads = (first, second) if isinstance(second, Value) else (first,)
+        self.calls.append(Call(name, getattr(torch, name), (first, second), {}, (result,), reads))
+        return result
+
+    def scaled(self, value: Value, factor: Value) -> Value:
+        """`value * factor`. In `a / scalar / b`, the factor joins the scalar."""
+        quotient = self.operands("div", value)
+        top = quotient and self.by_scalar("div", quotient[0])
+        if not (quotient and top):
+            return self.call("mul", value, factor)
+        divisor = self.call("div", top[1], factor)
+        return self.call("div", self.call("div", top[0], divisor), quotient[1])
+
+    def stepped(self, param: Value, result: Value) -> Value | None:
+        """A cheaper `result`, if that is a decayed step from `param`."""
+        total = self.operands("add", result)
+        step = total and total[0] is param and self.by_scalar("mul", total[1])
+        terms = step and self.operands("add", step[0])
+        pull = terms and self.by_scalar("mul", terms[1])
+        if not (step and terms and pull and self.is_finite_part(pull[0], param)):
+            return None
+        rate, decay = step[1], pull[1]
+        kept = self.call("mul", param, self.call("add", self.call("mul", rate, decay), 1.0))
+        return self.call("add", kept, self.scaled(terms[0], rate))
+
+
+def with_decay_first(tape: Tape, elements: Collection[Value]) -> Tape:
+    """`p + (u + finite(p) decay) rate` as `p (1 + decay rate) + u rate`, which is torch's form.
+
+    There an infinite weight stays infinite by itself.
+    """
+    rewrite, inputs = _Rewrite(tape, elements), {port.key: port.value for port in tape.inputs}
+    outputs: list[Port] = []
+    for port in tape.outputs:
+        cheaper = rewrite.stepped(inputs[port.key], port.value) if port.key in inputs else None
+        outputs.append(port._replace(value=cheaper or port.value))
+    if not rewrite.calls:
+        return tape
+    longer = dataclasses.replace(tape, calls=(*tape.calls, *rewrite.calls))
+    return dataclasses.replace(longer.sliced(outputs), inputs=tape.inputs)
