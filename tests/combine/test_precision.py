@@ -113,7 +113,7 @@ def test_any_rule_follows_its_float_version(storage, make):
         (gtx.rmsprop(1e-3, centered=True), torch.linspace(0.5, 1, 64)),
         (gtx.shampoo(1.0, eps=1e-12), torch.tensor([[10.0, 7.0], [7.0, 5.0]])),
         (gtx.soap(1e-3, eps=1e-3), torch.linspace(0.5, 1, 16).view(4, 4)),
-        (gtx.madgrad(), torch.linspace(0.5, 1, 64)),
+        (gtx.madgrad(0.01), torch.linspace(0.5, 1, 64)),
     ],
 )
 def test_slots_that_cannot_bear_rounding_stay_in_float32(tx, grad, storage):

@@ -54,7 +54,7 @@ def nested(inner):
 @pytest.mark.parametrize("last", [gtx.keep_master_weights(), gtx.round_stochastically()])
 def test_rounding_inside_a_transform(way, last):
     for tx in nested(gtx.chain(gtx.sgd(0.1), last)):
-        with pytest.raises(ValueError, match="is inside transform.*move it out"):
+        with pytest.raises(ValueError, match=r"is inside transform.*move it out"):
             way(tx, tensors(BF16, p=[1])).step(tensors(BF16, p=[1]))
         way(tx, tensors(p=[1])).step(tensors(p=[1]))
 
@@ -64,7 +64,7 @@ def test_an_average_inside_a_transform(way):
     for tx in nested(gtx.average_params(gtx.sgd(0.1))):
         run = way(tx, tensors(p=[1]))
         run.step(tensors(p=[1]))
-        with pytest.raises(ValueError, match="average_params is inside transform.*move it out"):
+        with pytest.raises(ValueError, match=r"average_params is inside transform.*move it out"):
             run.evaluated()
 
 
