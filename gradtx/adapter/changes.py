@@ -23,6 +23,7 @@ from gradtx.core.select import clean_selector, select
 from gradtx.core.weights import by_path
 from gradtx.plan.carry import Carry
 from gradtx.plan.masters import slots_for_master
+from gradtx.plan.options import check_options
 from gradtx.plan.route import Route
 from gradtx.plan.rows import Rows, clean_rows
 from gradtx.plan.stage import Stage
@@ -34,6 +35,7 @@ def set_chain(runner: Runner, opt: Optimizer, tx: Transform) -> LoadReport:
         old = runner.held(opt, runner.route(opt))
         new, report.overridden = runner.regrouped(opt, tx)
         route = runner.route_over(new.groups, runner.with_state(opt), tx=tx, names=new.names)
+        check_options(route, new.names.model)
         state = Carry(route, old.state, report, converts=True).taken_by(route.stages)
         rates = [[group.get("lr") for group in side] for side in (opt.param_groups, new.groups)]
         is_driven = any("initial_lr" in group for group in opt.param_groups)

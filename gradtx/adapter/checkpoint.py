@@ -36,6 +36,7 @@ from gradtx.core.device import has_float64
 from gradtx.core.form import copy_of, is_sharded, placed_like
 from gradtx.core.record import same
 from gradtx.plan.carry import Carry, Differences
+from gradtx.plan.moved import moved_matrices
 from gradtx.plan.route import Route
 
 #: What `wrap` puts before its keys.
@@ -137,6 +138,7 @@ def read_state(
     by_path = {paths[i]: layout.translated(e, by_leaf[i], paths[i]) for i, e in entries.items()}
     old, others = layout.unflattened(by_path, header, stages)
     old = as_saved(route, old, header["version"], masters)
+    report.mismatched += moved_matrices(route, old)
     carry = Carry(route, old, report, copy=True, converts=converts)
     loaded = Loaded(*layout.flattened(carry.taken_by(route.stages)))
     unknown = header.keys() - {"version", "chain", EVALUATING}

@@ -29,6 +29,7 @@ from gradtx.core.form import from_local, to_local
 from gradtx.core.hyper import as_scalar, is_scheduled, value_at
 from gradtx.core.record import same
 from gradtx.plan.carry import Differences
+from gradtx.plan.moved import moved_embeddings
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage, key_of
 from gradtx.schedules.plateau import reduce_on_plateau
@@ -209,6 +210,8 @@ def imported(
         header: What the chain's shared state is otherwise.
         present: The optimizer's own state, if stages that torch lacks are to go on from that.
     """
+    with_muon = [i for i, group in paired.groups.items() if class_of(group) == "Muon"]
+    report.mismatched += moved_embeddings(route, route.leaves.names_of(with_muon))
     groups = _groups(route, paired, report, lenient=present is not None)
     entries, header = _entries(route, paired, report, present or {}, step), dict(header)
     steps = [int(saved[STEP]) for saved in paired.entries.values() if STEP in saved]

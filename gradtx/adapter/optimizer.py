@@ -19,7 +19,6 @@ from gradtx.adapter.branch import Branch
 from gradtx.adapter.changes import load_master_params, refuse_evaluating
 from gradtx.adapter.checkpoint import LoadReport, written
 from gradtx.adapter.closure import run_closure
-from gradtx.adapter.embeddings import warn_of_embeddings
 from gradtx.adapter.groups import (
     STRUCTURE,
     admit,
@@ -43,6 +42,7 @@ from gradtx.core.torch_private import has_step_pre_hooks, run_hooks, with_hooks
 from gradtx.core.tree import NAMESPACE
 from gradtx.engine.choice import Fused, clean_fused
 from gradtx.engine.recorder import building
+from gradtx.plan.options import check_options
 from gradtx.plan.route import Route
 from gradtx.plan.state import State
 
@@ -105,7 +105,6 @@ class Optimizer(ChainOptimizer):
         self._runner, self.state = runner, defaultdict(ParameterState)
         route = self._adopt([], groups, runner.names, is_made=not given)
         self._set_defaults(route)
-        warn_of_embeddings(route, runner.names.model)
         if given:
             warn_if_decay_is_zeroed(route, self.param_groups)
         stepping.hook_into_backward(self)
@@ -119,6 +118,7 @@ class Optimizer(ChainOptimizer):
             raise ValueError("can't optimize a non-leaf Tensor")
         route = runner.route_over(groups, runner.with_state(self), names=names)
         runner.refuse_misuse(route)
+        check_options(route, names.model)
         origins = list(runner.origins.of(before))
         for n, span in list(enumerate(spans(groups)))[len(before) :]:
             origins.append(Origin(is_made=True) if is_made else admit(route, groups[n], n, span))
@@ -230,9 +230,7 @@ class Optimizer(ChainOptimizer):
 
     def set_chain(self, tx: Transform) -> LoadReport:
         report = super().set_chain(tx)
-        route = self._runner.route(self)
-        self._set_defaults(route)
-        warn_of_embeddings(route, self._runner.names.model)
+        self._set_defaults(self._runner.route(self))
         return report
 
     def branch(self, label: str) -> torch.optim.Optimizer:

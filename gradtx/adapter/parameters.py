@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
+from gradtx.core.layers import Kind, kinds_in
 from gradtx.core.names import named_tensors, unwrapped
 from gradtx.core.tree import Leaves
 
@@ -87,6 +88,8 @@ class ParameterNames:
     _model: weakref.ref[nn.Module] | None = None
     #: The `param_names` that are only positions, put there for parameters without names.
     _invented: frozenset[str] = frozenset()
+    #: By path, what the layers said of their weights. It outlives the model, and is pickled.
+    kinds: Mapping[str, Kind] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_seen": None, "_model": None}
@@ -118,9 +121,16 @@ class ParameterNames:
             names.setdefault(id(param), []).append(name)
         return names
 
+    def _note_kinds(self, named: Iterable[tuple[str, Tensor]], given: Iterable[Any] = ()) -> None:
+        """Ask the model, and any modules among `given`, what these parameters are."""
+        modules = [module for module in (self.model, *given) if isinstance(module, nn.Module)]
+        found = kinds_in(nn.ModuleList(modules))
+        self.kinds = {**self.kinds, **{path: found[p] for path, p in named if p in found}}
+
     def look_up(self, groups: Sequence[Group], model: nn.Module) -> None:
         """Name the groups' parameters as `model` does."""
-        self._model = weakref.ref(model)
+        self._model, self.kinds = weakref.ref(model), {}
+        self._note_kinds(named_tensors(model))
         names = self._names_in_model()
         for path, param in zip(paths_in(groups), params_in(groups), strict=True):
             if id(param) not in names:
@@ -172,6 +182,7 @@ class ParameterNames:
         if len(set(paths)) < len(paths):
             twice = next(path for path in paths if paths.count(path) > 1)
             raise ValueError(f"{twice!r} is in more than one parameter group")
+        self._note_kinds(zip(paths, params_in(groups), strict=True))
         self.looked_up = paths if self.looked_up else []
         remaining = iter(paths)
         for group in groups if any("param_names" in group for group in groups) else ():
@@ -231,6 +242,8 @@ class ParameterNames:
                 # As in torch, all groups have `param_names` or none has.
                 del group["param_names"]
                 self._keep_aside(known, list(kept))
+        added = [(first_of[id(param)], param) for param in params_in(groups)]
+        self._note_kinds(added, [group["params"] for group in given])
         return groups
 
     def _keep_aside(self, known: list[str], added: list[str]) -> None:
@@ -272,8 +285,8 @@ class ParameterNames:
             if not p.requires_grad and p.grad is None and p not in with_state
         }
         flat: Any = dict(zip(self.paths(groups), params, strict=True))
-        nameless = self.nameless(groups)
-        return Leaves(flat, self.aliases, labels, dormant, names, self.elsewhere, nameless)
+        known = self.elsewhere, self.nameless(groups)
+        return Leaves(flat, self.aliases, labels, dormant, names, *known, kinds=self.kinds)
 
 
 #: The name that pickled optimizers of format version 1 refer to.

@@ -29,6 +29,7 @@ from gradtx.core.torch_private import run_hooks
 from gradtx.engine.choice import Fused, clean_fused
 from gradtx.engine.recorder import building
 from gradtx.engine.run import Transformed
+from gradtx.plan.options import check_options
 from gradtx.plan.route import Route
 from gradtx.plan.rows import Rows, rows_moved
 
@@ -115,6 +116,7 @@ class wrap(ChainOptimizer):
         self.__setstate__({})  # Makes the tables of hooks.
         route = runner.route(self)
         runner.refuse_misuse(route)
+        check_options(route)
         runner.refresh(self, route)
 
     def __getstate__(self) -> dict[str, Any]:

@@ -19,6 +19,7 @@ from gradtx.plan.carry import Carry, Differences
 from gradtx.plan.describe import Table, Text, describe
 from gradtx.plan.lower import lower
 from gradtx.plan.nested import note_start
+from gradtx.plan.options import check_options
 from gradtx.plan.route import Routable, Route
 from gradtx.plan.rows import rows_by_path
 from gradtx.plan.stage import Scope
@@ -60,6 +61,7 @@ class Transform(Tunable):
             route.leaves.refuse_repeats()
             check_whole_chain(route)
             note_start(route)
+            check_options(route)
         return states.initial(route, route.running(()))
 
     def update(self, grads: Any, state: State, params: T, **inputs: Any) -> tuple[T, State]:
@@ -90,6 +92,7 @@ class Transform(Tunable):
         route = self._route_over(params)
         route.leaves.refuse_repeats()
         check_whole_chain(route)
+        check_options(route)
         stages = route.running(())
         carry = Carry(route, state, Differences(), rows=rows_by_path(rows, route.leaves), copy=True)
         return states.completed(route, stages, carry.taken_by(stages))

@@ -7,39 +7,15 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
+from gradtx.core.layers import kinds_in
 from gradtx.core.nameless import note_nameless
 from gradtx.core.names import named_tensors
-from gradtx.core.select import Chooser, Selector, select
+from gradtx.core.outputs import output_layers
+from gradtx.core.select import Chooser, Selector, clean_selector, select
 from gradtx.core.tree import Leaves, listing
 
-_LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d)
-_HEAD = re.compile(
-    r"(.*\.)?((lm_)?head|classifier|unembed\w*|logits)|((module|_orig_mod)\.)*output"
-)
-#: Parameters that are added to activations, by the last part of their names; and patches' layers.
-_NOT_HIDDEN = re.compile(r"(bias|embed|token|(^|[._])(pos|cls))[^.]*$|patch_embed")
-
-
-def embeddings_of(model: nn.Module) -> list[Tensor]:
-    return [m.weight for m in model.modules() if isinstance(m, (nn.Embedding, nn.EmbeddingBag))]
-
-
-def _is_in_block(model: nn.Module, name: str) -> bool:
-    """Whether a layer is part of one of a list of blocks, as a headless model's last one is."""
-    parts = name.split(".")
-    around = [model.get_submodule(".".join(parts[:depth])) for depth in range(len(parts) - 1)]
-    return any([isinstance(module, nn.ModuleList) for module in around])
-
-
-def _output_layers(model: nn.Module) -> Sequence[nn.Module]:
-    for module in model.modules():
-        ask = getattr(module, "get_output_embeddings", None)  # As in transformers.
-        if callable(ask) and (found := ask()) is not None:
-            return [found]
-    layers = {name: m for name, m in model.named_modules() if isinstance(m, _LAYERS)}
-    tables = set(embeddings_of(model))
-    heads = [m for name, m in layers.items() if m.weight in tables or _HEAD.fullmatch(name)]
-    return heads or [m for name, m in list(layers.items())[-1:] if not _is_in_block(model, name)]
+#: Names that say outright what a parameter is: `pos_embed`, `cls_token`, `patch_embed.weight`.
+_NOT_HIDDEN = re.compile(r"(^|[._])(emb(ed(dings?)?)?|tokens?|bias)$|(^|\.)patch_embed(dings?)?\.")
 
 
 class _Named(Chooser):
@@ -49,7 +25,10 @@ class _Named(Chooser):
     others: tuple[str, ...]
 
     def __repr__(self) -> str:
-        return f"<hidden matrices: {listing(self.chosen, 3)}>"
+        return f"<hidden matrices: {listing(self.chosen, 3) or 'none'}>"
+
+    def has_matched(self) -> bool:
+        return bool(self.chosen)
 
     def choose(self, leaves: Leaves, members: list[int]) -> list[bool]:
         chosen, known = set(self.chosen), {*self.chosen, *self.others}
@@ -63,35 +42,88 @@ class _Named(Chooser):
 
 
 def hidden_matrices(
-    model: nn.Module, *, output: nn.Module | Iterable[nn.Module] | None = None
+    model: nn.Module,
+    *,
+    output: nn.Module | Iterable[nn.Module] | None = None,
+    include: Selector = None,
 ) -> Selector:
     """Selects what Muon is meant for: weights of rank 2 or more, between embeddings and output.
 
-    It leaves out embeddings, whatever is tied to them, learned positions and class tokens, norms,
-    biases and the `output` layers. By default those are what `get_output_embeddings()` returns;
-    or the layers tied to an embedding or named like `head` or `classifier`; or else the last linear
-    or convolutional one, unless that is inside a block in a `ModuleList`. These are guesses, so
-    check them with `describe`.
+    Those are the weights of linear, convolutional, attention and recurrent layers, and stacks of
+    matrices, of rank 3. It leaves out embeddings, whatever is tied to them, a `patch_embed` layer,
+    parameters named like `pos_embed` or `cls_token`, norms and biases. Where the model does not
+    show what else to do, it raises and asks for one of these:
+
+    Args:
+        output: The output layers, or `()` if there are none. They are known for a model that has
+            `get_output_embeddings()`, a layer tied to an embedding, or a `head` or `lm_head` of an
+            embedding's shape; and for an `nn.Sequential` that ends in a linear or convolutional
+            layer.
+        include: Selects the hidden matrices among the parameters that belong to no layer of
+            torch's, or `()` if none is one.
 
     >>> model = torch.nn.Sequential(*[torch.nn.Linear(4, 4) for _ in range(3)])
     >>> gtx.hidden_matrices(model)
     <hidden matrices: '0.weight', '1.weight'>
+    >>> gtx.hidden_matrices(model, output=())
+    <hidden matrices: '0.weight', '1.weight', '2.weight'>
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"hidden_matrices takes an nn.Module; got a {type(model).__name__}")
     if any([nn.parameter.is_lazy(param) for param in model.parameters()]):
         raise ValueError("hidden_matrices needs the shapes of a lazy model; run it forward first")
-    given = [output] if isinstance(output, nn.Module) else output
-    outputs = _output_layers(model) if given is None else list(given)
-    if not all([isinstance(layer, nn.Module) for layer in outputs]):
-        raise TypeError(f"hidden_matrices: output takes modules, as in model.head; got {output!r}")
     norms = [m for m in model.modules() if isinstance(m, (nn.LayerNorm, nn.RMSNorm))]
-    left_out = {*embeddings_of(model), *[p for m in (*outputs, *norms) for p in m.parameters()]}
+    left_out: set[Tensor] = {p for m in (*_outputs(model, output), *norms) for p in m.parameters()}
     # Optimizers drop the prefixes of wrappers such as DDP, and `params_of` keeps them.
     named = dict([*named_tensors(model), *model.named_parameters(remove_duplicate=False)])
-    left_out |= {p for name, p in named.items() if _NOT_HIDDEN.search(name)}
-    chosen = {k: None for k, p in named.items() if p not in left_out and _is_matrix(p)}
-    return _Named(tuple(chosen), tuple([name for name in named if name not in chosen]))
+    kinds = kinds_in(model)
+    left_out |= {p for p in named.values() if kinds.get(p) == "embedding" or not _is_matrix(p)}
+    candidates = {*named.values()} - left_out
+    candidates -= {param for name, param in named.items() if _NOT_HIDDEN.search(name)}
+    hidden = candidates & kinds.keys()
+    if include is None:
+        hidden |= _stacks(named, candidates - hidden)
+    else:
+        leaves = Leaves(dict(named))
+        picked = select(clean_selector(include, "include"), leaves, list(range(len(leaves))))
+        hidden |= {leaves.tensors[i] for i in picked} - left_out
+    chosen = tuple([name for name, param in named.items() if param in hidden])
+    return _Named(chosen, tuple([name for name, param in named.items() if param not in hidden]))
+
+
+def _outputs(model: nn.Module, output: nn.Module | Iterable[nn.Module] | None) -> list[nn.Module]:
+    if output is None:
+        if found := output_layers(model):
+            return found
+        raise ValueError(
+            f"hidden_matrices cannot tell which layer is the output of this "
+            f"{type(model).__name__}; name it, as in output=model.head, or pass output=() if there "
+            "is none"
+        )
+    layers, own = [output] if isinstance(output, nn.Module) else list(output), {*model.parameters()}
+    for layer in layers:
+        if not isinstance(layer, nn.Module):
+            raise TypeError(
+                f"hidden_matrices: output takes modules, as in model.head; got {output!r}"
+            )
+        if own.isdisjoint(layer.parameters()):
+            raise ValueError(
+                f"hidden_matrices: the {type(layer).__name__} in output= has none of the model's "
+                "parameters; give a layer of this model, not of a copy"
+            )
+    return layers
+
+
+def _stacks(named: dict[str, Tensor], unknown: set[Tensor]) -> set[Tensor]:
+    """The matrices that belong to no known layer, if all are stacks. Others could be tables."""
+    if any([param.ndim != 3 for param in unknown]):
+        paths = [name for name, param in named.items() if param in unknown]
+        raise ValueError(
+            f"hidden_matrices cannot tell hidden matrices from tables, such as learned positions, "
+            f"outside torch's layers: {listing(paths)}. Select the hidden ones with include=, or "
+            "pass include=() if there are none, beside any output="
+        )
+    return unknown
 
 
 def _is_matrix(param: Tensor) -> bool:
@@ -100,14 +132,18 @@ def _is_matrix(param: Tensor) -> bool:
 
 
 class ByRank(Chooser):
-    """Selects every leaf of rank 2, and those of a higher rank that a selector `also` picks."""
+    """Selects every leaf of rank 2, and those of a higher rank that a selector `also` picks.
+
+    It leaves out those that are known to be embeddings.
+    """
 
     also: Sequence[Selector]
 
     def choose(self, leaves: Leaves, members: list[int]) -> list[bool]:
         named = {i for selector in self.also for i in select(selector, leaves, members)}
         ranks = {i: len(leaves.forms[i].shape) for i in members}
-        leaves.by_rank.update(
-            [leaves.paths[i] for i in members if ranks[i] == 2 and i not in named]
-        )
-        return [ranks[i] == 2 or (ranks[i] > 2 and i in named) for i in members]
+        return [
+            (ranks[i] == 2 or (ranks[i] > 2 and i in named))
+            and leaves.kinds.get(leaves.paths[i]) != "embedding"
+            for i in members
+        ]

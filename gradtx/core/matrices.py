@@ -44,12 +44,13 @@ def clean_blocks(value: object, where: str) -> dict[Selector, int | tuple[int, .
     return blocks
 
 
-def blocks_field() -> Any:
+def blocks_field(*, least_rank: int = 1) -> Any:
     """Declare a field that cuts leaves into blocks of rows: `{selector: a count or sizes}`.
 
     In `measure` and `apply`, `x` has the sizes of the leaf's blocks, or None if it has none.
+    A selector that picks no leaf of at least `least_rank` axes is refused.
     """
-    return cleaned(clean_blocks, None)
+    return cleaned(clean_blocks, None, least_rank=least_rank)
 
 
 def block_sizes(
@@ -60,16 +61,46 @@ def block_sizes(
     for selector, given in (blocks or {}).items():
         for i in select(selector, leaves, list(rows)):
             path = leaves.paths[i]
+            if leaves.kinds.get(path) == "in_out" and given not in (1, (rows[i],)):
+                raise ValueError(
+                    f"{where} cuts rows, but the layer of {path!r} stores its weight as (in, out), "
+                    "so those are its inputs; leave it uncut, or use a layer that stores "
+                    "(out, in), such as nn.Linear"
+                )
             sizes = (rows[i] // given,) * given if isinstance(given, int) else tuple(given)
             if sum(sizes) != rows[i]:
+                asked = f"{given} equal blocks" if isinstance(given, int) else f"blocks of {given}"
                 raise ValueError(
-                    f"{where}: {path!r} has {rows[i]} rows, which cannot be cut into "
-                    f"{'equal blocks, ' * isinstance(given, int)}{given!r}; give a count that "
-                    "divides them, or sizes that add up to them"
+                    f"{where}: {path!r} has {rows[i]} rows, which cannot be cut into {asked}; "
+                    "give a count that divides them, or sizes that add up to them"
                 )
             if found.setdefault(i, sizes) != sizes:
                 raise ValueError(f"{where}: two selectors cut {path!r} differently; keep one")
     return found
+
+
+def refuse_ambiguous_blocks(
+    blocks: Blocks, leaves: Leaves, stacks: Mapping[int, int], where: str
+) -> None:
+    """Raise if a count would cut a weight of no known layer that looks to be stored (in, out).
+
+    A fused projection has at least as many outputs in each block as it has inputs. Here it is the
+    columns that fit that. `stacks` has each leaf's `Matrices.stack`.
+    """
+    unknown = [i for i in stacks if leaves.paths[i] not in leaves.kinds]
+    for selector, count in (blocks or {}).items():
+        if not isinstance(count, int) or count == 1:
+            continue
+        for i in select(selector, leaves, unknown):
+            shape = tuple(leaves.forms[i].shape)
+            rows, columns, *_ = (*shape[stacks[i] :], 0, 0)
+            if columns % count == 0 and 0 < count * rows <= columns:
+                raise ValueError(
+                    f"{where} cuts rows, but {leaves.paths[i]!r}, of shape {shape}, may be stored "
+                    f"as (in, out), with its {count} blocks side by side. If so, leave it uncut. "
+                    "If its rows are its outputs, say so by giving their sizes, "
+                    f"[{rows // count}] * {count}, in place of the count"
+                )
 
 
 class Matrices(NamedTuple):

@@ -151,7 +151,7 @@ class BaseMatrixRule(BaseRule):
     _: KW_ONLY
     stacked: Selector = selector_field()
     flattened: Selector = selector_field()
-    split: Blocks = blocks_field()
+    split: Blocks = blocks_field(least_rank=2)
     process_group: Any = replicas_field()
 
     shares_work = True

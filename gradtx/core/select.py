@@ -4,18 +4,16 @@ from __future__ import annotations
 
 import fnmatch
 import re
-import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import MISSING
 from typing import Any, TypeAlias, Union
 
 import optree
-import torch
 
 from gradtx.core.nameless import note_if_by_name, note_nameless
 from gradtx.core.record import Record, cleaned, required
 from gradtx.core.torch_private import constant_when_compiled
-from gradtx.core.tree import NAMESPACE, Leaves, flatten, listing, nearest
+from gradtx.core.tree import NAMESPACE, Leaves, Option, flatten, listing, nearest
 
 
 class Chooser(Record):
@@ -24,6 +22,10 @@ class Chooser(Record):
     def choose(self, leaves: Leaves, members: list[int]) -> list[Any]:
         """The answer for each of `members`."""
         raise NotImplementedError
+
+    def has_matched(self) -> bool:
+        """Whether it was made from a model in which it selects something, frozen or not."""
+        return False
 
 
 # The class is named so that LightningCLI builds one from its YAML.
@@ -121,7 +123,7 @@ def _matches(pattern: str, flags: int | None, joined: str) -> list[str]:
     return [name for name in names if name == pattern or fnmatch.fnmatchcase(name, pattern)]
 
 
-def _is_pattern(selector: Selector) -> bool:
+def is_pattern(selector: Selector) -> bool:
     return isinstance(selector, (str, re.Pattern, tuple))
 
 
@@ -203,7 +205,7 @@ def select(selector: Selector, leaves: Leaves, members: list[int]) -> list[int]:
     """Those of `members` that a cleaned selector picks. `None` picks all."""
     if selector is None or not leaves.paths:
         return members
-    if _is_pattern(selector):
+    if is_pattern(selector):
         found = _matching(selector, leaves, [leaves.paths[i] for i in members])
         return [i for i in members if any(name in found for name in leaves.names[i])]
     if isinstance(selector, Chooser):
@@ -269,15 +271,12 @@ class label(Chooser):
         # Each name of a tied leaf is labelled on its own, so that a conflict shows.
         apart = leaves
         if any(len(names) > 1 for names in leaves.names):
-            pairs = zip(leaves.names, leaves.tensors, strict=True)
-            flat = {name: tensor for names, tensor in pairs for name in names}
-            known: dict[str, Any] = {"elsewhere": leaves.elsewhere, "nameless": leaves.nameless}
-            apart = Leaves(dict(flat), dormant=range(len(flat)), **known)
-            apart.wanting_names, apart.by_rank = leaves.wanting_names, leaves.by_rank
-        wanted = {name for i in members for name in leaves.names[i]}
+            apart = leaves.untied()
+            apart.wanting_names, apart.options = leaves.wanting_names, leaves.options
+        wanted = set(leaves.names_of(members))
         found: dict[str, str] = {}
         for name, selector in self.rules.items():
-            if _is_pattern(selector):
+            if is_pattern(selector):
                 hits: Iterable[str] = _matching(
                     selector, apart, sorted(wanted - found.keys()) if apart.nameless else ()
                 )
@@ -324,17 +323,44 @@ class weight_decay_mask(Chooser):
         ]
 
 
+class nonempty(Chooser):
+    """The argument `name` of `owner`: a selector that is a mistake if it selects nothing."""
+
+    owner: str
+    name: str
+    selector: Selector
+
+    def __repr__(self) -> str:
+        return repr(self.selector)
+
+    def validate(self) -> None:
+        if self.selector == ():
+            raise ValueError(f"{self.owner}: {self.name} is empty; select at least one leaf")
+
+    def choose(self, leaves: Leaves, members: list[int]) -> list[Any]:
+        offered = leaves.names_of(members)
+        leaves.options.append(Option(self.owner, self.name, self.selector, offered))
+        picked = set(select(self.selector, leaves, members))
+        return [i in picked for i in members]
+
+
 class has_label(Chooser):
     """Selects the leaves for which a label function does not return `None`."""
 
     labels: Labels
 
     def choose(self, leaves: Leaves, members: list[int]) -> list[Any]:
-        found = [name is not None for name in _answers(self.labels, leaves, members, "labels")]
-        if members and not any(found) and not torch.compiler.is_compiling():
-            warnings.warn(
-                f"{self.labels!r} gives no parameter a label, so its stage does nothing. "
-                "Attributes on parameters do not survive copy.deepcopy, vmap or grad",
-                stacklevel=2,
-            )
+        found = self._among(leaves, members)
+        # Asked at every routing, since the attributes that it reads may be lost during a run.
+        if members and not any(found) and not leaves.elsewhere:
+            if not any(self._among(leaves, list(range(len(leaves))))):
+                raise ValueError(
+                    f"{self.labels!r} gives no parameter a label, so nothing would be clipped. "
+                    "Attributes on parameters do not survive copy.deepcopy, vmap or grad: mark the "
+                    "copy, or use label({name: selector}). An Optimizer that has only a part of "
+                    "the model needs names=model"
+                )
         return found
+
+    def _among(self, leaves: Leaves, members: list[int]) -> list[bool]:
+        return [name is not None for name in _answers(self.labels, leaves, members, "labels")]

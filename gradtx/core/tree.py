@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import difflib
 import functools
-from collections.abc import Collection, Hashable, Sequence
-from typing import Any, TypeVar
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import optree
 import torch
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 
 from gradtx.core.device import CPU, scalar_device
 from gradtx.core.form import leaf_form
+from gradtx.core.layers import Kind
 from gradtx.core.torch_private import constant_when_compiled
 
 T = TypeVar("T")
@@ -97,6 +98,19 @@ def nearest(name: str, names: Sequence[str]) -> str:
     return ", ".join(by_lower[other] for other in close)
 
 
+class Option(NamedTuple):
+    """An argument that selects leaves, and is a mistake if it selects none."""
+
+    #: The stage or function that has the argument, and the argument's name.
+    owner: str
+    name: str
+    selector: Any
+    #: The names of the leaves that it chooses among.
+    offered: list[str]
+    #: It has no effect on a leaf with fewer axes.
+    least_rank: int = 0
+
+
 class Leaves:
     """The parameters in a fixed order. Everything else refers to a leaf by its index here."""
 
@@ -109,6 +123,8 @@ class Leaves:
         group_names: Sequence[str] = (),
         elsewhere: Sequence[str] = (),
         nameless: Collection[str] = (),
+        *,
+        kinds: Mapping[str, Kind] | None = None,
     ) -> None:
         self.paths = [path for path, leaf in flat.items() if leaf is not None]
         self.tensors = [leaf for leaf in flat.values() if leaf is not None]
@@ -126,8 +142,10 @@ class Leaves:
         self.nameless = frozenset(nameless)
         #: The selectors that went by name on such a leaf, each with that leaf.
         self.wanting_names: list[str] = []
-        #: The paths that a default has taken for matrices, by their rank alone.
-        self.by_rank: set[str] = set()
+        #: The selectors met in routing that have to select something.
+        self.options: list[Option] = []
+        #: By path, what the layers say of their weights. Bare tensors have no entry.
+        self.kinds = kinds or {}
         self.forms = [leaf_form(tensor) for tensor in self.tensors]
         #: Leaves that are not being trained: selectors see them, but they need no label or state.
         self.dormant = dormant
@@ -140,13 +158,31 @@ class Leaves:
         other.__dict__.update(self.__dict__, tensors=tensors)
         return other
 
+    def untied(self, more: Flat | None = None) -> Leaves:
+        """For selectors to choose among: a leaf for each name of each leaf, and then `more`."""
+        flat: dict[str, Tensor | None] = {}
+        kinds: dict[str, Kind] = {}
+        for path, names, tensor in zip(self.paths, self.names, self.tensors, strict=True):
+            flat.update({name: tensor for name in names})
+            if path in self.kinds:
+                kinds.update({name: self.kinds[path] for name in names})
+        flat.update(more or {})
+        dormant, nameless = range(len(flat)), self.nameless
+        return Leaves(
+            flat, dormant=dormant, elsewhere=self.elsewhere, nameless=nameless, kinds=kinds
+        )
+
+    def names_of(self, members: Iterable[int]) -> list[str]:
+        return [name for i in members for name in self.names[i]]
+
     def __len__(self) -> int:
         return len(self.paths)
 
     def key(self) -> Hashable:
         """All that routing looks at, unless a function inspects the tensors."""
         names = self.all_names, tuple(self.paths), tuple(self.groups), tuple(self.group_names)
-        return *names, tuple(self.forms), frozenset(self.dormant), self.nameless, self.device
+        forms = tuple(self.forms), tuple(self.kinds.items())
+        return *names, *forms, frozenset(self.dormant), self.nameless, self.device
 
     def refuse_repeats(self) -> None:
         """Raise if two leaves are one tensor."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable, Collection, Hashable, Mapping
 from typing import Any, Protocol, TypeVar
 
@@ -85,7 +84,7 @@ class Route:
             opens: It is a gate.
             follows: The index of the stage whose input it reads as `x.grad`.
             beside: The same for `x.beside`.
-            hidden: It goes in front of the user's chain.
+            hidden: It is the adapter's own, and not of the user's chain.
         """
         stage = Stage(self._name(rule, scope), len(self.stages), rule, scope, opens)
         stage.hidden = hidden
@@ -180,11 +179,6 @@ class Route:
             blocks = getattr(stage.rule, field)
             stage.blocks[field] = block_sizes(blocks, leaves, rows, f"{stage.name}: {field}")
         stage.matrices = {i: Matrices(n, stage.blocks["split"].get(i)) for i, n in stacks.items()}
-
-    def warn_of_doubts(self) -> None:
-        """For a chain whose updates are added to the parameters as they are."""
-        for doubt in self._order.doubts():
-            warnings.warn(doubt, stacklevel=3)
 
     def seal(self, gate: Stage) -> None:
         """Let no later stage have the gate's leaves."""

@@ -15,6 +15,7 @@ from gradtx.core.hyper import Adaptive, as_scalar, is_fixed, value_at
 from gradtx.core.rule import BaseRule, BaseTreeRule
 from gradtx.core.tree import Flat, Leaves, listing, refuse_sparse
 from gradtx.plan.masters import master_of
+from gradtx.plan.moved import moved_matrices
 from gradtx.plan.nested import rules_started
 from gradtx.plan.route import Route
 from gradtx.plan.slots import Form, Slots, initial_slots, slots_for
@@ -331,6 +332,7 @@ def check(route: Route, state: Any, stages: list[Stage] | None = None) -> list[S
     problems: list[str] = []
     _compare(state, forms, "state", problems)
     if problems:
+        problems = moved_matrices(route, state) or problems
         more = f"; and {len(problems) - 8} more" if len(problems) > 8 else ""
         raise ValueError(
             f"this state was not made for this chain and these params: {'; '.join(problems[:8])}"

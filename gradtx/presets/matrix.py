@@ -15,7 +15,7 @@ from gradtx.core.hidden import ByRank
 from gradtx.core.hyper import Hyper
 from gradtx.core.matrices import Blocks
 from gradtx.core.record import vouch_for
-from gradtx.core.select import Selector, clean_selector, label
+from gradtx.core.select import Selector, clean_selector, label, nonempty
 from gradtx.presets.preset import Stages, ascent, preset
 from gradtx.transforms.adam import scale_by_adam
 from gradtx.transforms.factored import scale_by_adafactor, scale_by_adam_mini, scale_by_sm3
@@ -73,10 +73,12 @@ def _beside_adamw(
 ) -> Transform:
     if isinstance(adamw_lr_ratio, (int, float)) and not adamw_lr_ratio >= 0:
         raise ValueError(f"{name}: adamw_lr_ratio must be 0 or more; got {adamw_lr_ratio!r}")
-    named = [one for one in (rule.stacked, rule.flattened, *(rule.split or ())) if one is not None]
-    chosen = (
-        ByRank(tuple(named)) if matrices is None else clean_selector(matrices, f"{name}: matrices")
-    )
+    chosen: Selector
+    if matrices is None:
+        layouts = rule.stacked, rule.flattened, *(rule.split or ())
+        chosen = ByRank(tuple([selector for selector in layouts if selector is not None]))
+    else:
+        chosen = nonempty(name, "matrices", clean_selector(matrices, f"{name}: matrices"))
     branches = {"muon": chain(rule, decay), "adamw": chain(*adamw, scale(adamw_lr_ratio))}
     return partition(branches, label({"muon": chosen}, default="adamw"))
 
@@ -107,9 +109,10 @@ def muon(
     """`torch.optim.Muon` for the leaves in `matrices`, and `torch.optim.AdamW` for the rest.
 
     `matrices` is by default every leaf of rank 2, and those that `stacked`, `flattened` or `split`
-    select: see `MatrixRule`, also for `process_group`. `mask` limits both decays. There is one
-    rate, of which AdamW takes `adamw_lr_ratio` times; with `adjust_lr_fn="match_rms_adamw"` the
-    same rate suits both. Embeddings and the output layer do better with AdamW:
+    select: see `MatrixRule`, also for `process_group`. An `Optimizer` that is given the model
+    leaves its embeddings out of that default. `mask` limits both decays. There is one rate, of
+    which AdamW takes `adamw_lr_ratio` times; with `adjust_lr_fn="match_rms_adamw"` the same rate
+    suits both. The output layer also does better with AdamW:
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
     >>> tx = gtx.muon(1e-3, adjust_lr_fn="match_rms_adamw", matrices=gtx.hidden_matrices(model))

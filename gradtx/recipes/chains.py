@@ -10,8 +10,16 @@ from gradtx.api.routing import chain, masked, partition
 from gradtx.api.transform import Transform
 from gradtx.combine.insert import insert_after_clipping
 from gradtx.core.hyper import Hyper
-from gradtx.core.record import Record, call_text
-from gradtx.core.select import Labels, Selector, by_param_group, has_label, label
+from gradtx.core.record import call_text
+from gradtx.core.select import (
+    Labels,
+    Selector,
+    by_param_group,
+    clean_selector,
+    has_label,
+    label,
+    nonempty,
+)
 from gradtx.presets.torch_optim import adam, adamw
 from gradtx.transforms.clipping import clip_by_group_norm
 from gradtx.transforms.penalties import add_proximal_term
@@ -24,11 +32,14 @@ def dual_optimizer(primary: Transform, secondary: Transform, select: Selector) -
 
     >>> tx = gtx.recipes.dual_optimizer(gtx.radam(1e-3), gtx.sgd(1e-5, 0.9), "vae.beta")
     """
+    if callable(select):  # A glob that matches nothing raises by itself.
+        select = nonempty("dual_optimizer", "select", clean_selector(select, "select"))
     labels = label({"secondary": select}, default="primary")
     return partition({"primary": primary, "secondary": secondary}, labels)
 
 
-class marked(Record):
+# No `Record`: equal chains of those share their work, but what this reads is not in the chain.
+class marked:
     """Labels a parameter by the first of `parts` for which `p.<part>_specific` is true, or None.
 
     The default parts are backbone, neck, decoder and task.
@@ -39,10 +50,14 @@ class marked(Record):
     'neck'
     """
 
-    parts: tuple[str, ...]
-
     def __init__(self, *parts: str) -> None:
-        object.__setattr__(self, "parts", parts or ("backbone", "neck", "decoder", "task"))
+        self.parts = parts or ("backbone", "neck", "decoder", "task")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, marked) and other.parts == self.parts
+
+    def __hash__(self) -> int:
+        return hash(self.parts)
 
     def __repr__(self) -> str:
         return call_text("marked", self.parts, {})
@@ -56,7 +71,9 @@ class marked(Record):
 
 def _clip(max_norm: Any, labels: Labels, norm_type: float) -> Transform:
     clip = clip_by_group_norm(max_norm, labels, norm_type=norm_type)
-    return masked(clip, has_label(clip.labels)) if callable(clip.labels) else clip
+    if not callable(clip.labels):
+        return clip
+    return masked(clip, nonempty("clip_by_group_norm", "labels", has_label(clip.labels)))
 
 
 def clipped_adam(
@@ -70,7 +87,7 @@ def clipped_adam(
     """`adam(lr, **options)`, after clipping each label's gradients to `max_norm`.
 
     `max_norm` may be `None` or `{label: value or None}`. A leaf for which a label function returns
-    `None` is not clipped.
+    `None` is not clipped, and a function that labels no leaf is refused.
 
     >>> tx = gtx.recipes.clipped_adam(1e-3, 0.1, gtx.recipes.marked(), amsgrad=True)
     """

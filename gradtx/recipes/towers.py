@@ -16,12 +16,21 @@ from gradtx.api.transform import Transform
 from gradtx.combine.averaging import lookahead
 from gradtx.core.record import Record
 from gradtx.core.select import label, weight_decay_mask
+from gradtx.core.tree import listing
 from gradtx.engine.choice import Fused
 from gradtx.presets.preset import PRESETS
 from gradtx.recipes.flags import lookup, number, numbers, truth, word
 
+#: For each tower, the flag of its rate, and the flag that sets it apart.
+_FLAGS = {
+    "visual": ("lr", "text_lr"),
+    "fusion": ("fusion_lr", "consider_fusion_module"),
+    "text": ("text_lr", "text_lr"),
+    "base": ("lr", "consider_fusion_module"),
+}
 
-# Functions rather than globs, which must match: a tower may be absent or frozen.
+
+# Functions rather than globs, which must match: `params` may lack a tower that is frozen.
 class _containing(Record):
     text: str
 
@@ -78,6 +87,26 @@ def _preset(args: Any, mask: Any, given: Any) -> Callable[[float], Transform]:
     return lambda lr: PRESETS[name](lr, **options)
 
 
+def _refuse_absent_towers(model: nn.Module, parts: dict[str, str], rest: str) -> None:
+    """Raise if a rate would go unused, and so its tower, under another name, get the wrong one."""
+    left = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+    for tower, part in parts.items():
+        if not any(part in name for name in left):
+            raise _absent(tower, f"has {part!r} in its name", left)
+        left = [name for name in left if part not in name]
+    if not left:
+        raise _absent(rest, f"is without {' and '.join(map(repr, parts.values()))} in its name", [])
+
+
+def _absent(tower: str, lacking: str, left: list[str]) -> ValueError:
+    flag, switch = _FLAGS[tower]
+    among = f" among {listing(left, 4)}" if left else ""
+    return ValueError(
+        f"no tower would get the flag {flag!r}, since no parameter{among} {lacking}; rename the "
+        f"tower, unset {switch!r}, or give gradtx.partition labels of your own"
+    )
+
+
 def tower_chain(args: Any, model: nn.Module, filter_bias_and_bn: bool = True) -> Transform:
     """The chain of `create_optimizer`, for use with `functional_call`.
 
@@ -98,6 +127,7 @@ def tower_chain(args: Any, model: nn.Module, filter_bias_and_bn: bool = True) ->
     rates[rest] = text_lr if text_lr > 0 else lr
     if not parts:
         return at_rate(lr)
+    _refuse_absent_towers(model, parts, rest)
     labels = label({tower: _containing(part) for tower, part in parts.items()}, default=rest)
     return partition({tower: at_rate(rate) for tower, rate in rates.items()}, labels)
 
@@ -108,7 +138,8 @@ def create_optimizer(
     """An optimizer with a rate for each tower, from a namespace, dataclass, mapping or config node.
 
     The flags are `opt`, `lr`, `weight_decay` and, where the optimizer has it, `momentum`; and
-    optionally `opt_eps`, `opt_betas`, `text_lr`, `fusion_lr` and `consider_fusion_module`.
+    optionally `opt_eps`, `opt_betas`, `text_lr`, `fusion_lr` and `consider_fusion_module`. A rate
+    for a tower that the model lacks is refused.
 
     >>> model = torch.nn.ModuleDict({k: torch.nn.Linear(2, 2) for k in ("visual", "bert")})
     >>> args = {"opt": "AdamW", "lr": "1e-4", "text_lr": 1e-5, "weight_decay": 0.02}

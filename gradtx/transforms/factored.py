@@ -198,7 +198,7 @@ class scale_by_adam_mini(AlongAxes, Debiasing):
     betas: tuple[Hyper, Hyper] = hyper((0.9, 0.999), "[0, 1)", size=2, group=True)
     eps: Hyper = hyper(1e-8, group=True)
     _: KW_ONLY
-    heads: Blocks = blocks_field()
+    heads: Blocks = blocks_field(least_rank=2)
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor]:
         rows = param.shape[:1] if param.ndim > 1 else ()

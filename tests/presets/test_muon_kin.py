@@ -1,7 +1,6 @@
 """Muon's layouts against torch's Muon, and its kin against their papers' formulas."""
 
 import math
-import warnings
 
 import pytest
 import torch
@@ -196,7 +195,6 @@ def test_hidden_matrices_leaves_out_embeddings_and_the_output_layer():
     first.b = nn.Linear(4, 4)
     for model, more in (
         (Model(), ()),
-        (Model("a"), ()),
         (tied, ["b.weight"]),
         (first, ["b.weight"]),
     ):
@@ -219,21 +217,8 @@ def test_hidden_matrices_of_a_headless_model():
     )
     model = nn.ModuleDict({"patch_embed": nn.Conv2d(3, 4, 2), "blocks": nn.ModuleList([block])})
     expected = {"blocks.0.a.parametrizations.weight.original1", "blocks.0.b.weight"}
-    assert orthogonalized(gtx.muon(matrices=gtx.hidden_matrices(model)), model) == expected
-
-
-def test_the_adapter_warns_only_when_the_default_takes_an_embedding():
-    model = Model()
-    for preset in (gtx.muon, gtx.normuon):
-        with pytest.warns(UserWarning, match=r"'tokens.weight'.*hidden_matrices"):
-            gtx.Optimizer(model, preset())
-    with pytest.warns(UserWarning, match="'wte.weight'"):
-        gtx.Optimizer([("wte.weight", model.tokens.weight)], gtx.muon())
-    with warnings.catch_warnings():
-        warnings.simplefilter("error")
-        gtx.Optimizer(model, gtx.muon(matrices=gtx.hidden_matrices(model)))
-        gtx.Optimizer(model, gtx.muon(matrices="tokens.*"))
-        gtx.Optimizer(model, gtx.chain(gtx.freeze("tokens.*"), gtx.muon()))
+    tx = gtx.muon(matrices=gtx.hidden_matrices(model, output=()))
+    assert orthogonalized(tx, model) == expected
 
 
 class Axes(gtx.Rule):

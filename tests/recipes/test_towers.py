@@ -87,8 +87,23 @@ def test_a_lookahead_prefix_is_honoured():
     assert tx == gtx.lookahead(gtx.lion(0.1, weight_decay=0.2), 6, 0.5)
 
 
-def test_absent_and_frozen_towers():
-    assert rates(TOWERS, nn.Linear(1, 1)) == {"text": (0.01, 2)}
+@pytest.mark.parametrize(
+    ("towers", "change", "flag"),
+    [
+        (["vision", "fusion_model", "bert"], {}, "lr"),
+        (["visual", "fuser", "bert"], {}, "fusion_lr"),
+        (["visual", "visual_fusion_model", "bert"], {}, "fusion_lr"),
+        (["visual", "fusion_model"], {}, "text_lr"),
+        (["fusion_model"], {"text_lr": None}, "lr"),
+    ],
+)
+def test_a_rate_for_no_tower_is_refused(towers, change, flag):
+    model = nn.ModuleDict({tower: nn.Linear(1, 1) for tower in towers})
+    with pytest.raises(ValueError, match=f"no tower would get the flag '{flag}'"):
+        recipes.create_optimizer({**TOWERS, **change}, model)
+
+
+def test_frozen_towers():
     model = Model()
     model.visual.requires_grad_(False)
     opt = recipes.create_optimizer(TOWERS, model)

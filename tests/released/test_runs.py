@@ -14,7 +14,7 @@ from tests.ways import cloned, identical
 pytestmark = [
     pytest.mark.cpu_only,
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
-    pytest.mark.filterwarnings("ignore:Muon takes every matrix", "ignore:.*seed"),
+    pytest.mark.filterwarnings("ignore:.*seed"),
 ]
 RELEASE = "fe6e140"
 
@@ -35,12 +35,13 @@ def opened(name, form, planner=None):
     run, old = RUNS[name], recorded(name, form)
     if form == "pickle":
         return record.unpickled(old["saved"])
+    tx = run.make(matrices=lambda path, leaf: leaf.ndim == 2) if name in EMBEDDINGS else run.make()
     if form == "checkpoint":
-        opt = gtx.Optimizer(run.model(old["at_save"]["params"]), run.make())
+        opt = gtx.Optimizer(run.model(old["at_save"]["params"]), tx)
         opt.load_state_dict(copy.deepcopy(old["saved"]))
         return opt
     model = run.model()
-    opt = gtx.Optimizer(model, run.make())
+    opt = gtx.Optimizer(model, tx)
     options = record.FLATTENED if form == "dcp_flattened" else None
     load_distributed(distributed(RELEASE, old["saved"]), model, opt, options, planner=planner)
     return opt
@@ -54,6 +55,13 @@ def test_an_optimizer_goes_on(name, form):
     agree(name, weights(opt), old["at_save"])
     RUNS[name].train(opt, [STEPS])
     agree(name, weights(opt), old["next"])
+
+
+@pytest.mark.parametrize("name", EMBEDDINGS)
+def test_a_run_that_gave_embeddings_to_muon_is_told_to_say_so(name):
+    opt = gtx.Optimizer(RUNS[name].model(), RUNS[name].make())
+    with pytest.raises(ValueError, match=r"matrices=lambda path, leaf: leaf.ndim == 2"):
+        opt.load_state_dict(recorded(name, "checkpoint")["saved"])
 
 
 @pytest.mark.parametrize("name", RUNS)
