@@ -117,7 +117,7 @@ class transform(TreeRule):
         if whole and isinstance(owner, Transform):
             route = Route(owner, Leaves({}))
             inputs = {name: Input(None, "object") for name in sorted(taken(route) - {"only"})}
-            fills = any([stage.missing_is_zero and not stage.watches for stage in route.stages])
+            fills = any([stage.fills_missing for stage in route.stages])
             object.__setattr__(self, "missing_is_zero", fills)
         for name, value in (("inputs", inputs), ("_takes_all", whole), ("_nests", {})):
             object.__setattr__(self, name, value)

@@ -120,9 +120,10 @@ def _clean_storage(value: Any, where: str) -> str:
 class store_state(Transform):
     """Runs `tx` with its slots stored in `torch.bfloat16`, or as `"int8"` in scaled blocks of 64.
 
-    The arithmetic stays float32, and rounding is stochastic, from a seed in the state. Slots that
-    start as a copy of the weights, such as an anchor, and the state of stages that take whole trees
-    keep their precision. Dettmers et al., "8-bit Optimizers via Block-wise Quantization", 2022.
+    The arithmetic stays float32, and rounding is stochastic, from a seed in the state. Some state
+    keeps its precision: copies of the weights, such as an anchor; slots that a rule says cannot
+    bear rounding, such as Shampoo's matrices; and that of stages that take whole trees.
+    Dettmers et al., "8-bit Optimizers via Block-wise Quantization", 2022.
 
     >>> tx = gtx.store_state(gtx.adamw(1e-3), torch.bfloat16)
     >>> tx.init({"w": torch.ones(3)})["scale_by_adam"]["m"]["w"].dtype

@@ -65,8 +65,9 @@ class lookahead(Follower):
 class average_params(Debiasing, Follower):
     """Keeps an average of the parameters after each step of `tx`, for `eval_params` and `eval()`.
 
-    It is exponential and bias-corrected, or with `decay=None` the plain mean. Polyak and Juditsky,
-    "Acceleration of Stochastic Approximation by Averaging", 1992.
+    It is exponential and bias-corrected, or with `decay=None` the plain mean. A step at which a
+    leaf has no gradient counts too, as in `AveragedModel`. Polyak and Juditsky, "Acceleration of
+    Stochastic Approximation by Averaging", 1992.
 
     >>> tx = gtx.average_params(gtx.adamw(1e-3), decay=0.999)
     """
@@ -74,6 +75,7 @@ class average_params(Debiasing, Follower):
     decay: Hyper | None = hyper(0.999, "[0, 1)", none=0.0)
 
     role = "final"
+    missing_is_zero = True
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:
         return {"average": param}

@@ -56,7 +56,7 @@ class BaseRule(Tunable):
     #: The ranks of its `process_group` hold the same leaves, and share its work on whole ones.
     shares_work: ClassVar[bool] = False
     #: A missing gradient counts as zeros, and `x.present` says which were there, and
-    #: `x.any_present` whether one was.
+    #: `x.any_present` whether one was. With the role "final", such a leaf still gets no update.
     missing_is_zero: ClassVar[bool] = False
     #: If it defines `master_param`: how many bits that has.
     master_bits: ClassVar[int] = 32

@@ -78,6 +78,10 @@ class Recorder:
         self._inputs.append(Port(key, self._define(example), span))
         self._borrowed.add(self._inputs[-1].value)
 
+    def protect(self, tensor: Tensor) -> None:
+        """Refuse writes to a computed tensor too, since rules read it as they read an input."""
+        self._borrowed.add(self._value(tensor))
+
     def _value(self, item: Any) -> Any:
         if not isinstance(item, Tensor):
             return item

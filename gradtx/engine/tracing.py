@@ -151,6 +151,11 @@ class StandIn(Leaf):
                 self._examples[scalar] = formula.evaluated(self.scalars.__getitem__)
         return self.scalar(scalar)
 
+    def finite_param(self) -> Tensor:
+        param = super().finite_param()
+        self._recorder.protect(param)
+        return param
+
     def own_path(self) -> str:
         self.read_path = True
         return self.path
@@ -197,6 +202,7 @@ class StandIn(Leaf):
             if entered is None:
                 continue
             self._held_back = self.flag(on.passes) is False
+            stays_missing = self._update is None and on.stage.follows_missing
             if on.stage.name not in self._whole:
                 self._update, slots = self.apply(on, entered)
                 self.slots.update({p.Slot(on.stage.name, k): value for k, value in slots.items()})
@@ -206,6 +212,8 @@ class StandIn(Leaf):
                 self._update = self._input(Temporary(on.stage.name, None), self.dtype)
             if on.stage.matrix_rule and on is not upto and self.flag(on.works) is not False:
                 self._update = self._input(Temporary(on.stage.name, p.APPLIED), self.dtype)
+            if stays_missing:
+                self._update = None
         return self._update
 
     def _statistics(self, step: p.Reduce, update: Tensor) -> tuple[dict[str, Sum], Outputs]:

@@ -212,7 +212,8 @@ class _Update:
         for members in self._batches(step.on):
             results, changed = apply(self._frame, step, members)
             for i, result in results.items():
-                self.updates[i] = result
+                if self.updates[i] is not None or not step.on.stage.follows_missing:
+                    self.updates[i] = result
             for name, entry in changed.items():
                 held = self.state[step.on.stage.name]
                 held[name] = {**held[name], **entry} if isinstance(entry, dict) else entry

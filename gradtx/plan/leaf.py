@@ -169,7 +169,12 @@ class Leaf:
 
     def entering(self, on: StagePlan, update: Tensor | None) -> Tensor | None:
         """The update that a stage gets, given the one so far. With None, it skips this leaf."""
-        return self.zeros() if update is None and on.stage.missing_is_zero else update
+        if update is not None or not on.stage.missing_is_zero:
+            return update
+        included = self.plan.included
+        if on.stage.follows_missing and included is not None and self.index not in included:
+            return None
+        return self.zeros()
 
     def gated(self, flag: Scalar, value: Tensor, otherwise: Tensor | None = None) -> Tensor:
         """`value` where a flag holds, and else `otherwise`, or zeros."""

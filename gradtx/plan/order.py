@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from gradtx.core.declarations import AFTER_RATE
-from gradtx.plan.stage import Stage, declared
+from gradtx.plan.stage import Stage
 
 # A stage in one of these roles may follow another that counts on the step being final.
 _KEEPS_STEP = ("final", "fallback", "neutral")
@@ -34,7 +34,7 @@ class Order:
         self._check_incoming(stage)
         self._check_final(stage)
         self._check_against_rates(stage)
-        fills = declared(stage.rule, "missing_is_zero") and not stage.watches
+        reshapes = stage.fills_missing or role in ("clip", "penalty", "rate")
         for record, applies in (
             (self.rates, role == "rate"),
             (self._first, not stage.hidden),
@@ -42,7 +42,7 @@ class Order:
             (self._averaging, stage.rule.evaluates),
             (self._mastering, stage.keeps_master),
             (self._constraining, role == "constraint"),
-            (self._reshaping, (fills or role in ("clip", "penalty", "rate")) and not stage.idle),
+            (self._reshaping, reshapes and not stage.idle),
         ):
             if applies:
                 record.update({i: stage for i in stage.chosen if i not in record})

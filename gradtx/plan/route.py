@@ -98,7 +98,7 @@ class Route:
         self.stages.append(stage)
         fills = declared(rule, "missing_is_zero")
         stage.missing_is_zero = fills or not self._filled.isdisjoint(stage.chosen)
-        if stage.missing_is_zero and not (opens or stage.watches):
+        if stage.missing_is_zero and not (opens or stage.watches or stage.follows_missing):
             self._filled.update(stage.chosen)
         return stage
 
@@ -246,8 +246,7 @@ class Route:
                 raise ValueError(f"only={name!r} names no branch; the branches are {known}")
         included = {i for name in names for i in self.branches[name]}
         for stage in self.stages:
-            fills = declared(stage.rule, "missing_is_zero") and not stage.watches
-            if fills and len({i in included for i in stage.members}) > 1:
+            if stage.fills_missing and len({i in included for i in stage.members}) > 1:
                 raise ValueError(
                     f"only={only!r} would split the leaves of {stage.name}; put one in each branch "
                     "of the partition instead"

@@ -124,6 +124,10 @@ class Stage:
         self.watches = not (self.opens or own_kind or defines(rule, "apply"))
         #: `x.param` is the parameter as it is. For the others, infinity would make updates NaN.
         self.sees_infinite_weights = self.watches or self.opens or self.keeps_master
+        #: It gives a leaf without a gradient an update, or only moves that leaf's state on.
+        takes_missing = declared(rule, "missing_is_zero") and not self.watches
+        self.fills_missing = takes_missing and self.role != "final"
+        self.follows_missing = takes_missing and self.role == "final"
         #: Its process group: of ranks that hold the same leaves, or of those that hold others.
         group, shares = getattr(rule, "process_group", None), declared(rule, "shares_work")
         self.replicas: ProcessGroup | None = group if shares else None

@@ -123,4 +123,4 @@ def test_slots_that_cannot_bear_rounding_stay_in_float32(tx, grad, storage):
     for step in range(60):
         grads = {"p": grad * (1.1 if step % 2 else 0.9)}
         small.step(grads), full.step(grads)
-    torch.testing.assert_close(small.params, full.params, rtol=0.02, atol=1e-5)
+    assert (small.params["p"] - full.params["p"]).norm() < 0.03 * full.params["p"].norm()

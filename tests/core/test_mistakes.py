@@ -121,7 +121,7 @@ def test_an_lr_that_is_not_the_rate_keeps_its_value(way):
 @every_way
 def test_decay_after_the_sign_has_flipped(way):
     tx = gtx.chain(gtx.scale_by_adam(), gtx.scale(-0.1), gtx.add_decayed_weights(0.1))
-    with pytest.warns(UserWarning, match="grows the weights"):
+    with pytest.raises(ValueError, match="grow the weights"):
         way(tx, tensors(p=1))
 
 

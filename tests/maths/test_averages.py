@@ -114,3 +114,31 @@ def test_a_constant_may_give_way_to_a_schedule_and_back():
         assert not run.opt.set_chain(chain(decay))
         run.step(tensors(p=1)), run.step(tensors(p=1))
     close(run.params["p"], -6)
+
+
+@every_way
+@pytest.mark.parametrize("gated", [False, True])
+def test_a_leaf_that_stops_getting_gradients_is_averaged_on(way, gated):
+    tx = gtx.average_params(gtx.sgd(1.0), 0.9)
+    run = way(gtx.skip_nonfinite(tx) if gated else tx, tensors(a=0, b=0))
+    for step in range(30):
+        run.step(tensors(a=1 if step < 10 else None, b=1))
+    steps = torch.arange(1, 31, dtype=F64)
+    weights = 0.9 ** (30 - steps) / (0.9 ** (30 - steps)).sum()
+    close(run.evaluated(), {"a": -weights @ steps.clamp(max=10), "b": -weights @ steps})
+
+
+def test_such_a_leaf_still_has_no_update():
+    tx, params = gtx.average_params(gtx.sgd(1.0)), tensors(a=0, b=0)
+    for _ in range(2):
+        assert tx.update(tensors(a=None, b=1), tx.init(params), params)[0]["a"] is None
+
+
+@every_way
+def test_a_branch_that_is_not_stepped_is_not_averaged(way):
+    parts = gtx.partition({"x": gtx.sgd(1.0), "y": gtx.sgd(1.0)}, gtx.label({"x": "a*"}, "y"))
+    run = way(gtx.average_params(parts, None), tensors(a=0, a2=0, b=0))
+    for step in range(3):
+        for branch in "xy":
+            run.step(tensors(a=1, a2=None if step else 1, b=1), only=branch)
+    close(run.evaluated(), tensors(a=-2, a2=-1, b=-2))
