@@ -31,6 +31,7 @@ from gradtx.core.hyper import (
     is_zero,
     seed_field,
     seed_now,
+    value_at,
     whole,
 )
 from gradtx.core.maths import Norm, Sum, finite_part, safe_div, safe_pow, safe_sqrt
@@ -39,6 +40,7 @@ from gradtx.core.noise import Noise
 from gradtx.core.objective import Objective
 from gradtx.core.record import call_text, cleaned, replace, required, vouch_for
 from gradtx.core.rule import Step, defines
+from gradtx.core.secret import SecretKey, secret_field, unpickled_key
 from gradtx.core.select import Labels, Selector, labels_field, selector_field, selectors_field
 from gradtx.core.shards import replicas_field
 from gradtx.core.storage import dither, dither_offset, power_of_two, rounded
@@ -46,6 +48,7 @@ from gradtx.core.torch_private import is_transformed
 from gradtx.core.tree import Flat, flatten, flatten_tensors, is_trainable, listing, real_leaves_only
 from gradtx.core.view import View
 from gradtx.core.weights import copied_like
+from gradtx.plan.ranks import all_reduce
 
 __all__ = [
     "ANY",
@@ -67,6 +70,7 @@ __all__ = [
     "Role",
     "Rule",
     "ScheduleRecord",
+    "SecretKey",
     "Seed",
     "Selector",
     "Step",
@@ -74,6 +78,7 @@ __all__ = [
     "Transform",
     "TreeRule",
     "View",
+    "all_reduce",
     "as_scalar",
     "blocks_field",
     "call_text",
@@ -117,6 +122,7 @@ __all__ = [
     "safe_pow",
     "safe_sqrt",
     "scalar_device",
+    "secret_field",
     "seed_field",
     "seed_now",
     "selector_field",
@@ -124,6 +130,8 @@ __all__ = [
     "sharded_like",
     "store_state",
     "to_local",
+    "unpickled_key",
+    "value_at",
     "vouch_for",
     "whole",
     "working",

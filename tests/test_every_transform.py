@@ -137,6 +137,7 @@ def test_a_transform_is_immutable_data(row):
     functions = {k: f for m in MODULES for k, f in inspect.getmembers(m, inspect.isfunction)}
     for name, function in functions.items():
         source = source.replace(repr(function), name)
+    source = source.replace("<secret>", "5" if "aggregate" in source else "0")  # The rows' seeds.
     assert eval(source, {**vars(gtx), **functions, "inf": float("inf")}) == tx
 
 

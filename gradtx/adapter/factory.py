@@ -16,6 +16,7 @@ from gradtx.adapter.origins import as_number
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.hyper import is_scheduled
 from gradtx.core.record import same
+from gradtx.core.secret import keys_in
 from gradtx.core.tree import Leaves
 from gradtx.engine.choice import Fused
 
@@ -29,6 +30,16 @@ def _is_chains(tx: Transform, key: str, value: Any) -> bool:
     scheduled = any(is_scheduled(getattr(stage.rule, key)) for stage in users(route).get(key, ()))
     flags = order_flags(route.stages, users(route).get("weight_decay", ()))
     return scheduled or same(as_number(value), (flags | defaults_of(route)).get(key))
+
+
+def _secrets(tx: Transform, keywords: Mapping[str, Any]) -> list[str]:
+    """The keywords that are a private stage's seed, or are named as one."""
+    keys = keys_in(tx)
+    return [
+        name
+        for name, value in keywords.items()
+        if value is not None and any("seed" in name or key.is_from(value) for key in keys)
+    ]
 
 
 class _Arguments:
@@ -64,6 +75,9 @@ class _Arguments:
                 self.keywords |= value
             elif takes[name].kind in (takes[name].KEYWORD_ONLY, takes[name].POSITIONAL_OR_KEYWORD):
                 self.keywords[name] = value
+        #: The keywords that would give away the key of private noise. They are kept nowhere.
+        self.secrets = _secrets(self.tx, self.keywords)
+        self.keywords = {k: v for k, v in self.keywords.items() if k not in self.secrets}
 
 
 def optimizer_class(
@@ -71,9 +85,9 @@ def optimizer_class(
 ) -> type[Optimizer]:
     """A subclass of `Optimizer` that is built as `cls(params, **kwargs)`.
 
-    Its `defaults` hold the arguments, so `cls(params, **opt.defaults)` is the same optimizer. It
-    also takes `fused` and `in_backward`, and torch's `foreach`, `capturable` and
-    `differentiable=False`, which change nothing.
+    Its `defaults` hold the arguments, so `cls(params, **opt.defaults)` is the same optimizer, but
+    for the seed of private noise, which they never hold. It also takes `fused` and `in_backward`,
+    and torch's `foreach`, `capturable` and `differentiable=False`, which change nothing.
 
     Args:
         factory: Makes the chain from `kwargs`. A preset will do.
@@ -99,9 +113,10 @@ def optimizer_class(
             **kwargs: Any,
         ) -> None:
             params = list(params) if isinstance(params, Iterator) else params
+            arguments = _Arguments(factory, args, dict(kwargs))
             if isinstance(params, list):
+                _refuse_secrets(params, arguments.secrets)
                 params = [_without(item, kwargs) for item in params]
-            arguments = _Arguments(factory, args, kwargs)
             super().__init__(
                 params, arguments.tx, fused=fused, names=names, in_backward=in_backward
             )
@@ -122,6 +137,15 @@ def optimizer_class(
 
     Built.__name__ = Built.__qualname__ = getattr(factory, "__name__", "Optimizer").strip("<>")
     return Built
+
+
+def _refuse_secrets(groups: list[Any], secrets: list[str]) -> None:
+    for name in secrets:
+        if any(isinstance(group, Mapping) and name in group for group in groups):
+            raise ValueError(
+                f"the parameter groups hold {name!r}, as ZeroRedundancyOptimizer's do, so their "
+                "checkpoints would give the noise away; leave it out, or give it inside the factory"
+            )
 
 
 def _without(group: Any, kwargs: Mapping[str, Any]) -> Any:

@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradtx.adapter.parameters import Group, ParameterNames, is_unnamed, params_in
-from gradtx.core.tree import Leaves
 from gradtx.core.weights import by_path, read
+from gradtx.engine.engine import Engine
 
 # The buffers of torch's normalization layers, which a state dict does not tell from parameters.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -31,14 +31,28 @@ def with_trees(
     }
 
 
-def per_example_gradients(
-    given: Any, names: ParameterNames, groups: Sequence[Group], leaves: Leaves
+def step_gradients(
+    inputs: dict[str, Any], names: ParameterNames, groups: Sequence[Group], engine: Engine
 ) -> list[Tensor | None]:
-    """The input `per_example_grads`, for each leaf."""
-    given = under_own_paths(given, names, groups, "per_example_grads")
+    """Each leaf's gradient: its `.grad`, or from `per_example_grads`, which is popped."""
+    params, leaves = params_in(groups), engine.route.leaves
+    stages = [stage for stage in engine.stages if stage.per_example]
+    if not (stages and "per_example_grads" in inputs):
+        return [param.grad for param in params]
+    given = under_own_paths(inputs.pop("per_example_grads"), names, groups, "per_example_grads")
+    # Beside a name that is not the optimizer's, a leaf that is left out may just be misspelt.
+    if given.keys() <= {name for own in leaves.names for name in own}:
+        given = dict.fromkeys(leaves.paths) | given
     trained = [path for i, path in enumerate(leaves.paths) if i not in leaves.dormant]
     wanted = [path for path in trained if given.get(path, path) is not None]
     found = by_path(given, wanted, "per_example_grads")
+    for stage in [stage for stage in stages if stage.missing_is_zero]:
+        for i in stage.members:
+            if not (params[i].requires_grad or leaves.paths[i] in found):
+                raise ValueError(
+                    f"{leaves.paths[i]!r} was frozen after a step, but {stage.name} moves every "
+                    f"leaf that has state; call opt.reset_state({leaves.paths[i]!r})"
+                )
     return [found.get(path) for path in leaves.paths]
 
 
@@ -58,7 +72,8 @@ def under_own_paths(
     elif isinstance(found, dict):
         kept = [t for name, t in found.items() if not name.endswith(_STATISTICS)]
         kept = [t for t in kept if isinstance(t, Tensor) and t.dtype.is_floating_point]
-        found = [list({(t.data_ptr(), t.shape): t for t in kept}.values())]  # Tied ones once.
+        # Tied ones count once. Empty ones all have the address 0.
+        found = [list({(t.data_ptr() or id(t), t.shape): t for t in kept}.values())]
     tensors = [tensor for group in found for tensor in group]
     if [len(group) for group in found] == [len(group["params"]) for group in groups]:
         return dict(zip(paths, tensors, strict=True))

@@ -38,6 +38,7 @@ from gradtx.api.evaluation import masters, widened
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.form import copy_of
 from gradtx.core.record import same
+from gradtx.core.secret import ReplacedKey, keys_in
 from gradtx.core.torch_private import has_step_pre_hooks, run_hooks, with_hooks
 from gradtx.core.tree import NAMESPACE
 from gradtx.engine.choice import Fused, clean_fused
@@ -164,6 +165,9 @@ class Optimizer(ChainOptimizer):
             old = self.__dict__.pop("_driver")
             self._runner = Runner.from_release(old.ledger, old.fused)
             self._runner.evaluating, self._runner.defaults = old.evaluating, dict(self.defaults)
+        if any(isinstance(key, ReplacedKey) for key in keys_in(self.tx)):
+            for defaults in (self.defaults, self._runner.defaults):
+                defaults.pop("seed", None)
         for param in [param for param in params_in(self.param_groups) if param in self.state]:
             self.state[param] = ParameterState(self.state[param], param.is_complex())
         stepping.hook_into_backward(self)

@@ -13,7 +13,7 @@ from gradtx.adapter.backward import BackwardHooks
 from gradtx.adapter.backward_limits import WAY_OUT
 from gradtx.adapter.base import ChainOptimizer
 from gradtx.adapter.changes import refuse_evaluating
-from gradtx.adapter.inputs import per_example_gradients
+from gradtx.adapter.inputs import step_gradients
 from gradtx.adapter.open_step import OpenStep
 from gradtx.adapter.parameters import params_in
 from gradtx.adapter.scaling import SCALER_INPUTS, scaler_inputs, unscale
@@ -59,9 +59,7 @@ def _whole_step(opt: ChainOptimizer, inputs: dict[str, Any], scaling: dict[str, 
     engine, grads = stepper.engine, [param.grad for param in bound.params]
     if inputs:
         inputs = runner.with_own_paths(opt, engine.stages, dict(inputs))
-        if "per_example_grads" in inputs and any(stage.per_example for stage in engine.stages):
-            given, leaves = inputs.pop("per_example_grads"), engine.route.leaves
-            grads = per_example_gradients(given, runner.names, opt.param_groups, leaves)
+        grads = step_gradients(inputs, runner.names, opt.param_groups, engine)
     run = engine.run(bound, grads, inputs | scaling, stepper.reading.values)
     run.write_in_place()
     if "grad_scale" in scaling:

@@ -18,6 +18,7 @@ from gradtx.adapter.checkpoint import WRAP, Loaded, LoadReport, plain_groups, re
 from gradtx.adapter.closure import run_closure
 from gradtx.adapter.counterparts import TORCH_NAMES
 from gradtx.adapter.embeddings import takes_sparse
+from gradtx.adapter.inputs import step_gradients
 from gradtx.adapter.parameters import Group, params_in, spans
 from gradtx.adapter.regroup import Regrouped
 from gradtx.adapter.runner import Runner
@@ -161,8 +162,11 @@ class wrap(ChainOptimizer):
             return torch.compiler.disable(self._transformed)(params, inputs)
         stepper, bound = self._runner.ready(self)
         engine = stepper.engine
-        inputs = self._runner.with_own_paths(self, engine.stages, inputs) if inputs else inputs
-        result = engine.run(bound, [param.grad for param in params], inputs).transformed()
+        grads = [param.grad for param in params]
+        if inputs:
+            inputs = self._runner.with_own_paths(self, engine.stages, inputs)
+            grads = step_gradients(inputs, self._runner.names, self._runner.groups(self), engine)
+        result = engine.run(bound, grads, inputs).transformed()
         staged = {i for stage in engine.stages[1:] if not stage.watches for i in stage.members}
         groups = [group for group in self.param_groups for _ in group["params"]]
         for i, (param, update) in enumerate(zip(params, result.updates, strict=True)):
@@ -196,6 +200,11 @@ class wrap(ChainOptimizer):
 
         wanted = inspect.signature(type(self.inner).step).parameters.get("closure")
         insists = closure is not None and wanted is not None and wanted.default is wanted.empty
+        if insists and "per_example_grads" in inputs:
+            raise ValueError(
+                f"{type(self.inner).__name__} runs the closure again for new gradients, but "
+                "per_example_grads are those of one point; wrap an optimizer such as SGD or Adam"
+            )
         if not (held_back and all(grad is None for grad in grads)):
             with _gradients(params, grads):
                 self.inner.step(again) if insists else self.inner.step()

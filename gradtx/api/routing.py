@@ -11,6 +11,7 @@ import torch
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.hyper import Seed, as_dtype, seed_field
 from gradtx.core.record import call_text, cleaned, required
+from gradtx.core.secret import ReplacedKey, keys_in
 from gradtx.core.select import Labels, Selector, labels_field, select, selector_field
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Scope
@@ -41,6 +42,11 @@ class chain(Transform, init=False):
                 clean_transform(tx, f"chain: argument {i + 1}")
             object.__setattr__(self, "txs", txs)
             object.__setattr__(self, "_call", None)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if any(isinstance(key, ReplacedKey) for key in keys_in(self.txs)):
+            vars(self)["_call"] = None  # It would print the seed that was replaced.
 
     def __repr__(self) -> str:
         return call_text(*(self._call or ("chain", self.txs, {})))

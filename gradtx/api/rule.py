@@ -129,7 +129,14 @@ class Gate(Rule):
 
     tx: Transform = required(cleaned(clean_transform))
 
+    def runs_as(self) -> Transform | None:
+        """A transform that runs in place of this gate and its `tx`."""
+        return None
+
     def _route(self, route: Route, scope: Scope) -> None:
+        if (other := self.runs_as()) is not None:
+            other._route(route, scope)
+            return
         self._refuse_misspelt_apply()
         gate = route.add(self, scope, opens=True)
         self.tx._route(route, scope.behind(gate))

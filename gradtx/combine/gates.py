@@ -10,7 +10,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
-from gradtx.kit import Gate, Hyper, Input, Norm, Step, Sum, View, hyper, required, whole
+from gradtx.combine.per_example import accumulating_examples
+from gradtx.kit import Gate, Hyper, Input, Norm, Step, Sum, Transform, View, hyper, required, whole
 
 
 class accumulate(Gate):
@@ -19,6 +20,8 @@ class accumulate(Gate):
     The input `weight=` weights a gradient in the mean, for example by its number of tokens.
     `flush=True` ends the window early. A missing gradient counts as zeros in the mean, and a leaf
     with none in the whole window is skipped. `tx`'s schedules count applied updates.
+    Around a chain that starts with a per-example stage, such as `dpsgd`, it takes the mean over
+    all the window's examples, and noise is added once.
 
     >>> tx = gtx.accumulate(gtx.adamw(1e-3), every=4)
     """
@@ -28,6 +31,9 @@ class accumulate(Gate):
     inputs: ClassVar = {"weight": Input(1.0, within="[0, inf)"), "flush": False}
     sparse = True
     missing_is_zero = True
+
+    def runs_as(self) -> Transform | None:
+        return accumulating_examples(self.tx, self.every)
 
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"sum": 0.0}

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import MISSING
 from numbers import Integral, Real
@@ -139,39 +138,36 @@ def whole(default: Any = MISSING, least: int = 1) -> Any:
 
 
 class _NoSeed(int):
-    """A seed of 0 that nobody chose."""
+    """A seed that nobody chose, as older pickles have it among an optimizer's defaults."""
 
 
-NO_SEED = _NoSeed()
 Seed: TypeAlias = int | Tensor
 
 
-def seed_field(secret: bool = False) -> Any:
+def tensor_seed(value: Tensor, where: str) -> Tensor:
+    """A seed that is given as a tensor, in int64."""
+    if value.ndim or value.is_floating_point() or value.is_complex():
+        raise ValueError(
+            f"{where} must be a whole number or a 0-d integer tensor; got {value.dtype} of "
+            f"shape {tuple(value.shape)}. For several, build the chain inside torch.func.vmap"
+        )
+    return value.to(torch.int64)
+
+
+def seed_field() -> Any:
     """Declare the field `seed`: a whole number, 0 by default, or a 0-d integer tensor.
 
     A number starts the seed in the state. A tensor, which vmap may batch, is read at each step.
-    If the draws must be `secret`, leaving the seed out gives a warning.
+    For noise that must stay secret, use `secret_field`.
     """
     clean_number = whole(least=0).metadata["clean"]
 
     def clean(value: Any, where: str) -> Any:
-        value = NO_SEED if value is None else value
-        if secret and value is NO_SEED and not torch.compiler.is_compiling():
-            warnings.warn(
-                f"{where} is not given, so every run and every client draws the same noise, which "
-                "anyone can remove; pass a secret one, such as seed=secrets.randbits(32)",
-                stacklevel=5,
-            )
-        if not isinstance(value, Tensor):
-            return clean_number(value, where)
-        if value.ndim or value.is_floating_point() or value.is_complex():
-            raise ValueError(
-                f"{where} must be a whole number or a 0-d integer tensor; got {value.dtype} of "
-                f"shape {tuple(value.shape)}. For several, build the chain inside torch.func.vmap"
-            )
-        return value.to(torch.int64)
+        if isinstance(value, Tensor):
+            return tensor_seed(value, where)
+        return 0 if value is None else clean_number(value, where)
 
-    return cleaned(clean, NO_SEED, in_configs=None)
+    return cleaned(clean, 0)
 
 
 def seed_now(given: object, held: Tensor) -> Tensor:

@@ -141,10 +141,6 @@ def _init_of(cls: type[Record], parameters: list[inspect.Parameter]) -> Callable
     types = {name: field.type for name, field in cls._fields.items()}
     first = inspect.Parameter("_self", inspect.Parameter.POSITIONAL_ONLY)
     typed = [p.replace(annotation=types[p.name]) for p in parameters]
-    # LightningCLI writes the defaults out, so a field may give it one that YAML can hold.
-    typed = [
-        p.replace(default=cls._fields[p.name].metadata.get("in_configs", p.default)) for p in typed
-    ]
     signature = inspect.Signature([first, *typed])
     functools.update_wrapper(__init__, cls, updated=())  # The types are names in the class's file.
     __init__.__name__, __init__.__annotations__ = "__init__", types

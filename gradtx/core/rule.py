@@ -60,6 +60,9 @@ class BaseRule(Tunable):
     missing_is_zero: ClassVar[bool] = False
     #: If it defines `master_param`: how many bits that has.
     master_bits: ClassVar[int] = 32
+    #: The counters among its shared state that must never start again. They outlive the state of
+    #: its leaves, and go on from any stage of an earlier chain that had them.
+    lasting: ClassVar[Sequence[str]] = ()
 
     def covers(self, path: str, param: Tensor) -> bool:
         """Whether a leaf goes through this rule. `param` has a shape and dtype, but no values."""
@@ -179,6 +182,8 @@ class BaseTreeRule(BaseRule):
     elementwise = False
     #: Its gradients have a leading axis of examples, which it removes. It must come first.
     per_example: ClassVar[bool] = False
+    #: It adds noise for privacy, so it must have every trained leaf, and no gate may gather it.
+    private: ClassVar[bool] = False
     #: State that belongs to no leaf stays on the CPU if `start` put it there.
     places_state: ClassVar[bool] = False
 
@@ -192,6 +197,7 @@ class BaseTreeRule(BaseRule):
         """The updates, and the entries of the state that change.
 
         `grads` and `params` have the leaves with a gradient, and `x.params` has them all.
+        `x.pure` is true under `tx.update`, where the same arguments must give the same result.
         """
         raise NotImplementedError(f"{type(self).__name__} must define update_tree")
 

@@ -63,6 +63,13 @@ def is_transformed() -> bool:
     )
 
 
+@constant_when_compiled
+def is_vmapped() -> bool:
+    """Whether this call is inside `vmap`, at any depth."""
+    layers = torch._C._functorch.get_interpreter_stack() or ()
+    return any(layer.key() == torch._C._functorch.TransformType.Vmap for layer in layers)
+
+
 def is_differentiated(tensor: Tensor) -> bool:
     """Whether a derivative may be taken through a tensor. vmap alone takes none."""
     if torch.compiler.is_compiling() or torch.autograd.forward_ad._current_level >= 0:

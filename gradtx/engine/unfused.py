@@ -38,7 +38,7 @@ class Unfused:
         stages = dict.fromkeys([on.stage.name for on in read])
         held = {name: program.layout.state.nested(state, name) for name in stages}
         arguments = program.plan, params, held, step.table.scalars, step.inputs, step.known
-        self._frame = Frame(*arguments, stacks=True)
+        self._frame = Frame(*arguments, stacks=True, pure=False)
 
     def _fed(self, instruction: OnWholeLeaves, feed: Pass) -> Sequence[int]:
         """Work out a stage's input for the leaves of a pass, and put it in the frame."""

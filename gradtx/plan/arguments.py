@@ -31,14 +31,14 @@ def _one_example(stage: Stage, leaves: Leaves, grads: Sequence[Any], i: int) -> 
     if grad is None:
         return None
     examples = next(grads[k].shape[:1] for k in stage.members if grads[k] is not None)
-    if not grad.ndim or not len(grad) or grad.shape != (*examples, *shape):
+    if not grad.ndim or grad.shape != (*examples, *shape):
         raise ValueError(
             f"{stage.name} takes one gradient for each example, so {leaves.paths[i]!r} needs "
             f"the shape (examples, *{shape}), with as many examples as the others; got "
             f"{tuple(grad.shape)}. Use vmap(grad(...)); with an Optimizer, pass the result as "
             "step(per_example_grads=...)"
         )
-    return grad[0]
+    return grad[0] if len(grad) else grad.new_empty(shape)
 
 
 def check_gradients(route: Route, stages: list[Stage], grads: Sequence[Tensor | None]) -> None:
@@ -49,6 +49,8 @@ def check_gradients(route: Route, stages: list[Stage], grads: Sequence[Tensor | 
         _one_example(batched[i], leaves, grads, i) if i in batched else g
         for i, g in enumerate(grads)
     ]
+    if batched:  # `vmap(grad(...))` gives frozen leaves an axis of examples too. Nothing reads it.
+        grads = [None if i in route.frozen else g for i, g in enumerate(grads)]
     for i, (path, param, grad) in enumerate(zip(leaves.paths, leaves.tensors, grads, strict=True)):
         if grad is not None:
             refuse_sparse(path, param)

@@ -25,7 +25,7 @@ from gradtx.plan.placement import device_for
 from gradtx.plan.route import Route
 from gradtx.plan.rows import NoSuchRow, Rows, with_rows
 from gradtx.plan.slots import Form, placed_as_slot
-from gradtx.plan.stage import Stage, key_of, rule_name
+from gradtx.plan.stage import Stage, declared, key_of, rule_name, words
 from gradtx.plan.state import State, adaptives, form_of, template
 from gradtx.plan.upgrade import upgraded
 
@@ -244,13 +244,18 @@ class Carry:
         held: dict[str, Tensor] = {}
         for key in keys:
             name = key if label is None else key.removesuffix(f"/{label}")
-            found = self._nearest(stage, label, name, namesakes if key in scheduling else kin)
+            lasts = name in words(declared(stage.rule, "lasting"))
+            among = namesakes if key in scheduling else kin
+            found = self._nearest(
+                stage, label, name, {o.name: o for o in self._old} if lasts else among
+            )
             if found is not None and key in memory and self._is_anothers(found, stage, label):
                 found = None
-            if found is None and name == "step" and key in scheduling:
-                # A new schedule starts where the run is.
+            is_clock = name == "step" and key in scheduling
+            if found is None and (is_clock or (lasts and not namesakes)):
+                # A new schedule or counter starts where the run is.
                 found = self._nearest(
-                    stage, label, name, {o.name: o for o in self._old if o.labels_of("lr")}
+                    stage, label, "step", {o.name: o for o in self._old if o.labels_of("lr")}
                 )
             what = _what(stage.name, key, None)
             if found is not None:

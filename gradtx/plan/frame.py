@@ -40,6 +40,7 @@ class Frame:
     Args:
         known: With it, what is behind a shut gate is not computed.
         stacks: Leaves that are alike may go through a rule together.
+        pure: The step is `tx.update`'s, so it may be repeated.
     """
 
     def __init__(
@@ -51,9 +52,10 @@ class Frame:
         inputs: Mapping[str, Any],
         known: p.Known = lambda scalar: None,
         stacks: bool = False,
+        pure: bool = True,
     ) -> None:
         self.plan, self.params, self.state = plan, params, state
-        self.scalars, self.inputs, self.stacks = scalars, inputs, stacks
+        self.scalars, self.inputs, self.stacks, self.pure = scalars, inputs, stacks, pure
         #: For each stage and leaf, the statistics along its axes, by name.
         self.statistics: dict[tuple[str, int], dict[str, Statistic]] = {}
         #: The updates at the points of the chain that are still needed; `STORED`; input trees.

@@ -317,8 +317,7 @@ class Leaf:
 
     def finished(self, on: StagePlan, result: object, entered: Tensor) -> Tensor:
         """The update that a stage returned, checked, and zeros where the stage lets none pass."""
-        like = entered[0] if on.stage.per_example else entered
-        update = fitted(on.stage, "update", self.path, result, like, self.dtype)
+        update = fitted(on.stage, "update", self.path, result, entered, self.dtype)
         if on.stage.tree_rule:  # It has had the weights as they are, to evaluate the loss with.
             update = torch.where(self.param().isinf(), 0.0, update)
         return self.gated(on.passes, update)

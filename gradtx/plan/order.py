@@ -17,6 +17,7 @@ class Order:
         # Each has, for some leaves, the first stage that has done a thing to them.
         self.rates: dict[int, Stage] = {}
         self._first: dict[int, Stage] = {}
+        self._noising: dict[int, Stage] = {}
         self._sealed: dict[int, Stage] = {}
         self._finishing: dict[int, Stage] = {}
         self._averaging: dict[int, Stage] = {}
@@ -31,6 +32,7 @@ class Order:
     def check(self, stage: Stage) -> None:
         """Raise if a stage may not come next. Otherwise note it."""
         role = stage.role
+        self._check_examples(stage)
         self._check_incoming(stage)
         self._check_final(stage)
         self._check_against_rates(stage)
@@ -38,6 +40,7 @@ class Order:
         for record, applies in (
             (self.rates, role == "rate"),
             (self._first, not stage.hidden),
+            (self._noising, stage.private),
             (self._finishing, role in AFTER_RATE),
             (self._averaging, stage.rule.evaluates),
             (self._mastering, stage.keeps_master),
@@ -47,12 +50,39 @@ class Order:
             if applies:
                 record.update({i: stage for i in stage.chosen if i not in record})
 
+    def check_noise(self, trained: list[int]) -> None:
+        """Once the chain is whole: raise unless a private stage has all of these leaves."""
+        if not self._noising:
+            return
+        stage = next(iter(self._noising.values()))
+        for i in trained:
+            if self._noising.get(i) is not stage:
+                raise ValueError(
+                    f"{self._paths[i]!r} is trained outside {stage.name}, whose clip and noise "
+                    "must cover each example's whole gradient; put that stage before the mask or "
+                    "partition, or freeze the leaf, or give it an optimizer of its own"
+                )
+
+    def _check_examples(self, stage: Stage) -> None:
+        """Whether per-example gradients reach their stage, and get their noise once a step."""
+        if stage.per_example and (met := _meetings(stage, self._first)):
+            earlier = met[0][1]
+            way_out = f"it goes before {earlier.name}"
+            if _gathers(earlier):
+                way_out = f"it must come first inside one {earlier.name}, outside any mask or gate"
+            raise ValueError(f"{stage.name} takes per-example gradients, so {way_out}")
+        if not (met := _meetings(stage, self._noising)):
+            return
+        private = met[0][1]
+        stage.barred = {k: private.name for k, at in stage.taps.items() if at <= private.index}
+        if _gathers(stage):
+            raise ValueError(
+                f"{stage.name} comes after {private.name}, which would add its noise to every "
+                f"micro-batch; put one {stage.name} around the whole chain, that stage included"
+            )
+
     def _check_incoming(self, stage: Stage) -> None:
         """Whether what comes in is what the stage takes."""
-        for _, earlier in _meetings(stage, self._first) if stage.per_example else ():
-            raise ValueError(
-                f"{stage.name} takes per-example gradients, so it goes before {earlier.name}"
-            )
         for _, earlier in _meetings(stage, self._reshaping) if stage.role == "replace" else ():
             raise ValueError(
                 f"{earlier.name} comes before {stage.name}, which replaces the gradient, so its "
@@ -109,6 +139,11 @@ class Order:
                 f"{stage.name} needs the learning rate of {self._paths[i]!r}; move it after the "
                 "stage that has it"
             )
+
+
+def _gathers(stage: Stage) -> bool:
+    """Whether it is a gate that joins the gradients of several steps."""
+    return stage.opens and bool(declared(stage.rule, "missing_is_zero"))
 
 
 def _meetings(stage: Stage, earlier: dict[int, Stage]) -> list[tuple[int, Stage]]:

@@ -27,6 +27,7 @@ def refuse_transforms(tensors: Sequence[Tensor]) -> None:
 
 
 def all_reduce(values: Tensor, group: Any, by_max: bool) -> Tensor:
+    """The sum of a tensor over the ranks of a group, or its maximum."""
     refuse_transforms([values])
     # Backends differ on whether MAX keeps a NaN.
     values = values.nan_to_num(math.inf, math.inf) if by_max else values.clone()

@@ -47,7 +47,9 @@ class Route:
         self._derived: dict[Hashable, Any] = {}
         self._filled: set[int] = set()
         self._repeats: dict[str, int] = {}
-        tx._route(self, Scope([i for i, t in enumerate(leaves.tensors) if is_trainable(t)]))
+        trainable = [i for i, t in enumerate(leaves.tensors) if is_trainable(t)]
+        tx._route(self, Scope(trainable))
+        self._order.check_noise([i for i in self.unfrozen(trainable) if i not in leaves.dormant])
 
     def holding(self, tensors: list[Tensor]) -> Route:
         """The same route for other tensors of the same form."""
@@ -247,8 +249,8 @@ class Route:
         included = {i for name in names for i in self.branches[name]}
         for stage in self.stages:
             if stage.fills_missing and len({i in included for i in stage.members}) > 1:
-                raise ValueError(
-                    f"only={only!r} would split the leaves of {stage.name}; put one in each branch "
-                    "of the partition instead"
-                )
+                way_out = "put one in each branch of the partition instead"
+                if stage.private:
+                    way_out = "give each branch an optimizer of its own"
+                raise ValueError(f"only={only!r} would split the leaves of {stage.name}; {way_out}")
         return included

@@ -114,6 +114,9 @@ class Stage:
         )
         self.tree_rule = rule if isinstance(rule, BaseTreeRule) else None
         self.per_example = isinstance(rule, BaseTreeRule) and rule.per_example
+        self.private = isinstance(rule, BaseTreeRule) and rule.private
+        #: Its taps that lie before a private stage's noise, each with that stage's name.
+        self.barred: dict[str, str] = {}
         self.matrix_rule = rule if isinstance(rule, BaseMatrixRule) else None
         self.row_slots = dict(rule.row_slots()) if isinstance(rule, BaseMatrixRule) else {}
         self.has_slots = defines(rule, "slots") or bool(self.row_slots)
@@ -226,12 +229,21 @@ class Stage:
         return [name for name, one in self.inputs.items() if one.kind == kind]
 
     def view(self, lookup: Lookup) -> View:
-        def noting(name: str) -> Any:
-            self.unread = [key for key in self.unread if key != name.partition(".")[0]]
+        def guarded(name: str) -> Any:
+            if name in self.barred:
+                raise ValueError(
+                    f"{self.name} reads the gradients before {self.barred[name]} adds its noise, "
+                    "so its steps would not be private; use a rule that reads only what comes "
+                    "after that stage, and put wrappers after it too"
+                )
             return lookup(name)
 
+        def noting(name: str) -> Any:
+            self.unread = [key for key in self.unread if key != name.partition(".")[0]]
+            return guarded(name)
+
         watched = not torch.compiler.is_compiling() and self.unread
-        return View(self.name, self.rule._specs, noting if watched else lookup)
+        return View(self.name, self.rule._specs, noting if watched else guarded)
 
     def given(self, name: str, leaf: int) -> Any:
         """The field `name` as the chain gives it to one leaf."""

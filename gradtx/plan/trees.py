@@ -28,6 +28,8 @@ def _tree_view(frame: Frame, on: p.StagePlan, busy: Mapping[str, WholeLeaf]) -> 
     def lookup(name: str) -> Any:
         if name == "inputs":
             return objects
+        if name == "pure":
+            return frame.pure
         if name == "paths":
             return [plan.paths[i] for i in stage.members]
         if name == "params":
@@ -61,6 +63,9 @@ def apply_to_tree(
         return {}, {}
     leaves = {leaf.path: leaf for leaf, _ in busy}
     grads = {leaf.path: from_local(g, frame.params[leaf.index]) for leaf, g in busy}
+    if stage.per_example:  # The zeros that stand for a missing gradient have no examples.
+        given = frame.streams[p.Updates(stage.index)]
+        grads = {path: g for path, g in grads.items() if given[leaves[path].index] is not None}
     params = {path: _whole(leaf) for path, leaf in leaves.items()}
     held = frame.state.get(stage.name, {})
     state = {name: dict(e) if isinstance(e, dict) else e for name, e in held.items()}
@@ -71,11 +76,12 @@ def apply_to_tree(
 
     updates = {}
     for leaf, entered in busy:
+        like = params[leaf.path] if stage.per_example else entered
         result = results.get(leaf.path, "nothing")
         if result is None:
             result = leaf.zeros()
         updates[leaf.index] = leaf.finished(
-            on, to_local(result) if isinstance(result, Tensor) else result, entered
+            on, to_local(result) if isinstance(result, Tensor) else result, like
         )
 
     gate = p.live(stage.level)  # If the host knows it, it is open.
@@ -92,6 +98,6 @@ def apply_to_tree(
         changed[name] = {}
         for path in [path for path in entry if path in leaves]:
             value = fitted(stage, name, path, after[name].get(path), entry[path])
-            value = value.clone() if value is grads[path] or value is params[path] else value
+            value = value.clone() if value is grads.get(path) or value is params[path] else value
             changed[name][path] = leaves[path].gated(on.works, value, entry[path])
     return updates, changed

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradtx.api.routing import chain
 from gradtx.combine.averaging import schedule_free
-from gradtx.core.hyper import NO_SEED, Hyper, Seed
+from gradtx.core.hyper import Hyper, Seed
 from gradtx.core.select import Selector
 from gradtx.presets.preset import Stages, preset
 from gradtx.schedules.polynomial import linear_schedule
@@ -207,17 +207,28 @@ def dpsgd(
     lr: Hyper,
     l2_norm_clip: Hyper,
     noise_multiplier: Hyper,
-    seed: Seed = NO_SEED,
+    seed: Seed | None = None,
     momentum: Hyper | None = None,
     nesterov: bool = False,
     weight_decay: Hyper = 0.0,
     mask: Selector = None,
+    *,
+    expected_batch_size: float | None = None,
+    process_group: Any = None,
+    alone: bool = False,
 ) -> Stages:
     """SGD on per-example gradients: `differentially_private_aggregate`, L2, momentum, the rate.
 
-    >>> tx = gtx.dpsgd(0.1, l2_norm_clip=1.0, noise_multiplier=1.1, seed=7)
+    >>> tx = gtx.dpsgd(0.1, l2_norm_clip=1.0, noise_multiplier=1.1, expected_batch_size=256)
     """
-    private = differentially_private_aggregate(l2_norm_clip, noise_multiplier, seed)
+    private = differentially_private_aggregate(
+        l2_norm_clip,
+        noise_multiplier,
+        seed,
+        expected_batch_size=expected_batch_size,
+        process_group=process_group,
+        alone=alone,
+    )
     momentum = 0.0 if momentum is None else momentum
     return [
         private,

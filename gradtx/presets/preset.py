@@ -10,6 +10,7 @@ from typing import ParamSpec
 from gradtx.api.routing import chain
 from gradtx.api.transform import Transform
 from gradtx.core.hyper import Hyper
+from gradtx.core.secret import SecretKey
 from gradtx.core.select import Selector
 from gradtx.core.spelling import keyword_hints
 from gradtx.transforms.penalties import add_decayed_weights
@@ -32,15 +33,24 @@ def preset(stages: Callable[P, Stages]) -> Callable[P, Transform]:
     def build(*args: P.args, **kwargs: P.kwargs) -> Transform:
         if hints := keyword_hints(kwargs, keywords):
             raise TypeError(f"{stages.__name__} takes {', '.join(keywords)}{hints}")
-        tx = chain(*[stage for stage in stages(*args, **kwargs) if stage is not None])
-        given = tuple([_kept(a) for a in args]), {k: _kept(v) for k, v in kwargs.items()}
-        object.__setattr__(tx, "_call", (stages.__name__, *given))
+        made = [stage for stage in stages(*args, **kwargs) if stage is not None]
+        tx = chain(*made)
+        secrets = _secrets(made)
+        positional = tuple([secrets.get(keywords[n], _kept(a)) for n, a in enumerate(args)])
+        named = {k: secrets.get(k, _kept(v)) for k, v in kwargs.items()}
+        object.__setattr__(tx, "_call", (stages.__name__, positional, named))
         return tx
 
     build.__signature__ = signature.replace(return_annotation="Transform")  # type: ignore[attr-defined]
     build.__annotations__ = {**stages.__annotations__, "return": Transform}
     PRESETS[stages.__name__] = build
     return build
+
+
+def _secrets(stages: Sequence[Transform]) -> dict[str, object]:
+    """What the chain prints in place of the arguments that its stages keep secret."""
+    fields = [(name, getattr(stage, name)) for stage in stages for name in stage._fields]
+    return {name: value for name, value in fields if isinstance(value, SecretKey)}
 
 
 def _kept(value: object) -> object:

@@ -7,6 +7,7 @@ import gradtx as gtx
 from tests.catalogue import ROWS
 from tests.released import record
 from tests.released.files import RELEASES, distributed, listed, load_distributed, saved
+from tests.released.old_noise import OLD_SEEDS, draw_as_released
 from tests.released.runs import named_params
 from tests.ways import Adapter, InPlace, Pure, cloned, close, identical
 
@@ -30,6 +31,8 @@ def test_every_call_still_means_the_same(release):
     for name, released in listed(release, "signatures").items():
         # `fused=False` still means what it did, but the default is now to choose by device.
         released = [[n, kind, "None" if n == "fused" else default] for n, kind, default in released]
+        if name in OLD_SEEDS:  # With no seed, the key is now the operating system's.
+            released = [[n, kind, "None" if n == "seed" else d] for n, kind, d in released]
         now = signatures[name]
         added = [p for p in now if p[0] not in [old[0] for old in released]]
         assert [p for p in now if p not in added] == released, name
@@ -39,7 +42,8 @@ def test_every_call_still_means_the_same(release):
 
 @every_saved_row
 @pytest.mark.parametrize("way", [Pure, InPlace, Adapter])
-def test_a_saved_run_goes_on(release, name, way):
+def test_a_saved_run_goes_on(release, name, way, monkeypatch):
+    draw_as_released(name, monkeypatch)
     row, old = ROWS[name], saved(release, "runs")[name]
     run = way(row.tx, old["params"])
     if way is Adapter:
@@ -51,7 +55,8 @@ def test_a_saved_run_goes_on(release, name, way):
 
 
 @pytest.mark.parametrize("name", listed("fe6e140", "stages"))
-def test_a_pickled_chain_goes_on(name):
+def test_a_pickled_chain_goes_on(name, monkeypatch):
+    draw_as_released(name, monkeypatch)
     row, old = ROWS[name], saved("fe6e140", "runs")[name]
     run = Pure(record.unpickled(saved("fe6e140", "chains")[name]), old["params"])
     run.state = cloned(old["state"])
@@ -90,6 +95,7 @@ def test_a_pickled_deterministic_loss_still_runs():
 
 def test_a_pickled_private_optimizer_with_no_seed_still_steps():
     opt = record.unpickled(saved("fe6e140", "others")["private class"])
+    assert "seed" not in opt.defaults
     params = named_params(opt)
     expected = {path: p.detach() - 0.5 for path, p in params.items()}
     opt.step(per_example_grads={path: p.new_ones(2, *p.shape) for path, p in params.items()})

@@ -8,13 +8,13 @@ import torch
 import gradtx as gtx
 from tests.released import record
 from tests.released.files import distributed, load_distributed, saved
+from tests.released.old_noise import draw_as_released
 from tests.released.runs import EMBEDDINGS, FORMS, RUNS, STEPS, pure_weights, weights
 from tests.ways import cloned, identical
 
 pytestmark = [
     pytest.mark.cpu_only,
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
-    pytest.mark.filterwarnings("ignore:.*seed"),
 ]
 RELEASE = "fe6e140"
 
@@ -49,7 +49,8 @@ def opened(name, form, planner=None):
 
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize("form", [form for form in FORMS if form != "functional"])
-def test_an_optimizer_goes_on(name, form):
+def test_an_optimizer_goes_on(name, form, monkeypatch):
+    draw_as_released(name, monkeypatch)
     opt, old = opened(name, form), recorded(name, form)
     identical(weights(opt)["params"], old["at_save"]["params"])
     agree(name, weights(opt), old["at_save"])
@@ -65,9 +66,21 @@ def test_a_run_that_gave_embeddings_to_muon_is_told_to_say_so(name):
 
 
 @pytest.mark.parametrize("name", RUNS)
-def test_a_functional_state_goes_on(name):
+def test_a_functional_state_goes_on(name, monkeypatch):
+    draw_as_released(name, monkeypatch)
     run, old = RUNS[name], recorded(name, "functional")
     tx, state, params = run.make(), cloned(old["saved"]), old["at_save"]["params"]
     agree(name, pure_weights(tx, state, params), old["at_save"])
     state, params = run.train_purely(tx, state, params, [STEPS])
     agree(name, pure_weights(tx, state, params), old["next"])
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "functional"])
+def test_an_old_private_key_is_dropped(form):
+    name = "dpsgd-seed" if form == "pickle" else "dpsgd-no_seed"
+    first, second = opened(name, form), opened(name, form)
+    assert "/seed" not in repr(first.state_dict()) and "seed=7" not in repr(first)
+    for opt in (first, second):
+        RUNS[name].train(opt, [STEPS])
+    ours, theirs = weights(first)["params"], weights(second)["params"]
+    assert not any(torch.equal(ours[path], theirs[path]) for path in ours)

@@ -122,12 +122,6 @@ def test_a_tensor_seed_is_its_number(way):
         close(by_tensor.step(start), by_number.step(start), 1e-6)
 
 
-def test_privacy_without_a_seed_warns():
-    for make in (lambda: gtx.dpsgd(0.1, 1, 1), lambda: gtx.differentially_private_aggregate(1, 1)):
-        with pytest.warns(UserWarning, match="same noise"):
-            make()
-
-
 @every_way
 def test_a_rate_for_each_leaf(way):
     tx = gtx.chain(gtx.sgd(1.0), gtx.scale_by_leaf(lambda path, p: 1 / p.shape[-1]))
