@@ -3,9 +3,12 @@
 Each test runs on the CPU, and again with an accelerator as torch's default device if there is one.
 """
 
+import gc
 import importlib
 import os
 import traceback
+import zlib
+from collections import defaultdict
 from pathlib import Path
 
 import pytest
@@ -23,6 +26,11 @@ def pytest_addoption(parser):
         "--device",
         action="append",
         help=f"run on this device alone: cpu, cuda, mps, or a simulated one of {list(SIMULATED)}",
+    )
+    parser.addoption(
+        "--cases",
+        type=int,
+        help="mark all but this many cases of each test as exhaustive",
     )
 
 
@@ -52,11 +60,36 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("default_device", names, indirect=True)
 
 
+def sample_cases(items, count):
+    """The sample follows from the cases' names, so it is the same in each run."""
+    tests = defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("slow") and not item.get_closest_marker("exhaustive"):
+            tests[item.nodeid.partition("[")[0]].append(item)
+    for cases in tests.values():
+        cases.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
+        for item in cases[count:]:
+            item.add_marker("exhaustive")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects.
 def pytest_collection_modifyitems(config, items):
     """Leave out, rather than skip, the tests for devices that were not asked for."""
     names = ("accelerator", "default_device")
     chosen = {item: getattr(getattr(item, "callspec", None), "params", {}) for item in items}
     items[:] = [i for i in items if all(isinstance(chosen[i].get(n, ""), str) for n in names)]
+    if config.option.cases is not None:
+        sample_cases(items, config.option.cases)
+
+
+def pytest_collection_finish():
+    # Otherwise each full collection of garbage walks all that JAX and the trainers have imported.
+    gc.collect()
+    gc.freeze()
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # Or Triton would report a leak as the process ends.
 
 
 def own_need_of_float64(error):

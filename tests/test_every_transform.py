@@ -13,16 +13,17 @@ from tests.catalogue import MODULES, ROWS, every_row
 from tests.ways import (
     F64,
     SHAPES,
-    Adapter,
-    InPlace,
+    WAYS,
     Pure,
     cloned,
     close,
-    every_way,
     identical,
+    over,
+    over_sets,
     random_tree,
 )
 
+ENGINE = {name: way for name, way in WAYS.items() if name != "pure"}
 NOT_TRANSFORMS = {
     *("apply_updates", "by_param_group", "detach", "deterministic", "eval_params", "global_norm"),
     *("hyper", "incremental_update", "inplace_step", "insert_after_clipping", "interpreting"),
@@ -90,31 +91,23 @@ def test_the_default_dtype_plays_no_part(row):
         torch.set_default_dtype(torch.float32)
 
 
-def follows_update(row, way, fused):
+@every_row
+@over_sets(ENGINE, usual=("adapter", "adapter-fused", "pure-fused"))
+def test_the_engine_follows_update(row, ways):
     shapes = {**SHAPES, "text.big": (131, 129)}
-    reference, run = Pure(row.tx, random_tree(shapes)), way(row.tx, random_tree(shapes), fused)
+    reference = Pure(row.tx, random_tree(shapes))
+    runs = {name: way(row.tx, random_tree(shapes)) for name, way in ways.items()}
     for grads in row.gradients(8, shapes):
         before = cloned(grads)
-        close(run.step(grads, **row.inputs), reference.step(grads, **row.inputs), 1e-9)
-        close(run.metrics(), reference.metrics(), 1e-9)
+        expected, metrics = reference.step(grads, **row.inputs), reference.metrics()
+        for name, run in runs.items():
+            close(run.step(grads, **row.inputs), expected, 1e-9, name)
+            close(run.metrics(), metrics, 1e-9, name)
         identical(grads, before)
 
 
 @every_row
-@pytest.mark.parametrize("way", [InPlace, Adapter])
-def test_the_engine_follows_update(row, way):
-    follows_update(row, way, fused=False)
-
-
-@every_row
-def test_the_fused_engine_follows_update(row):
-    follows_update(row, Pure, fused=True)
-    follows_update(row, InPlace, fused=True)
-    follows_update(row, Adapter, fused=True)
-
-
-@every_row
-@every_way
+@over(WAYS, usual=("pure", "adapter-fused"))
 def test_resume_is_bit_exact(row, way):
     straight, resumed = (way(row.tx, random_tree(dtype=torch.float32)) for _ in range(2))
     for step, grads in enumerate(row.gradients(7, dtype=torch.float32)):

@@ -44,6 +44,7 @@ def test_pretraining_on_two_ranks_resumes_in_one_process(tmp_path):
 
 @pytest.mark.cpu_only
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_pretraining_in_five_bytes_resumes_exactly(tmp_path):
     flags = "--bytes", "5", "--accumulate", "1"
     _, straight = pretrain(tmp_path / "straight", *flags)

@@ -13,10 +13,13 @@ import pytest
 from nbclient import NotebookClient
 
 import gradtx as gtx
+from tests.ways import case
 
 pytestmark = pytest.mark.cpu_only
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+USUAL_NOTEBOOKS = ("quickstart", "hypergradient", "recipe_towers")
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
@@ -97,7 +100,9 @@ def test_the_docs_run_and_their_links_resolve(page, tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "path", [case(path, id=path.name, usual=path.stem in USUAL_NOTEBOOKS) for path in NOTEBOOKS]
+)
 def test_a_notebook_runs_and_plots(path, tmp_path):
     notebook = nbformat.read(path, as_version=4)
     NotebookClient(notebook, timeout=300, resources={"metadata": {"path": tmp_path}}).execute()

@@ -27,16 +27,18 @@ def tensors(dtype=F64, **values):
     return {k: None if v is None else torch.tensor(v, dtype=dtype) for k, v in values.items()}
 
 
-def close(actual, expected, tol=1e-10):
+def close(actual, expected, tol=1e-10, where=""):
     if isinstance(expected, dict):
         assert actual.keys() == expected.keys()
         for key in expected:
-            close(actual[key], expected[key], tol)
+            close(actual[key], expected[key], tol, f"{where}[{key!r}]")
         return
     actual = actual.detach()
     device = expected.device if torch.is_tensor(expected) else actual.device
     expected = torch.as_tensor(expected, dtype=actual.dtype, device=device).detach()
-    torch.testing.assert_close(actual, expected, rtol=tol, atol=tol)
+    torch.testing.assert_close(
+        actual, expected, rtol=tol, atol=tol, msg=lambda text: f"{text}\n{where}"
+    )
 
 
 def identical(actual, expected):
@@ -125,8 +127,40 @@ WAYS = {**UNFUSED, "inplace-fused": _fused(InPlace), "adapter-fused": _fused(Ada
 WAYS["pure-fused"] = _fused(Pure)
 
 
-def over(ways):
-    return pytest.mark.parametrize("way", ways.values(), ids=ways)
+def case(*values, id, usual):
+    """One case of a parametrized test. Unless it is `usual`, only `-m exhaustive` runs it."""
+    return pytest.param(*values, id=id, marks=() if usual else pytest.mark.exhaustive)
+
+
+def over(ways, usual=None):
+    """Runs a test on each of `ways`. If some are named as `usual`, the others are exhaustive."""
+    usual = ways if usual is None else usual
+    cases = [case(way, id=name, usual=name in usual) for name, way in ways.items()]
+    return pytest.mark.parametrize("way", cases)
+
+
+def over_sets(ways, usual):
+    """Gives a test `ways` in two sets: those named as `usual`, and the others as exhaustive."""
+    first = {name: way for name, way in ways.items() if name in usual}
+    others = {name: way for name, way in ways.items() if name not in usual}
+    cases = [case(first, id="usual", usual=True), case(others, id="others", usual=False)]
+    return pytest.mark.parametrize("ways", cases)
+
+
+class Together:
+    """Several ways side by side, so that a test works out what it expects once for all of them."""
+
+    def __init__(self, ways, tx, params):
+        self.runs = {name: way(tx, params) for name, way in ways.items()}
+
+    def step(self, grads, **inputs):
+        for run in self.runs.values():
+            run.step(grads, **inputs)
+
+    def reached(self, expected, tol=1e-10):
+        """Asserts that each way has these parameters."""
+        for name, run in self.runs.items():
+            close(dict(run.params), expected, tol, name)
 
 
 every_way, unfused_ways = over(WAYS), over(UNFUSED)

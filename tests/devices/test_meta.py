@@ -6,7 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import gradtx as gtx
 from benchmarks.trees import TREES
-from tests.catalogue import ROWS, every_row
+from tests.catalogue import ROWS, sampled_rows
 from tests.devices.common import F32, WAYS, on
 from tests.ways import Adapter, five_stages, over, random_tree
 
@@ -69,7 +69,7 @@ def launches(run, tree, **inputs):
     return counted
 
 
-@every_row
+@sampled_rows
 @over({name: WAYS[name] for name in ("inplace", "adapter")})
 def test_a_step_reads_no_value(row, way):
     run = way(row.tx, on("meta", random_tree()))

@@ -5,13 +5,13 @@ import torch
 from accelerate.optimizer import move_to_device
 
 import gradtx as gtx
-from tests.catalogue import every_row
+from tests.catalogue import sampled_rows
 from tests.devices.common import BOTH, F32, WAYS, agree, on, second, start, tolerance
 from tests.ways import Adapter, Pure, over, saved_and_loaded
 
 
-@every_row
-@over({**BOTH, "pure-fused": WAYS["pure-fused"]})
+@sampled_rows
+@over({**BOTH, "pure-fused": WAYS["pure-fused"]}, usual=BOTH)
 def test_it_gives_the_results_of_the_cpu(row, way, accelerator):
     reference, run = Pure(row.tx, start()), way(row.tx, start(accelerator))
     for step, grads in enumerate(row.gradients(4, dtype=F32)):
@@ -33,8 +33,8 @@ def move(run, devices):
             run.params[path] = param.to(device)
 
 
-@every_row
-@over(BOTH)
+@sampled_rows
+@over(BOTH, usual=["adapter"])
 def test_the_state_follows_a_model_that_moves_and_spreads(row, way, accelerator):
     reference, run, other = Pure(row.tx, start()), way(row.tx, start()), second(accelerator)
     places = [["cpu"], [accelerator], [other, "cpu", accelerator], ["cpu", accelerator]]
@@ -54,7 +54,7 @@ def test_inplace_steps_state_follows_too(accelerator):
         assert run.state["scale_by_adafactor"]["rows"]["text.w"].device == torch.device(device)
 
 
-@every_row
+@sampled_rows
 def test_a_checkpoint_moves_there_and_back(row, accelerator):
     reference, run = Pure(row.tx, start()), Adapter(row.tx, start(), None)
     for device, grads in zip(["cpu", accelerator, "cpu"], row.gradients(3, dtype=F32)):

@@ -16,7 +16,7 @@ from gradtx.backends.triton import jit
 from gradtx.backends.triton.kernel import CHUNK, LANES
 from gradtx.backends.triton.vectors import MISSING
 from tests.backends.test_operations import OPERATIONS, pairs
-from tests.catalogue import ROWS
+from tests.catalogue import ROWS, SAMPLE
 from tests.combine.test_precision import check_bfloat16_rounding
 from tests.devices.common import F32, agree, on
 from tests.ways import (
@@ -25,6 +25,7 @@ from tests.ways import (
     Adapter,
     InPlace,
     Pure,
+    case,
     five_stages,
     gradients,
     identical,
@@ -55,9 +56,15 @@ def guards_hold(tensor):
     return bool((tensor._base[:offset] == GUARD).all() and (tensor._base[-9:] == GUARD).all())
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK else pytest.mark.slow) for name in ROWS]
-)
+def marks_of(name):
+    if name in QUICK:
+        return []
+    if name in SAMPLE:
+        return [pytest.mark.slow]
+    return [pytest.mark.slow, pytest.mark.exhaustive]
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_of(name)) for name in ROWS])
 def test_a_row_follows_the_interpreter(name):
     row, shapes = ROWS[name], {"text.big": (3, LANES // 3 + 1), **SHAPES}
     params = placed(random_tree(shapes))
@@ -245,7 +252,13 @@ WIDE = re.compile(r"\.v4\.[bf]32|\.v2\.[bf]64|dwordx4")
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("chain", ["adamw", "five stages", "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    "chain",
+    [
+        case(name, id=name, usual=name in ("five stages", "int8"))
+        for name in ("adamw", "five stages", "bfloat16", "int8")
+    ],
+)
 def test_kernels_compile_for_gpus_and_move_128_bits_at_once(chain):
     targets = ["sm_80", "sm_90", "gfx942"]
     report = json.loads(

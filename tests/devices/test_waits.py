@@ -46,7 +46,7 @@ def waits_by_step(run, device, steps, row=None, inputs=lambda step: {}):
 
 
 @pytest.mark.parametrize("name", ROWS)
-@over(BOTH)
+@over(BOTH, usual=["adapter"])
 def test_only_what_the_docs_list_waits(name, way, device):
     run = way(ROWS[name].tx, start(device))
     waited = any(waits_by_step(run, device, 3, ROWS[name]))

@@ -21,6 +21,7 @@ from tests.ways import (
     F64,
     Adapter,
     InPlace,
+    case,
     close,
     every_way,
     five_stages,
@@ -208,7 +209,7 @@ def interrupted_at(line):
 
 
 @both_modes
-@pytest.mark.parametrize("scheduled", [False, True])
+@pytest.mark.parametrize("scheduled", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_an_interrupt_at_any_line_leaves_the_optimizer_usable(scheduled, fused):
     rate = gtx.cosine_decay_schedule(1.0, 9) if scheduled else 1.0
     for line in range(10_000):
@@ -395,7 +396,7 @@ EDITS = [name for name in list(vars(Twin))[list(vars(Twin)).index("step") :] if 
 
 
 @both_modes
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", [case(s, id=str(s), usual=s < 20) for s in range(40)])
 def test_random_edits_act_as_in_torch(seed, fused):
     ours = Twin(lambda groups: gtx.Optimizer(groups, gtx.adamw(0.1), fused=fused))
     theirs = Twin(lambda groups: torch.optim.AdamW(groups, 0.1))

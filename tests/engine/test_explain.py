@@ -35,7 +35,9 @@ def test_the_default_on_cpu_is_the_kernel_and_a_clip_is_a_second_pass():
 
 @pytest.mark.cpu_only
 @every_row
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.exhaustive), torch.bfloat16]
+)
 def test_all_that_is_elementwise_runs_compiled(row, dtype):
     text = Adapter(row.tx, random_tree(dtype=dtype), None).opt.explain()
     assert "foreach" not in text and "not compiled" not in text

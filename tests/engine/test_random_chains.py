@@ -10,7 +10,7 @@ import gradtx as gtx
 from gradtx.backends.foreach import launch as foreach
 from gradtx.backends.llvm import launch
 from tests.rows.basic import average_init, average_update
-from tests.ways import Adapter, InPlace, Pure, cloned, identical
+from tests.ways import Adapter, InPlace, Pure, case, cloned, identical
 
 SHAPES = [
     (),
@@ -156,9 +156,7 @@ def check(seed, fused, monkeypatch):
     assert memory == [(p.data_ptr(), p.stride()) for p in run.params.values()]
 
 
-@pytest.mark.parametrize(
-    "seed", [*range(100), *(pytest.param(s, marks=pytest.mark.slow) for s in range(100, 300))]
-)
+@pytest.mark.parametrize("seed", [case(s, id=str(s), usual=s < 50) for s in range(300)])
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_engine_follows_update(seed, fused, monkeypatch):
     check(seed, fused, monkeypatch)

@@ -1,33 +1,56 @@
 """vmap, derivatives and whole-step compilation, for every transform."""
 
 import functools
-import re
 import warnings
 
 import optree
 import pytest
 import torch
+from torch._dynamo.exc import Unsupported
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.autograd import gradcheck, gradgradcheck
 
 import gradtx as gtx
-from gradtx.presets.preset import PRESETS
-from tests.catalogue import ROWS, every_row
-from tests.ways import F64, Adapter, Pure, close, gradients, random_tree
+from tests.catalogue import ROWS, every_row, sampled_rows
+from tests.ways import F64, Adapter, Pure, case, close, gradients, random_tree
 
 SHAPES = {"visual.w": (2, 3), "visual.bias": (2,), "fusion_model.w": ()}
 
 
+BRANCHES = (
+    r"scale_by_\w+_linesearch cannot (run under torch\.func or torch\.compile|be differentiated), "
+    "since it branches on the loss"
+)
+DECOMPOSES = "scale_by_{} cannot be differentiated: its matrix decomposition has no derivative"
+#: What gradtx says for each row that refuses something.
+REFUSALS = {
+    "lbfgs": BRANCHES,
+    "scale_by_backtracking_linesearch": BRANCHES,
+    "scale_by_zoom_linesearch": BRANCHES,
+    "galore": DECOMPOSES.format("galore"),
+    "scale_by_galore": DECOMPOSES.format("galore"),
+    "shampoo": DECOMPOSES.format("shampoo"),
+    "scale_by_shampoo": DECOMPOSES.format("shampoo"),
+    "soap": DECOMPOSES.format("soap"),
+    "scale_by_soap": DECOMPOSES.format("soap"),
+    "store_state": "stochastic rounding cannot be differentiated; detach the parameters",
+}
+
+
 def unless_refused(ability):
-    """For a row that lacks the ability, the test must instead fail with an error that says so."""
+    """For a row that lacks the ability, the test must instead fail with that row's refusal."""
+    # Under `fullgraph=True`, Dynamo quotes gradtx's error in one of its own.
+    kind = Unsupported if ability == "compile" else RuntimeError
 
     def decorate(test):
         @functools.wraps(test)
         def run(row, **options):
             if ability not in row.refuses:
                 return test(row, **options)
-            with pytest.raises(Exception, match="cannot"):
+            [name] = [name for name in ROWS if ROWS[name] is row]
+            with pytest.raises(kind, match=REFUSALS[name]) as caught:
                 test(row, **options)
+            assert caught.type is kind
 
         return run
 
@@ -54,7 +77,9 @@ def train(row, h, params, data, steps=3):
 
 
 @every_row
-@pytest.mark.parametrize("dtype", [torch.float32, F64])
+@pytest.mark.parametrize(
+    "dtype", [case(torch.float32, id="float32", usual=False), case(F64, id="float64", usual=True)]
+)
 @unless_refused("vmap")
 def test_vmap_equals_a_loop_with_no_fallback(row, dtype):
     hs = torch.tensor([0.1, 0.2, 0.3], dtype=F64)
@@ -90,6 +115,13 @@ def test_derivatives_match_finite_differences(row):
     final, point = as_function(row)
     point.requires_grad_()
     assert gradcheck(final, point, check_forward_ad=True, fast_mode=True)
+
+
+@sampled_rows
+@unless_refused("grad")
+def test_so_do_second_derivatives_and_those_of_torch_func(row):
+    final, point = as_function(row)
+    point.requires_grad_()
     assert gradgradcheck(final, point, fast_mode=True)
     direction = torch.randn_like(point)
     slope = (final(point + 1e-6 * direction) - final(point - 1e-6 * direction)) / 2e-6
@@ -103,6 +135,13 @@ def test_derivatives_are_finite_at_zero_gradients(row):
     final, point = as_function(row)
     point[1:] = 0
     assert torch.func.grad(lambda v: final(v).sum())(point).isfinite().all()
+
+
+@sampled_rows
+@unless_refused("grad")
+def test_so_are_second_derivatives(row):
+    final, point = as_function(row)
+    point[1:] = 0
     assert torch.func.hessian(lambda v: final(v).sum())(point).isfinite().all()
 
 
@@ -130,18 +169,8 @@ def compiles_once(row, backend, dtype=F64):
     assert 0 < counts[0] == counts[-1]
 
 
-def marked_rows():
-    """Slow if a row is the first with some rule or schedule; exhaustive if it adds none."""
-    seen = set()
-    for name, row in sorted(ROWS.items(), key=lambda item: not item[1].compiled):
-        rules = [stage.rule for stage in row.tx._route_over(random_tree(SHAPES)).stages]
-        kinds = set(re.findall(r"\w+(?=\()", repr([row.tx, *rules]))) - set(PRESETS)
-        mark = pytest.mark.slow if row.compiled or kinds - seen else pytest.mark.exhaustive
-        seen |= kinds
-        yield pytest.param(row, id=name, marks=mark)
-
-
-@pytest.mark.parametrize("row", list(marked_rows()))
+@pytest.mark.slow
+@sampled_rows
 @unless_refused("compile")
 def test_a_whole_step_is_one_graph(row):
     compiles_once(row, "aot_eager" if row.compiled else "eager")
@@ -161,7 +190,7 @@ def test_a_whole_step_compiles_with_inductor(row):
     compiles_once(row, "inductor")
 
 
-@every_row
+@sampled_rows
 def test_a_state_goes_into_an_optimizer_and_back(row):
     straight, run = Pure(row.tx, random_tree()), Pure(row.tx, random_tree())
     for step, grads in enumerate(row.gradients(7)):

@@ -15,6 +15,7 @@ from tests.ways import (
     UNFUSED,
     Adapter,
     Pure,
+    case,
     close,
     identical,
     random_tree,
@@ -103,9 +104,12 @@ SEARCHES = {
         rtol=1e-3,
     ),
 }
+USUAL = ("lbfgs", "zoom-tight", "backtracking-options")
 
 
-@pytest.mark.parametrize("make", SEARCHES.values(), ids=SEARCHES)
+@pytest.mark.parametrize(
+    "make", [case(make, id=name, usual=name in USUAL) for name, make in SEARCHES.items()]
+)
 def test_line_searches_match_optax(make):
     expected = optax_result(
         make(optax), valley, lambda fn, value, grad: {"value_fn": fn, "value": value, "grad": grad}
@@ -196,8 +200,8 @@ def test_mistakes_are_named():
     [
         {},
         {"betas": (0.8, 0.5), "gamma": 2.0, "update_interval": 3, "weight_decay": 0.1},
-        {"eps": 3.0, "gamma": 20.0, "clip_threshold": None},
-        {"gamma": 50.0, "clip_threshold": 0.3, "update_interval": 1},
+        case({"eps": 3.0, "gamma": 20.0, "clip_threshold": None}, id="unclipped", usual=False),
+        case({"gamma": 50.0, "clip_threshold": 0.3, "update_interval": 1}, id="often", usual=False),
     ],
 )
 def test_sophia_matches_optax(options):

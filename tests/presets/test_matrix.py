@@ -8,11 +8,14 @@ from tests.peers import RANKS
 from tests.rows.matrix import ROWS
 from tests.ways import (
     F64,
+    UNFUSED,
     Pure,
+    Together,
     close,
     give,
     gradients,
     identical,
+    over_sets,
     random_tree,
     torch_params,
     unfused_ways,
@@ -21,19 +24,18 @@ from tests.ways import (
 MATRICES = {"wide": (4, 6), "tall": (9, 3), "square": (5, 5), "row": (1, 4)}
 
 
-def matches_torch(way, ours, theirs, shapes=RANKS):
+def matches_torch(ways, ours, theirs, shapes=RANKS):
     """`theirs` makes a list of optimizers from `{path: parameter}`."""
-    run, params = way(ours, random_tree(shapes)), torch_params(random_tree(shapes))
+    together, params = Together(ways, ours, random_tree(shapes)), torch_params(random_tree(shapes))
     optimizers = theirs(params)
     for grads in gradients(50, shapes):
-        run.step(grads)
+        together.step(grads)
         give(params, grads)
         for opt in optimizers:
             opt.step()
-    close(dict(run.params), params, 1e-9)
+    together.reached(params, 1e-9)
 
 
-@unfused_ways
 @pytest.mark.parametrize(
     "options",
     [
@@ -48,9 +50,10 @@ def matches_torch(way, ours, theirs, shapes=RANKS):
     ],
     ids=str,
 )
-def test_adafactor_is_torch(way, options):
+@over_sets(UNFUSED, usual=["adapter"])
+def test_adafactor_is_torch(ways, options):
     ours = gtx.adafactor(**options)
-    matches_torch(way, ours, lambda p: [torch.optim.Adafactor(p.values(), **options)])
+    matches_torch(ways, ours, lambda p: [torch.optim.Adafactor(p.values(), **options)])
 
 
 @pytest.mark.parametrize("name", ["Adafactor", "Muon"])
@@ -96,7 +99,6 @@ def test_adafactor_treats_a_small_matrix_as_a_vector():
     close(run.params["w"].flatten(), flat["w"], 1e-9)
 
 
-@unfused_ways
 @pytest.mark.parametrize(
     "options",
     [
@@ -111,14 +113,15 @@ def test_adafactor_treats_a_small_matrix_as_a_vector():
     ],
     ids=str,
 )
-def test_muon_is_torch_down_to_its_bfloat16_rounding(way, options):
+@over_sets(UNFUSED, usual=["adapter"])
+def test_muon_is_torch_down_to_its_bfloat16_rounding(ways, options):
     ours = gtx.muon(**options)
-    matches_torch(way, ours, lambda p: [torch.optim.Muon(p.values(), **options)], MATRICES)
+    matches_torch(ways, ours, lambda p: [torch.optim.Muon(p.values(), **options)], MATRICES)
 
 
-@unfused_ways
 @pytest.mark.parametrize("chosen", [False, True])
-def test_muon_leaves_the_rest_to_adamw(way, chosen):
+@over_sets(UNFUSED, usual=["adapter"])
+def test_muon_leaves_the_rest_to_adamw(ways, chosen):
     options = {"betas": (0.8, 0.9), "eps": 1e-3, "weight_decay": 0.3} if chosen else {}
     ours = {f"adamw_{key}": value for key, value in options.items()}
     ours |= {"matrices": "matrix", "adamw_lr_ratio": 0.1} if chosen else {}
@@ -129,7 +132,7 @@ def test_muon_leaves_the_rest_to_adamw(way, chosen):
         adamw = torch.optim.AdamW(rest, 0.002 if chosen else 0.02, **options)
         return torch.optim.Muon([params[path] for path in hidden], 0.02), adamw
 
-    matches_torch(way, gtx.muon(0.02, **ours), theirs, {**RANKS, "head": (2, 4)})
+    matches_torch(ways, gtx.muon(0.02, **ours), theirs, {**RANKS, "head": (2, 4)})
 
 
 @pytest.mark.parametrize("kind", [float, lambda value: torch.tensor(value, dtype=F64)])

@@ -9,7 +9,7 @@ import torch
 import gradtx as gtx
 from gradtx.core import spelling
 from tests.peers import RANKS, matches_optax, to_jax, to_torch
-from tests.ways import Adapter, Pure, close, gradients, random_tree
+from tests.ways import Adapter, Pure, Together, case, close, gradients, random_tree
 
 MASK = {path: len(shape) > 1 for path, shape in RANKS.items()}
 BETAS, EPS, ROOT = {"betas": (0.7, 0.8)}, {"eps": 1e-2}, {"eps_root": 1e-2}
@@ -91,11 +91,19 @@ PRESETS = {
         {"warmup_steps": 8, "weight_lr_power": 1.0},
     ],
 }
-CASES = [
-    pytest.param(name, options, id=f"{name}-{'-'.join(options)}")
-    for name, changes in PRESETS.items()
-    for options in [{}, *changes]
-]
+
+
+def cases_of(name, changes):
+    """The defaults, and all the changes at once. Each change alone is exhaustive."""
+    yield case(name, {}, id=name, usual=True)
+    at_once = {key: value for options in changes for key, value in options.items()}
+    if len(changes) > 1:
+        yield case(name, at_once, id=f"{name}-all", usual=True)
+    for options in changes:
+        yield case(name, options, id=f"{name}-{'-'.join(options)}", usual=len(changes) == 1)
+
+
+CASES = [one for name, changes in PRESETS.items() for one in cases_of(name, changes)]
 
 
 def optax_twin(name, options):
@@ -207,21 +215,20 @@ def test_lookahead_matches_optax():
         close(run.step(grads), to_torch(params.fast), 1e-9)
 
 
-@pytest.mark.parametrize("way", [Pure, Adapter])
-def test_dpsgd_without_noise_matches_optax(way):
-    run, params = (
-        way(gtx.dpsgd(0.1, 9.0, 0.0, seed=0, momentum=0.9, nesterov=True), random_tree(RANKS)),
-        to_jax(random_tree(RANKS)),
-    )
+def test_dpsgd_without_noise_matches_optax():
+    ours = gtx.dpsgd(0.1, 9.0, 0.0, seed=0, momentum=0.9, nesterov=True)
+    ways = Together({"pure": Pure, "adapter": Adapter}, ours, random_tree(RANKS))
+    params = to_jax(random_tree(RANKS))
     theirs = CONTRIB.dpsgd(0.1, 9.0, 0.0, key=0, momentum=0.9, nesterov=True)
     state = theirs.init(params)
     for grads in gradients(50, {path: (4, *shape) for path, shape in RANKS.items()}, gaps=False):
         updates, state = theirs.update(to_jax(grads), state, params)
         params = optax.apply_updates(params, updates)
-        run.step(grads)
-    close(run.params, to_torch(params), 1e-9)
-    with pytest.raises(ValueError, match="one gradient for each example"):
-        run.step({path: torch.ones_like(p) for path, p in run.params.items()})
+        ways.step(grads)
+    ways.reached(to_torch(params), 1e-9)
+    for run in ways.runs.values():
+        with pytest.raises(ValueError, match="one gradient for each example"):
+            run.step({path: torch.ones_like(p) for path, p in run.params.items()})
 
 
 def test_the_names_that_get_a_hint_are_optaxs_and_not_ours():

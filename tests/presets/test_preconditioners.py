@@ -4,35 +4,38 @@ import functools
 import types
 from unittest import mock
 
-import jax
 import jax.numpy as jnp
 import optax
 import pytest
 import torch
 
 import gradtx as gtx
-from tests.peers import RANKS, matches_optax
-from tests.ways import F64, Pure, close, gradients, random_tree, unfused_ways
-
-
-def jitted(tx):
-    return optax.GradientTransformation(tx.init, jax.jit(tx.update))
-
+from tests.peers import RANKS, all_match_optax, matches_optax
+from tests.ways import (
+    F64,
+    UNFUSED,
+    Pure,
+    Together,
+    close,
+    gradients,
+    over_sets,
+    random_tree,
+    unfused_ways,
+)
 
 # Optax's SM3 fails on a scalar.
 NO_SCALAR = {path: shape for path, shape in RANKS.items() if shape}
 
 
-@unfused_ways
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.5}, {"eps": 0.1}], ids=str)
-def test_sm3_is_optax(way, options):
-    matches_optax(way, gtx.sm3(0.1, **options), jitted(optax.sm3(0.1, **options)), NO_SCALAR)
+def test_sm3_is_optax(options):
+    all_match_optax(UNFUSED, gtx.sm3(0.1, **options), optax.sm3(0.1, **options), NO_SCALAR)
 
 
 def test_sm3_with_a_moving_average_is_optax():
     ours = gtx.chain(gtx.scale_by_sm3(beta2=0.9), gtx.sgd(0.01))
     theirs = optax.chain(optax.scale_by_sm3(b2=0.9), optax.sgd(0.01))
-    matches_optax(Pure, ours, jitted(theirs), NO_SCALAR)
+    matches_optax(Pure, ours, theirs, NO_SCALAR)
 
 
 def test_sm3_on_a_scalar_is_adagrad():
@@ -43,7 +46,6 @@ def test_sm3_on_a_scalar_is_adagrad():
         close(run.step(grads)["s"], expected)
 
 
-@unfused_ways
 @pytest.mark.parametrize(
     ("options", "betas", "eps"),
     [
@@ -54,12 +56,12 @@ def test_sm3_on_a_scalar_is_adagrad():
     ],
     ids=str,
 )
-def test_galore_is_optax_with_its_svd_in_float64(way, options, betas, eps, monkeypatch):
+def test_galore_is_optax_with_its_svd_in_float64(options, betas, eps, monkeypatch):
     wide = types.SimpleNamespace(**{**vars(jnp), "float32": jnp.float64})
     monkeypatch.setattr("optax.contrib._galore.jnp", wide)
     theirs = optax.contrib.galore(0.01, base_optimizer=optax.scale_by_adam(*betas, eps), **options)
     ours = gtx.galore(0.01, betas=betas, eps=eps, **options)
-    matches_optax(way, ours, jitted(theirs), {**RANKS, "tall": (6, 3), "square": (4, 4)})
+    all_match_optax(UNFUSED, ours, theirs, {**RANKS, "tall": (6, 3), "square": (4, 4)})
 
 
 def test_galore_keeps_its_momentum_when_singular_vectors_flip():
@@ -119,37 +121,37 @@ def plain_soap(betas=(0.95, 0.95), eps=1e-8, precondition_every=10, max_precond_
         g = yield update
 
 
-def matches_formula(way, preset, formula, options):
+def matches_formula(ways, preset, formula, options):
     """`formula` is a generator that is sent one leaf's gradients and yields its directions."""
     # Nearly square, so that the first gradient leaves no eigenvector free but for its sign.
     shapes = {**RANKS, "matrix": (4, 5)}
     params = random_tree(shapes)
-    run = way(preset(0.02, weight_decay=0.1, **options), params)
+    together = Together(ways, preset(0.02, weight_decay=0.1, **options), params)
     leaves = {path: formula(**options) for path in shapes}
     for leaf in leaves.values():
         next(leaf)
     for grads in gradients(50, shapes):
-        run.step(grads)
+        together.step(grads)
         for path, g in grads.items():
             if g is not None:
                 direction = leaves[path].send(g).reshape(g.shape)
                 params[path] = params[path] - 0.02 * (direction + 0.1 * params[path])
-    close(dict(run.params), params, 1e-9)
+    together.reached(params, 1e-9)
 
 
 SHARED = [{}, {"eps": 0.1}, {"precondition_every": 3}, {"max_precond_dim": 3}]
 
 
-@unfused_ways
 @pytest.mark.parametrize("options", [*SHARED, {"momentum": 0.9}], ids=str)
-def test_shampoo_follows_its_paper(way, options):
-    matches_formula(way, gtx.shampoo, plain_shampoo, options)
+@over_sets(UNFUSED, usual=["adapter"])
+def test_shampoo_follows_its_paper(ways, options):
+    matches_formula(ways, gtx.shampoo, plain_shampoo, options)
 
 
-@unfused_ways
 @pytest.mark.parametrize("options", [*SHARED, {"betas": (0.5, 0.99)}], ids=str)
-def test_soap_follows_its_paper(way, options):
-    matches_formula(way, gtx.soap, plain_soap, options)
+@over_sets(UNFUSED, usual=["adapter"])
+def test_soap_follows_its_paper(ways, options):
+    matches_formula(ways, gtx.soap, plain_soap, options)
 
 
 @unfused_ways

@@ -6,12 +6,15 @@ import torch
 import gradtx as gtx
 from tests.ways import (
     SHAPES,
+    WAYS,
     FiveStagesByHand,
+    Together,
     close,
     every_way,
     five_stages,
     give,
     gradients,
+    over_sets,
     random_tree,
     torch_params,
 )
@@ -78,19 +81,20 @@ def _float64_default():
 
 
 @pytest.mark.usefixtures("_float64_default")
-@every_way
 @pytest.mark.parametrize(("preset", "theirs", "options"), CASES)
-def test_matches_torch(way, preset, theirs, options):
+@over_sets(WAYS, usual=("pure", "adapter-fused"))
+def test_matches_torch(ways, preset, theirs, options):
     start = random_tree(WITH_LARGE)
-    run, params = way(preset(**options), start), torch_params(start)
+    together, params = Together(ways, preset(**options), start), torch_params(start)
     opt = theirs(params.values(), **options)
     for grads in gradients(100, WITH_LARGE):
         give(params, grads)
         opt.step()
-        run.step(grads)
-    close(run.params, params)
+        together.step(grads)
+    together.reached(params)
     if theirs is torch.optim.ASGD:
-        close(run.evaluated(), {path: opt.state[p]["ax"] for path, p in params.items()})
+        for run in together.runs.values():
+            close(run.evaluated(), {path: opt.state[p]["ax"] for path, p in params.items()})
 
 
 @pytest.mark.not_simulated("sparse tensors")
@@ -124,15 +128,14 @@ def test_sparse_gradients_match_torch(way, preset, theirs, options):
     close(run.params, params)
 
 
-@every_way
-def test_five_stages_match_a_hand_written_loop(way):
+def test_five_stages_match_a_hand_written_loop():
     start = random_tree(WITH_LARGE)
-    run, by_hand = way(five_stages(), start), FiveStagesByHand(torch_params(start))
+    together, by_hand = Together(WAYS, five_stages(), start), FiveStagesByHand(torch_params(start))
     for grads in gradients(100, WITH_LARGE):
         give(by_hand.params, grads)
         by_hand.step()
-        run.step(grads)
-    close(run.params, by_hand.params)
+        together.step(grads)
+    together.reached(by_hand.params)
 
 
 @every_way

@@ -7,22 +7,21 @@ import pytest
 import torch
 
 import gradtx as gtx
-from tests.peers import matches_optax
-from tests.ways import close, every_way, gradients, random_tree, tensors, unfused_ways
+from tests.peers import all_match_optax
+from tests.ways import UNFUSED, close, every_way, gradients, random_tree, tensors, unfused_ways
 
 
 def projected(*args, **kwargs):
     return gtx.chain(gtx.sgd(1.0), gtx.project_params(*args, **kwargs))
 
 
-@unfused_ways
-def test_matches_projected_descent_in_optax(way):
+def test_matches_projected_descent_in_optax():
     def project(updates, params):
         target = optax.projections.projection_l2_ball(optax.apply_updates(params, updates), 0.5)
         return optax.tree.sub(target, params)
 
     ours = gtx.chain(gtx.adam(0.1), gtx.project_params(gtx.projection_l2_ball, 0.5))
-    matches_optax(way, ours, optax.chain(optax.adam(0.1), optax.stateless(project)))
+    all_match_optax(UNFUSED, ours, optax.chain(optax.adam(0.1), optax.stateless(project)))
 
 
 @every_way

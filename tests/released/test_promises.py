@@ -9,7 +9,7 @@ from tests.released import record
 from tests.released.files import RELEASES, distributed, listed, load_distributed, saved
 from tests.released.old_noise import OLD_SEEDS, draw_as_released
 from tests.released.runs import named_params
-from tests.ways import Adapter, InPlace, Pure, cloned, close, identical
+from tests.ways import UNFUSED, Adapter, Pure, cloned, close, identical, over
 
 pytestmark = pytest.mark.cpu_only
 every_release = pytest.mark.parametrize("release", RELEASES)
@@ -41,7 +41,7 @@ def test_every_call_still_means_the_same(release):
 
 
 @every_saved_row
-@pytest.mark.parametrize("way", [Pure, InPlace, Adapter])
+@over(UNFUSED, usual=("pure", "adapter"))
 def test_a_saved_run_goes_on(release, name, way, monkeypatch):
     draw_as_released(name, monkeypatch)
     row, old = ROWS[name], saved(release, "runs")[name]
