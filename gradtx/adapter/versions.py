@@ -13,8 +13,7 @@ import torch
 
 from gradtx.adapter.masters import is_default_master
 from gradtx.combine.precision import keep_master_weights
-from gradtx.core.storage import SCALE
-from gradtx.core.tree import listing
+from gradtx.core.storage import BLOCK, SCALE
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage, rule_name
 from gradtx.plan.state import State
@@ -57,7 +56,8 @@ def as_saved(route: Route, state: State, version: int, masters: Collection[str])
         found[name] = held
     if version == 1:
         for stage in route.stages:
-            _refuse_bare_levels(stage, found.get(stage.name, {}))
+            if stage.storage is torch.int8 and stage.name in found:
+                found[stage.name] = _with_levels(stage, found[stage.name])
     return found
 
 
@@ -65,24 +65,20 @@ def _only_for(held: dict[str, Any], paths: Collection[str]) -> dict[str, Any]:
     return {key: {p: t for p, t in slots.items() if p in paths} for key, slots in held.items()}
 
 
-def _refuse_bare_levels(stage: Stage, held: dict[str, Any]) -> None:
-    """Raise if the distributed loader has cast int8 levels to floats, and left their scales out.
-
-    A slot of the stage's own precision from a run without `store_state` looks the same, but then
-    the stage has no seed for its rounding.
-    """
-    if stage.storage is not torch.int8 or not any(key.startswith("storage_seed") for key in held):
-        return
-    bare = [
-        name
-        for name, slots in held.items()
-        if isinstance(slots, dict) and name not in stage.tallies and stage.rule.keeps_exact(name)
-        if name + SCALE not in held
-    ]
+def _with_levels(stage: Stage, held: dict[str, Any]) -> dict[str, Any]:
+    """With int8 levels for the slots that are now exact, which the loader has cast to floats."""
+    slots = [key for key in held if isinstance(held[key], dict) and key not in stage.tallies]
+    in_bfloat16 = any(t.dtype is torch.bfloat16 for name in slots for t in held[name].values())
+    if in_bfloat16 or not any(key.startswith("storage_seed") for key in held):
+        return held  # It is from a chain with other storage.
+    exact = [name for name in slots if not name.endswith(SCALE) and stage.rule.keeps_exact(name)]
+    bare = [f"{stage.name}/{name}" for name in exact if name + SCALE not in held]
     if bare:
         raise ValueError(
-            f"the checkpoint has {listing(bare)} of {stage.name} in int8, where they are now kept "
-            "in float32, and torch's distributed loader has left their scales out; convert it with "
-            "torch.distributed.checkpoint.format_utils.dcp_to_torch_save, and give the optimizer's "
-            "part to load_state_dict"
+            f"the checkpoint has {bare} in int8, but they are now kept in float32, so torch's "
+            "distributed loader has left their scales out. Load again, after giving it room for "
+            f"each: entry[key + {SCALE!r}] = torch.zeros(math.ceil(entry[key].numel() / {BLOCK})), "
+            "for every entry of opt.state that has the key"
         )
+    levels = {name: {p: t.to(torch.int8) for p, t in held[name].items()} for name in exact}
+    return {**held, **levels}

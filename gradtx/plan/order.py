@@ -143,7 +143,7 @@ class Order:
 
 def _gathers(stage: Stage) -> bool:
     """Whether it is a gate that joins the gradients of several steps."""
-    return stage.opens and bool(declared(stage.rule, "missing_is_zero"))
+    return stage.opens and stage.fills_missing
 
 
 def _meetings(stage: Stage, earlier: dict[int, Stage]) -> list[tuple[int, Stage]]:

@@ -75,7 +75,8 @@ class scale_by_madgrad(Descent):
         return {"s": 0.0, "v": 0.0, "origin": param}
 
     def keeps_exact(self, slot: str) -> bool:
-        return True  # The weights themselves are worked out from them.
+        # The weights are worked out from these. `origin`, as a copy of them, is exact anyway.
+        return slot != "origin"
 
     def apply(self, g: Tensor, x: View) -> Step:
         w = (x.lr + x.eps) * x.count.sqrt()

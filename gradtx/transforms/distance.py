@@ -231,7 +231,8 @@ class scale_by_cocob(Descent):
         return {"largest": 0.0, "sizes": 0.0, "reward": 0.0, "sum": 0.0, "origin": param}
 
     def keeps_exact(self, slot: str) -> bool:
-        return True  # The weights themselves are worked out from them.
+        # The weights are worked out from these. `origin`, as a copy of them, is exact anyway.
+        return slot != "origin"
 
     def apply(self, g: Tensor, x: View) -> Step:
         g, moved = g * x.lr, x.param - x.origin
