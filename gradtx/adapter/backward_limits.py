@@ -21,7 +21,7 @@ from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
 from gradtx.core.form import is_sharded
-from gradtx.core.torch_private import has_scaled
+from gradtx.core.torch_private import has_scaled, has_unscaled
 from gradtx.engine.portions import pooling_stage
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
@@ -141,6 +141,10 @@ class Surroundings:
         #: Those that may have multiplied the loss.
         self.scalers: weakref.WeakSet[GradScaler] = weakref.WeakSet()
         self._kinds: set[frozenset[str]] = set()
+
+    def is_scaled(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether one of the scalers is stepping this optimizer."""
+        return any(has_unscaled(scaler, optimizer) for scaler in self.scalers)
 
     def look(self, params: Iterable[Tensor]) -> None:
         """Call it as a backward begins. It takes long, so it is done once for each kind of loss."""

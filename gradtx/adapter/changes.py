@@ -171,4 +171,5 @@ class Replacement:
     def commit(self) -> None:
         for group in self._opt.param_groups:
             group["params"][:] = self._swapped(group["params"])
+        self._runner.names.expect(params_in(self._opt.param_groups))
         self._runner.go_on_with(self._opt, self._route, self._state, self._held.others)

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradtx.adapter.holding import refuse_evaluation
 from gradtx.adapter.runner import Runner
 from gradtx.adapter.state import EVALUATING, TRAINING_WEIGHTS
 from gradtx.api.evaluation import evaluated
@@ -29,6 +30,8 @@ def _set_mode(runner: Runner, opt: Optimizer, evaluating: bool, swapped: list[Te
 
 @torch.no_grad()
 def to_evaluation(runner: Runner, opt: Optimizer) -> None:
+    if EVALUATING in runner.header(opt):  # Also on a rank that has no state.
+        refuse_evaluation(runner.groups(opt), runner.names)
     if runner.evaluating or not opt.state:
         return
     refuse_inner_evaluation(runner.route(opt))

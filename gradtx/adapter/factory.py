@@ -81,18 +81,22 @@ class _Arguments:
 
 
 def optimizer_class(
-    factory: Callable[..., Transform], *, names: nn.Module | None = None
+    factory: Callable[..., Transform], *, names: nn.Module | None = None, whole_model: bool = False
 ) -> type[Optimizer]:
     """A subclass of `Optimizer` that is built as `cls(params, **kwargs)`.
 
     Its `defaults` hold the arguments, so `cls(params, **opt.defaults)` is the same optimizer, but
-    for the seed of private noise, which they never hold. It also takes `fused` and `in_backward`,
-    and torch's `foreach`, `capturable` and `differentiable=False`, which change nothing.
+    for the seed of private noise, which they never hold. It also takes `fused`, `in_backward` and
+    `master_weights`, and torch's `foreach`, `capturable` and `differentiable=False`, which change
+    nothing.
 
     Args:
         factory: Makes the chain from `kwargs`. A preset will do.
         names: The model, if the class will get its parameters without names, as from Hugging
             Face's `Trainer` or `ZeroRedundancyOptimizer`, and the chain selects by name.
+        whole_model: On several ranks, says that each instance gets all the parameters, as under
+            DDP, and not one rank's share, as under `ZeroRedundancyOptimizer`. A chain that takes a
+            norm over all of them is refused without it, unless `names` shows that.
 
     >>> AdamW = gtx.optimizer_class(gtx.adamw)
     >>> opt = AdamW(torch.nn.Linear(2, 2).parameters(), lr=0.1)
@@ -104,12 +108,15 @@ def optimizer_class(
         )
 
     class Built(Optimizer):
+        _is_built_by_others = True
+
         def __init__(
             self,
             params: Any,
             *args: Any,
             fused: Fused = None,
             in_backward: bool = False,
+            master_weights: bool = True,
             **kwargs: Any,
         ) -> None:
             params = list(params) if isinstance(params, Iterator) else params
@@ -118,10 +125,17 @@ def optimizer_class(
                 _refuse_secrets(params, arguments.secrets)
                 params = [_without(item, kwargs) for item in params]
             super().__init__(
-                params, arguments.tx, fused=fused, names=names, in_backward=in_backward
+                params,
+                arguments.tx,
+                fused=fused,
+                names=names,
+                in_backward=in_backward,
+                master_weights=master_weights,
+                whole_model=whole_model,
             )
             own = {"fused": fused} if fused is not None else {}
             own |= {"in_backward": True} if in_backward else {}
+            own |= {} if master_weights else {"master_weights": False}
             for defaults in (self.defaults, self._runner.defaults):
                 defaults.update(arguments.keywords | own)
 

@@ -13,8 +13,10 @@ from torch import Tensor
 from gradtx.adapter.counterparts import order_flags, stages_by_leaf
 from gradtx.adapter.origins import Link, Origin, as_number, has_tensor
 from gradtx.adapter.parameters import HEADER, Group, title
+from gradtx.api.transform import Transform
 from gradtx.core.hyper import is_scheduled, is_zero
 from gradtx.core.record import same
+from gradtx.core.tree import Leaves
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
 
@@ -238,6 +240,9 @@ def is_unheeded(route: Route, span: range, key: str, value: Any) -> bool:
         kinds = {stages_by_leaf(route)[i] for i in span if i not in route.frozen}
         flags = [order_flags(stages, users(route).get("weight_decay", ())) for stages in kinds]
         return any(found.get(key, bool(value)) != bool(value) for found in flags)
+    if key == "tx" and isinstance(value, Transform):  # ZeRO copies its keywords into the groups.
+        rules = [stage.rule for stage in route.stages]
+        return any(stage.rule not in rules for stage in value._routed(Leaves({})).stages)
     fields = [getattr(s.rule, key) for s in _reached(route, span) if key in s.rule._fields]
     if any(same(field, value) for field in fields):
         return False

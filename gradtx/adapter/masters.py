@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradtx.combine.precision import SIXTEEN_BITS, keep_master_weights, round_stochastically
@@ -31,7 +32,8 @@ class _Mastered(NamedTuple):
             route.add(keep_master_weights(), scope.narrowed(left), hidden=True)
 
 
-class WithMasters(NamedTuple):
+@dataclass(frozen=True)
+class WithMasters:
     """What the adapter puts `around` a chain, followed by the default masters."""
 
     around: Callable[[Routable], Routable]

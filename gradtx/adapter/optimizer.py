@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +27,7 @@ from gradtx.adapter.groups import (
     users,
     warn_if_decay_is_zeroed,
 )
+from gradtx.adapter.holding import may_be_partial, refuse_rates_in_one_group
 from gradtx.adapter.origins import Origin
 from gradtx.adapter.parameter_state import ParameterState
 from gradtx.adapter.parameters import HEADER, Group, ParameterNames, params_in, spans
@@ -39,7 +39,7 @@ from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.form import copy_of
 from gradtx.core.record import same
 from gradtx.core.secret import ReplacedKey, keys_in
-from gradtx.core.torch_private import has_step_pre_hooks, run_hooks, with_hooks
+from gradtx.core.torch_private import run_hooks, with_hooks
 from gradtx.core.tree import NAMESPACE
 from gradtx.engine.choice import Fused, clean_fused
 from gradtx.engine.recorder import building
@@ -66,6 +66,8 @@ class Optimizer(ChainOptimizer):
         master_weights: Keep the digits that bfloat16 and float16 leaves lack, in 2 more bytes an
             element, unless the chain has `keep_master_weights` or `round_stochastically` for them.
             With False, an update below half the gap between two 16-bit values is lost.
+        whole_model: On several ranks, says that unnamed group dicts have all the parameters, as
+            under DDP, and not one rank's share. Where that is in doubt and matters, an error asks.
 
     >>> model = torch.nn.Linear(3, 1)
     >>> opt = gtx.Optimizer(model, gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adamw(1e-3)))
@@ -74,6 +76,8 @@ class Optimizer(ChainOptimizer):
     >>> float(opt.metrics()["grad_norm"])
     2.0
     """
+
+    _is_built_by_others = False
 
     def __init__(
         self,
@@ -84,6 +88,7 @@ class Optimizer(ChainOptimizer):
         names: torch.nn.Module | None = None,
         in_backward: bool = False,
         master_weights: bool = True,
+        whole_model: bool = False,
     ) -> None:
         runner = Runner(clean_transform(tx, "Optimizer: tx"), clean_fused(fused))
         groups, given = runner.names.groups_of(params)
@@ -96,6 +101,15 @@ class Optimizer(ChainOptimizer):
             runner.hooks = BackwardHooks()
         if names is not None:
             runner.names.look_up(groups, names)
+        runner.names.may_be_partial = may_be_partial(
+            groups,
+            runner.names.model,
+            whole_model=whole_model,
+            as_groups=given,
+            by_others=self._is_built_by_others,
+        )
+        if given and runner.names.may_be_partial:
+            refuse_rates_in_one_group(runner.tx, groups)
         if len(groups) == 1:
             runner.names.order = runner.names.paths(groups)
         if not given:
@@ -104,6 +118,8 @@ class Optimizer(ChainOptimizer):
             groups, _, _, runner.names = regroup.rearranged(groups, made, runner.names, parts)
         super().__init__(groups, {})
         self._runner, self.state = runner, defaultdict(ParameterState)
+        # As in torch: a `GradScaler` then leaves unscaling and skipping to `step`.
+        self._step_supports_amp_scaling = fused is True
         route = self._adopt([], groups, runner.names, is_made=not given)
         self._set_defaults(route)
         if given:
@@ -141,17 +157,6 @@ class Optimizer(ChainOptimizer):
         self._runner.defaults = {k: v for k, v in shown.items() if v is not None} | constants
         self.defaults.update(self._runner.defaults)
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Tells `GradScaler` to leave unscaling and skipping to `step`, and so not to wait."""
-        # Whatever runs before our own step has a right to unscaled gradients.
-        if type(self).step is not Optimizer.step or has_step_pre_hooks(self):
-            return False
-        # Lightning asks too, and on a yes it would refuse `gradient_clip_val`. On a no it unscales
-        # and clips, and the scaler then leaves only the skipping to us.
-        asker = sys._getframe(1).f_globals.get("__name__", "")
-        return "lightning" not in asker.partition(".")[0]
-
     def __getstate__(self) -> dict[str, Any]:
         # As torch does, leave out hooks and what schedulers patch in; but keep a subclass's own.
         self._runner.catch_up(self)
@@ -168,6 +173,7 @@ class Optimizer(ChainOptimizer):
         if any(isinstance(key, ReplacedKey) for key in keys_in(self.tx)):
             for defaults in (self.defaults, self._runner.defaults):
                 defaults.pop("seed", None)
+        self._step_supports_amp_scaling = self._runner.fused is True
         for param in [param for param in params_in(self.param_groups) if param in self.state]:
             self.state[param] = ParameterState(self.state[param], param.is_complex())
         stepping.hook_into_backward(self)

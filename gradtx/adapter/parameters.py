@@ -90,6 +90,12 @@ class ParameterNames:
     _invented: frozenset[str] = frozenset()
     #: By path, what the layers said of their weights. It outlives the model, and is pickled.
     kinds: Mapping[str, Kind] = {}
+    #: The parameters' shapes, when the groups last had any that were a module's own.
+    _shapes: Sequence[torch.Size] | None = None
+    #: Flat buffers have taken the parameters' place. They have no names.
+    flattened = False
+    #: Other ranks may have been given other parameters of the same optimizer.
+    may_be_partial = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**self.__dict__, "_seen": None, "_model": None}
@@ -152,6 +158,10 @@ class ParameterNames:
                 found.update(paths[max(span.start, len(self.looked_up)) : span.stop])
         return found
 
+    def has_any(self, groups: Sequence[Group]) -> bool:
+        """Whether there are names to go by, also if the groups are empty."""
+        return self._model is not None or bool(self.looked_up or _listed(groups))
+
     def pin(self, groups: Sequence[Group]) -> None:
         """Write the paths into the groups, so that they stay with parameters that move."""
         paths = self.paths(groups)
@@ -161,6 +171,11 @@ class ParameterNames:
 
     def follow(self, groups: Sequence[Group]) -> None:
         """Keep names with their parameters, if someone has moved, added or removed any."""
+        self._notice_flattening(params_in(groups))
+        if self.flattened:
+            for group in groups:
+                group.pop("param_names", None)
+            return
         ids, seen = list(map(id, params_in(groups))), self._seen
         named = [group for group in groups if "param_names" in group]
         misfits = [group for group in named if len(group["param_names"]) != len(group["params"])]
@@ -172,6 +187,19 @@ class ParameterNames:
             if misfits or (rearranged and _listed(groups) == seen.listed):
                 self._rename(groups, ids, seen.paths)
         self._seen = _Seen(dict(zip(ids, self.paths(groups), strict=True)), _listed(groups))
+
+    def expect(self, params: Sequence[Tensor]) -> None:
+        """These are the user's own parameters, whatever their classes and shapes."""
+        self._shapes = [stand_in(param).shape for param in params]
+
+    def _notice_flattening(self, params: Sequence[Tensor]) -> None:
+        """DeepSpeed puts vectors of its own in the groups, and leaves no mark on them."""
+        shapes = [stand_in(param).shape for param in params]
+        if any(isinstance(param, nn.Parameter) for param in params):
+            self._shapes = shapes
+        elif {len(shape) for shape in shapes} == {1} and self._shapes not in (None, shapes):
+            self.flattened = True
+            self.aliases, self.order, self.looked_up, self.elsewhere = {}, [], [], []
 
     def _rename(self, groups: Sequence[Group], ids: list[int], known: dict[int, str]) -> None:
         taken = set(known.values())

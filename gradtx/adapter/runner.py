@@ -13,14 +13,17 @@ from gradtx.adapter import regroup, state as layout
 from gradtx.adapter.backward import BackwardHooks
 from gradtx.adapter.backward_limits import refuse_chain
 from gradtx.adapter.counter import Counted, Unscaled
+from gradtx.adapter.holding import refuse_unmet_needs
 from gradtx.adapter.hyperparameters import GroupHyperparameters, Reading
 from gradtx.adapter.inputs import with_trees
+from gradtx.adapter.left_behind import refuse_replaced_parameters, refuse_ties_to_old_leaves
 from gradtx.adapter.masters import WithMasters
 from gradtx.adapter.origins import Origins
 from gradtx.adapter.parameter_state import STEP
 from gradtx.adapter.parameters import HEADER, Group, ParameterNames, params_in
 from gradtx.adapter.schedules import Cell, Shown
 from gradtx.adapter.state import EVALUATING, Entry, Store, Unflattened, header_of
+from gradtx.adapter.step_guard import StepGuard, guard_for
 from gradtx.adapter.stepper import Stepper
 from gradtx.api.transform import Transform
 from gradtx.core.form import to_local
@@ -67,6 +70,8 @@ class Runner:
     hooks: BackwardHooks | None = None
     #: It gives 16-bit leaves the masters that the chain does not.
     master_weights = True
+    #: Under DeepSpeed, or with `accumulate` on several ranks.
+    guard: StepGuard | None = None
 
     def __init__(self, tx: Transform, fused: Fused) -> None:
         self.tx, self.fused = tx, fused
@@ -85,7 +90,7 @@ class Runner:
         self.stepper: Stepper | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "shown": {}, "stepper": None}
+        return {**self.__dict__, "shown": {}, "stepper": None, "guard": None}
 
     @classmethod
     def from_release(cls, ledger: Any, fused: Fused) -> Self:
@@ -153,11 +158,12 @@ class Runner:
         scaled: bool = False,
     ) -> Route:
         """The route over some groups: of the present chain and names, unless others are given."""
-        leaves = (names or self.names).leaves(groups, with_state)
+        tx, names = self.tx if tx is None else tx, names or self.names
+        refuse_unmet_needs(tx, groups, names)
         around: Callable[[Routable], Routable] = Unscaled if scaled else Counted
         if self.master_weights:
             around = WithMasters(around)
-        route = (self.tx if tx is None else tx)._routed(leaves, around)
+        route = tx._routed(names.leaves(groups, with_state), around)
         refuse_nameless(route.leaves.wanting_names)
         return route
 
@@ -212,6 +218,7 @@ class Runner:
         schedules.notice_edits(opt.param_groups, header)
         schedules.show(opt.param_groups, header)
         self.set_header(opt, header)
+        self.guard = guard_for(route, self.names, None)
         if self.hooks is not None:
             self.hooks.attach(params_in(opt.param_groups))
 
@@ -288,13 +295,18 @@ class Runner:
         """Give every trained parameter its state, and make an engine for it."""
         (route, hyperparameters, reading, stages, header), state = self.complete_state(opt, scaled)
         self.refuse_misuse(route)
+        refuse_replaced_parameters(opt.param_groups, self.names)
+        refuse_ties_to_old_leaves(self.names, self.early, self.origins.has_links)
         if self.steps and not fake:
             hyperparameters.refuse_edits(opt.param_groups, header)
         refuse_nameless([selector for stage in stages for selector in stage.wanting_names])
         previews = hyperparameters.schedules.previews
         engine = Engine(route, state, self.fused, stages, reading.overrides, previews, self.steps)
         self._publish(opt, route, state)
-        groups = opt.param_groups
+        groups, guard = opt.param_groups, guard_for(route, self.names, self.guard)
+        if guard is not None and guard is not self.guard:
+            guard.before_step(groups, self.header(opt))
+        self.guard = guard
         stand_ins = {i: route.leaves.tensors[i] for i in _lazy(groups)}
         self.stepper = Stepper(engine, groups, hyperparameters, reading, stand_ins, scaled)
         return self.stepper, engine.bound_to(route, state)
@@ -304,6 +316,8 @@ class Runner:
         stepper, groups = self.stepper, opt.param_groups
         if self.origins.has_links:
             self.origins.follow_links(groups)
+        if self.guard is not None:
+            self.guard.before_step(groups, self.header(opt))
         bound = stepper.bind(groups, self.store(opt), self.header(opt), scaled) if stepper else None
         return self.start(opt, scaled) if stepper is None or bound is None else (stepper, bound)
 

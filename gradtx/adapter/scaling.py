@@ -1,4 +1,4 @@
-"""`GradScaler`'s contract with optimizers that unscale, and skip an overflow, on the device."""
+"""`GradScaler`'s contract with fused optimizers, which unscale and skip on the device."""
 
 from __future__ import annotations
 

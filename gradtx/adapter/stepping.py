@@ -82,7 +82,7 @@ def hook_into_backward(opt: ChainOptimizer) -> None:
 def _step_after_backward(
     opt: ChainOptimizer, hooks: BackwardHooks, inputs: dict[str, Any], scaling: dict[str, Any]
 ) -> None:
-    if scaling:
+    if scaling or hooks.surroundings.is_scaled(opt):
         raise ValueError(
             "in_backward=True does not run under a GradScaler, which must see every gradient "
             f"before any is used; train in bfloat16, which needs none, {WAY_OUT}"

@@ -18,6 +18,7 @@ from gradtx.adapter.checkpoint import WRAP, Loaded, LoadReport, plain_groups, re
 from gradtx.adapter.closure import run_closure
 from gradtx.adapter.counterparts import TORCH_NAMES
 from gradtx.adapter.embeddings import takes_sparse
+from gradtx.adapter.holding import inner_may_be_partial
 from gradtx.adapter.inputs import step_gradients
 from gradtx.adapter.parameters import Group, params_in, spans
 from gradtx.adapter.regroup import Regrouped
@@ -94,8 +95,8 @@ class wrap(ChainOptimizer):
     The result shares the inner optimizer's groups, so schedulers drive either, and its checkpoint
     holds both states. `.grad` is restored after a step. A sparse one stays sparse for `SparseAdam`,
     and for `SGD` and `Adagrad` without momentum or decay. While `tx` is idle, as `accumulate` is
-    between windows, the inner optimizer does not step. `tx` must have no learning rate. `fused` is
-    as in `Optimizer`.
+    between windows, the inner optimizer does not step. `tx` must have no learning rate. `fused`
+    and `whole_model` are as in `Optimizer`.
 
     >>> model = torch.nn.Linear(3, 1)
     >>> opt = gtx.wrap(torch.optim.SGD(model.named_parameters(), 0.1), gtx.add_proximal_term(0.01))
@@ -106,12 +107,18 @@ class wrap(ChainOptimizer):
     _runner: _InFront
 
     def __init__(
-        self, optimizer: torch.optim.Optimizer, tx: Transform, *, fused: Fused = None
+        self,
+        optimizer: torch.optim.Optimizer,
+        tx: Transform,
+        *,
+        fused: Fused = None,
+        whole_model: bool = False,
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"wrap takes a torch optimizer, then a chain; got {optimizer!r} first")
         self.inner = optimizer
         self._runner = runner = _InFront(clean_transform(tx, "wrap: tx"), clean_fused(fused))
+        runner.names.may_be_partial = inner_may_be_partial(optimizer, whole_model)
         if isinstance(optimizer, wrap):
             runner.key = f"{optimizer._runner.key}_wrap"
         self.__setstate__({})  # Makes the tables of hooks.

@@ -16,7 +16,12 @@ class _Unreadable:
     def _refuse(self, *_: object) -> Any:
         raise TypeError
 
-    __eq__ = __hash__ = _refuse
+    __eq__ = __hash__ = __str__ = _refuse
+
+
+def reads_path(function: Callable[[Any, Tensor], object], leaf: Tensor) -> bool:
+    """Whether a `(path, leaf)` function looks at the path, when it is asked about this leaf."""
+    return _answer(function, _Unreadable(), leaf) is _Unreadable
 
 
 def note_nameless(selector: object, leaves: Leaves, paths: Iterable[str]) -> None:
@@ -44,7 +49,7 @@ def note_if_by_name(
     """Note a `(path, leaf)` function that reads the path, yet answers alike for every position."""
     for i in [i for i in members if leaves.paths[i] in leaves.nameless]:
         leaf = leaves.forms[i].example() if valueless else leaves.tensors[i]
-        if _answer(function, _Unreadable(), leaf) is _Unreadable:
+        if reads_path(function, leaf):
             own = function(leaves.paths[i], leaf)
             positions = map(str, range(len(leaves) + 1))
             if all(_answer(function, position, leaf) == own for position in positions):

@@ -186,6 +186,8 @@ class BaseTreeRule(BaseRule):
     private: ClassVar[bool] = False
     #: State that belongs to no leaf stays on the CPU if `start` put it there.
     places_state: ClassVar[bool] = False
+    #: It treats each element alone, so it is right on any part of the parameters, or slice of one.
+    separable: ClassVar[bool] = False
 
     def start(self, params: Flat) -> Mapping[str, Tensor | Flat]:
         """The first state, as `{name: tensor or {path: tensor}}`."""

@@ -203,7 +203,10 @@ def _answers(chooser: Any, leaves: Leaves, members: list[int], what: str) -> lis
 
 def select(selector: Selector, leaves: Leaves, members: list[int]) -> list[int]:
     """Those of `members` that a cleaned selector picks. `None` picks all."""
-    if selector is None or not leaves.paths:
+    if selector is None:
+        return members
+    if not leaves.paths:
+        leaves.selectors.append(selector)
         return members
     if is_pattern(selector):
         found = _matching(selector, leaves, [leaves.paths[i] for i in members])
@@ -223,6 +226,7 @@ def select(selector: Selector, leaves: Leaves, members: list[int]) -> list[int]:
 def assign(labels: Labels, leaves: Leaves, members: list[int]) -> dict[int, str]:
     """The label of each of `members`, from cleaned labels."""
     if not leaves.paths:
+        leaves.selectors.append(labels)
         return {}
     if isinstance(labels, Chooser):
         answers = labels.choose(leaves, members)

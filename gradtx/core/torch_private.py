@@ -124,10 +124,6 @@ def run_hooks(optimizer: Any, kind: str, *state_dict: Any) -> Any:
     return state_dict[0] if state_dict else None
 
 
-def has_step_pre_hooks(optimizer: Any) -> bool:
-    return bool(optimizer._optimizer_step_pre_hooks or _global_optimizer_pre_hooks)
-
-
 def with_hooks(step: F) -> F:
     """An optimizer's `step`, in torch's wrapper only while a hook or a profiler needs that.
 
@@ -174,6 +170,22 @@ def reshard_modules() -> None:
         module.reshard()
 
 
+def is_fsdp_flattened(param: Tensor) -> bool:
+    """Whether FSDP1 manages a parameter: one of the model's, or a flat one of its own."""
+    return getattr(param, "_fsdp_flattened", False)
+
+
+def unsharded_size_of(param: Tensor) -> int | None:
+    """The elements that all ranks together have of one of FSDP1's flat parameters; else None."""
+    size = getattr(param, "_unpadded_unsharded_size", None)
+    return None if size is None else size.numel()
+
+
+def backward_id() -> int:
+    """Inside a backward, a number that tells it from all others."""
+    return torch._C._current_graph_task_id()
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it inside a backward, to have `callback` run when that ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
@@ -182,6 +194,11 @@ def after_backward(callback: Callable[[], None]) -> None:
 def has_scaled(scaler: torch.amp.GradScaler) -> bool:
     """Whether a scaler has multiplied any loss yet."""
     return getattr(scaler, "_scale", None) is not None
+
+
+def has_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
+    """Whether a scaler has unscaled an optimizer's gradients since its last `update`."""
+    return id(optimizer) in scaler._per_optimizer_states
 
 
 def mutates(op: Any) -> bool:

@@ -146,6 +146,8 @@ class Leaves:
         self.options: list[Option] = []
         #: By path, what the layers say of their weights. Bare tensors have no entry.
         self.kinds = kinds or {}
+        #: If there are no leaves: the selectors and labels that would have been asked about them.
+        self.selectors: list[Any] = []
         self.forms = [leaf_form(tensor) for tensor in self.tensors]
         #: Leaves that are not being trained: selectors see them, but they need no label or state.
         self.dormant = dormant

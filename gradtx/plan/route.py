@@ -20,6 +20,7 @@ from gradtx.core.select import (
 )
 from gradtx.core.tree import Leaves, is_trainable, listing, real_leaves_only
 from gradtx.plan.order import Order
+from gradtx.plan.ranks import refuse_double_counting
 from gradtx.plan.stage import Scope, Stage, declared
 
 T = TypeVar("T")
@@ -50,6 +51,7 @@ class Route:
         trainable = [i for i, t in enumerate(leaves.tensors) if is_trainable(t)]
         tx._route(self, Scope(trainable))
         self._order.check_noise([i for i in self.unfrozen(trainable) if i not in leaves.dormant])
+        refuse_double_counting(self.stages, leaves.tensors)
 
     def holding(self, tensors: list[Tensor]) -> Route:
         """The same route for other tensors of the same form."""

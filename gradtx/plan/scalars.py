@@ -49,6 +49,11 @@ def key_name(draw: int, n: int) -> str:
     return f"key {n} of draw {draw}"
 
 
+def _by_label(name: str) -> str:
+    """Among a stage's scalars: a statistic's value for each label, rather than for each member."""
+    return f"{name} by label"
+
+
 def named(
     scalars: Mapping[Scalar, Any], stage: str, name: str, roles: Sequence[Role]
 ) -> Scalar | None:
@@ -283,6 +288,8 @@ class StageScalars:
                 value = value if params is None else ranks.over_group(stage, value, stat)
             value = stat.finish(value)
             self._set(name, "measured", value if stat.per_leaf else self._spread(value))
+            if stage.peers is not None and stage.labelled and not stat.per_leaf:
+                self._set(_by_label(name), "measured", value)
 
     def derive(self) -> None:
         """Run the stage's `derive`, and work out its next tallies, shared values and flags."""
@@ -329,12 +336,23 @@ class StageScalars:
                 if source is None:
                     raise ValueError(f"{stage.name} reports {name!r}, which it never computes")
                 value = self._scalars[source]
+                totals = self._scalars.get(source._replace(name=_by_label(name)))
+                if totals is not None:  # Also for the labels whose leaves are on other ranks.
+                    self._set(name, "next", _gated(self._ticking_anywhere(opened), totals, old))
+                    continue
                 if value.ndim == 1 and (stage.labelled or old.ndim == 0):
                     if not any(stepping):
                         continue
                     index = self._vector([first or 0 for first in firsts])
                     value = value.index_select(0, index).reshape(old.shape)
                 self._set(name, "next", _gated(ticking, value, old))
+
+    def _ticking_anywhere(self, opened: Tensor | None) -> Tensor | None:
+        """For each label, whether it steps, as far as this rank can tell that `only=` omits it."""
+        on = self._on
+        pairs = zip(on.firsts, on.labelled, strict=True)
+        stepping = [first is not None or not places for first, places in pairs]
+        return opened if all(stepping) else _both(opened, self._vector(stepping, torch.bool))
 
     def preview(self) -> None:
         """Work out the next step's learning rate, for each label."""

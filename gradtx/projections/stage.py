@@ -22,6 +22,14 @@ from gradtx.kit import (
     selector_field,
     to_local,
 )
+from gradtx.projections import boxes
+
+_BOXES = (
+    boxes.projection_box,
+    boxes.projection_hypercube,
+    boxes.projection_linf_ball,
+    boxes.projection_non_negative,
+)
 
 
 def _copied(value: Any) -> Any:
@@ -104,6 +112,12 @@ class project_params(TreeRule):
         object.__setattr__(self, "kwargs", _copied(kwargs))
         object.__setattr__(self, "mask", mask)
         self.__post_init__()
+
+    @property
+    def separable(self) -> bool:  # type: ignore[override]
+        bounds = (*self.args, *self.kwargs.values())
+        same_for_all = all(b is None or isinstance(b, (int, float, ScheduleRecord)) for b in bounds)
+        return self.projection in _BOXES and same_for_all
 
     def __repr__(self) -> str:
         ours = getattr(self.projection, "__module__", None) or ""

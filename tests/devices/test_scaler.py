@@ -1,4 +1,6 @@
-"""`GradScaler` hands its scale and its overflow flag to the step."""
+"""`GradScaler` unscales and skips by itself, or with `fused=True` leaves both to the step."""
+
+import copy
 
 import lightning
 import pytest
@@ -18,7 +20,7 @@ UNBATCHED = {name: row for name, row in ROWS.items() if not row.batched}  # A sc
 @pytest.mark.slow
 @pytest.mark.parametrize("row", UNBATCHED.values(), ids=UNBATCHED)
 def test_a_scaled_step_is_the_plain_one_and_an_overflow_changes_nothing(row):
-    plain, run = Adapter(row.tx, start(), None), Adapter(row.tx, start(), None)
+    plain, run = Adapter(row.tx, start(), None), Adapter(row.tx, start(), True)
     scaler = torch.amp.GradScaler("cpu", 2.0**8)
     for step, grads in enumerate(row.gradients(4, dtype=F32, gaps=False)):
         for path, param in run.params.items():
@@ -39,9 +41,35 @@ def stepped(opt, param, grad, scale=8.0):
     return param.tolist()
 
 
-def test_scaled_and_plain_steps_may_alternate():
+@pytest.mark.parametrize("fused", [None, False, True])
+def test_the_scaler_is_told_what_torch_tells_it(fused):
+    params = [torch.zeros(1, requires_grad=True)]
+    opt, theirs = (
+        gtx.Optimizer(params, gtx.sgd(), fused=fused),
+        torch.optim.SGD(params, fused=fused),
+    )
+    for ours in (opt, copy.deepcopy(opt), gtx.optimizer_class(gtx.sgd)(params, fused=fused)):
+        assert ours._step_supports_amp_scaling == hasattr(theirs, "_step_supports_amp_scaling")
+
+
+def test_a_wrapper_that_forwards_attributes():
+    class Forwarding:
+        def __init__(self, inner):
+            self.inner = inner
+
+        def __getattr__(self, name):
+            return getattr(self.inner, name)
+
     param = torch.zeros(1, requires_grad=True)
-    opt = gtx.Optimizer([param], gtx.sgd(1.0, momentum=0.5))
+    opt = Forwarding(gtx.Optimizer([param], gtx.sgd(1.0)))
+    assert stepped(opt, param, torch.ones(1), 4.0) == [-1.0]
+    assert stepped(opt, param, torch.full((1,), torch.inf), 4.0) == [-1.0]
+
+
+@pytest.mark.parametrize("fused", [None, True])
+def test_scaled_and_plain_steps_may_alternate(fused):
+    param = torch.zeros(1, requires_grad=True)
+    opt = gtx.Optimizer([param], gtx.sgd(1.0, momentum=0.5), fused=fused)
     assert stepped(opt, param, torch.ones(1)) == [-1.0]
     opt.step()
     assert stepped(opt, param, torch.ones(1)) == [-4.25] and opt.state[param]["step"] == 3
@@ -50,11 +78,12 @@ def test_scaled_and_plain_steps_may_alternate():
 def test_sparse_and_float16_gradients():
     param = torch.zeros(2, requires_grad=True)
     grad = torch.tensor([0.0, 2.0]).to_sparse()
-    assert stepped(gtx.Optimizer([param], gtx.sgd(1.0)), param, grad) == [0.0, -2.0]
+    assert stepped(gtx.Optimizer([param], gtx.sgd(1.0), fused=True), param, grad) == [0.0, -2.0]
     identical(param.grad.to_dense(), grad.to_dense())
     # Unscaled, this gradient would be 0 in float16.
     half, tiny = torch.zeros(1, dtype=torch.float16, requires_grad=True), torch.full((1,), 2.0**-30)
-    assert stepped(gtx.Optimizer([half], gtx.sgd(2.0**30)), half, tiny, 2.0**16) == [-1.0]
+    opt = gtx.Optimizer([half], gtx.sgd(2.0**30), fused=True)
+    assert stepped(opt, half, tiny, 2.0**16) == [-1.0]
 
 
 def test_hooks_and_subclasses_see_unscaled_gradients():
@@ -101,7 +130,7 @@ def test_lightning_still_clips_in_mixed_precision(scaled):
 
 def test_a_refused_step_does_not_pass_its_scale_on():
     param, scaler = torch.zeros(1, requires_grad=True), torch.amp.GradScaler("cpu", 4.0)
-    opt, param.grad = gtx.Optimizer([param], gtx.sgd(1.0)), scaler.scale(torch.ones(1))
+    opt, param.grad = gtx.Optimizer([param], gtx.sgd(1.0), fused=True), scaler.scale(torch.ones(1))
     with pytest.raises(TypeError, match="no stage uses"):
         scaler.step(opt, weight=2.0)
     scaler.step(opt)

@@ -143,7 +143,7 @@ def test_wrap_waits_only_for_a_gate_that_the_device_decides(device):
 
 def test_a_scaler_leaves_overflows_to_the_device(device):
     tx = gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adamw(gtx.linear_schedule(0.1, 0.0, 9)))
-    run, reference = Adapter(tx, start(device), None), Pure(tx, start())
+    run, reference = Adapter(tx, start(device), True), Pure(tx, start())
     scaler = torch.amp.GradScaler(device.type, 2.0**10)
     for step, grads in enumerate(gradients(5, dtype=F32, gaps=False)):
         for path, param in run.params.items():

@@ -3,7 +3,13 @@
 import pytest
 
 import gradtx as gtx
-from tests.integrations import matrix_ranks, memory_ranks, ranks
+from tests.integrations import (
+    deepspeed_ranks,
+    matrix_ranks,
+    memory_ranks,
+    ranks,
+    torch_engine_ranks,
+)
 from tests.integrations.world import launch
 from tests.ways import close
 
@@ -33,3 +39,12 @@ def test_two_ranks_and_resharding_to_one(tmp_path):
         opt = gtx.Optimizer(model, ranks.scheduled(), fused=fused)
         ranks.load(model, opt, tmp_path / f"saved-{fused}" / "3")
         close(ranks.train(model, opt, range(3, 6)), ranks.single())
+
+
+def test_ddp_zero_and_fsdp1(tmp_path):
+    assert launch(torch_engine_ranks, 2, tmp_path) == len(torch_engine_ranks.SCENARIOS)
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_deepspeed(size, tmp_path):
+    assert launch(deepspeed_ranks, size, tmp_path) == len(deepspeed_ranks.SCENARIOS)
