@@ -303,6 +303,9 @@ class StageScalars:
 
         tallies = [name for name in stage.tallies if name in derived or name == "count"]
         working = self._flag(self._on.works) if tallies else None
+        if tallies and stage.follows_missing and self._plan.included is not None:
+            included = [i in self._plan.included for i in stage.members]
+            working = _both(working, self._vector(included, torch.bool))
         for name in tallies:
             value = derived[name] if name in derived else self._get(name, "prepared")
             self._set(name, "next", _gated(working, value, self._get(name, "held")))

@@ -101,8 +101,8 @@ def test_a_lenient_load_takes_what_matches():
 def test_a_newer_version_and_a_models_state_dict_are_refused():
     opt = gtx.Optimizer(network(), gtx.adam())
     saved = opt.state_dict()
-    saved["param_groups"][0]["gradtx"]["version"] = 2
-    with pytest.raises(ValueError, match="format version 2"):
+    saved["param_groups"][0]["gradtx"]["version"] = 3
+    with pytest.raises(ValueError, match="format version 3"):
         opt.load_state_dict(saved, strict=False)
     with pytest.raises(ValueError, match="'state' and 'param_groups'"):
         opt.load_state_dict(network().state_dict())
