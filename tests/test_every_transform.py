@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import gradtx as gtx
-from tests.catalogue import MODULES, ROWS, every_row
+from tests.catalogue import MODULES, ROWS, every_row, sampled_rows
 from tests.ways import (
     F64,
     SHAPES,
@@ -18,9 +18,9 @@ from tests.ways import (
     cloned,
     close,
     identical,
-    over,
     over_sets,
     random_tree,
+    two_ways,
 )
 
 ENGINE = {name: way for name, way in WAYS.items() if name != "pure"}
@@ -76,7 +76,7 @@ def test_state_keeps_its_structure_and_is_16_bit_only_if_asked(row, dtype):
     assert narrow == ({torch.bfloat16} if row.narrow else set())
 
 
-@every_row
+@sampled_rows
 def test_the_default_dtype_plays_no_part(row):
     def final():
         run = Pure(row.tx, random_tree(dtype=torch.float32))
@@ -107,7 +107,7 @@ def test_the_engine_follows_update(row, ways):
 
 
 @every_row
-@over(WAYS, usual=("pure", "adapter-fused"))
+@two_ways
 def test_resume_is_bit_exact(row, way):
     straight, resumed = (way(row.tx, random_tree(dtype=torch.float32)) for _ in range(2))
     for step, grads in enumerate(row.gradients(7, dtype=torch.float32)):

@@ -11,12 +11,13 @@ from torch import nn
 import gradtx as gtx
 from tests.ways import (
     F64,
+    WAYS,
     Adapter,
     cloned,
     close,
     every_way,
     identical,
-    in_place_ways,
+    over,
     saved_and_loaded,
     tensors,
 )
@@ -95,7 +96,7 @@ def test_none_skips_decay_and_zero_does_not(way):
     close(run.step(tensors(p=0))["p"], 0.99)
 
 
-@in_place_ways
+@over({k: way for k, way in WAYS.items() if "pure" not in k}, usual=["adapter-fused"])
 def test_a_late_first_gradient_gets_its_own_bias_correction(way):
     run = way(gtx.adam(0.1), tensors(early=0, late=0))
     grads = tensors(early=1, late=None)

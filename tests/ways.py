@@ -164,6 +164,8 @@ class Together:
 
 
 every_way, unfused_ways = over(WAYS), over(UNFUSED)
+#: For tests of many steps. The other ways are exhaustive.
+two_ways = over(WAYS, usual=("pure", "adapter-fused"))
 in_place_ways = over({name: way for name, way in WAYS.items() if "pure" not in name})
 
 SHAPES = {"visual.w": (5, 7), "visual.bias": (5,), "fusion_model.w": (2, 3, 2, 2), "text.s": ()}

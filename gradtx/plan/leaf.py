@@ -242,7 +242,7 @@ class Leaf:
             if name not in on.operands:
                 return self.own_path() if name == "path" else None
             if on.operands[name] == PARAM:
-                return self.param() if stage.sees_infinite_weights else self.finite_param()
+                return self.finite_param() if stage.sees_finite_weights else self.param()
             if on.operands[name] == POSITION:
                 return self.positions(self.stored(PARAM))
             value = self.read(on.operands[name])

@@ -30,6 +30,13 @@ def words(declaration: str | Iterable[str]) -> tuple[Any, ...]:
     return (declaration,) if isinstance(declaration, str) else tuple(declaration)
 
 
+def _has_built_in_maths(rule: BaseRule) -> bool:
+    """Whether a rule is one of gradtx's, or a subclass of one."""
+    own = [cls for cls in type(rule).__mro__ if cls not in (BaseRule, BaseTreeRule)]
+    with_maths = [cls for cls in own if "apply" in vars(cls) or "update_tree" in vars(cls)]
+    return any([is_vouched(cls) for cls in with_maths])
+
+
 def _as_input(declaration: Input | float | None) -> Input:
     if isinstance(declaration, Input):
         return declaration
@@ -125,8 +132,9 @@ class Stage:
         #: It leaves the updates as they are, so it has no map.
         own_kind = isinstance(rule, (BaseTreeRule, BaseMatrixRule))
         self.watches = not (self.opens or own_kind or defines(rule, "apply"))
-        #: `x.param` is the parameter as it is. For the others, infinity would make updates NaN.
-        self.sees_infinite_weights = self.watches or self.opens or self.keeps_master
+        #: `x.param` has 0 for an infinite weight, which would make a built-in rule's update NaN.
+        changes_updates = not (self.watches or self.opens or self.keeps_master)
+        self.sees_finite_weights = changes_updates and _has_built_in_maths(rule)
         #: It gives a leaf without a gradient an update, or only moves that leaf's state on.
         takes_missing = declared(rule, "missing_is_zero") and not self.watches
         self.fills_missing = takes_missing and self.role != "final"

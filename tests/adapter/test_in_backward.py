@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import gradtx as gtx
-from tests.catalogue import ROWS
-from tests.ways import cloned, close, gradients, identical, placed, random_tree, torch_params
+from tests.catalogue import ROWS, SAMPLE
+from tests.ways import case, cloned, close, gradients, identical, placed, random_tree, torch_params
 
 
 class Net(nn.Module):
@@ -113,7 +113,7 @@ REFUSED = {
 }
 
 
-@pytest.mark.parametrize("name", ROWS)
+@pytest.mark.parametrize("name", [case(name, id=name, usual=name in SAMPLE) for name in ROWS])
 def test_every_transform_is_equal_or_refused(name):
     if name in REFUSED:
         with pytest.raises(ValueError, match=r"but \S+ needs (all the leaves first|its input)"):

@@ -123,8 +123,7 @@ CUTS = [lambda b: gtx.muon(split=b), lambda b: gtx.adam_mini(heads=b)]
 @pytest.mark.parametrize("cut", CUTS)
 @pytest.mark.parametrize("blocks", [3, [2, 2, 2], [6, 6, 6]], ids=str)
 def test_a_weight_stored_in_out_is_not_cut(cut, blocks):
-    from transformers.pytorch_utils import Conv1D
-
+    Conv1D = pytest.importorskip("transformers.pytorch_utils").Conv1D  # Not beside other torches.
     for layer in (Conv1D(18, 6), Conv1D(6, 6), nn.ConvTranspose2d(6, 3, 2)):
         with pytest.raises(ValueError, match=r"'weight' stores its weight as \(in, out\)"):
             gtx.Optimizer(layer, cut({"weight": blocks}))

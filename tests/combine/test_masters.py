@@ -20,6 +20,7 @@ from tests.ways import (
     in_place_ways,
     random_tree,
     torch_params,
+    two_ways,
 )
 
 BF16 = torch.bfloat16
@@ -41,7 +42,7 @@ def as_dtype(tree, dtype):
     return {path: None if t is None else t.detach().to(dtype) for path, t in tree.items()}
 
 
-@every_way
+@two_ways
 @DTYPES
 @pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-4), (24, 0.02)])
 def test_small_updates_add_up(way, dtype, bits, tolerance):
@@ -93,7 +94,7 @@ READERS = {
 }
 
 
-@every_way
+@two_ways
 @pytest.mark.parametrize("tx", READERS.values(), ids=READERS)
 def test_every_stage_reads_the_master(way, tx):
     shapes = {**SHAPES, "twin.w": (5, 7)}

@@ -5,12 +5,21 @@ import torch
 from torch import nn
 
 import gradtx as gtx
-from tests.ways import Adapter, InPlace, Pure, close, every_way, gradients, identical, random_tree
+from tests.ways import (
+    Adapter,
+    InPlace,
+    Pure,
+    close,
+    gradients,
+    identical,
+    random_tree,
+    two_ways,
+)
 
 STORAGES = pytest.mark.parametrize("storage", [torch.bfloat16, "int8"])
 
 
-@every_way
+@two_ways
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_small_updates_do_not_stall(way, dtype):
     ones = {"small": torch.ones(1000, dtype=dtype), "large": torch.ones(131, 131, dtype=dtype).T}

@@ -126,8 +126,15 @@ def test_adamw_takes_at_most_twice_the_launches_of_torchs(tree, dtype, lr):
         tree = small_leaves(tree, dtype=dtype)
     theirs = Adapter(gtx.sgd(), tree)
     theirs.opt = torch.optim.AdamW(theirs.params.values(), foreach=True)
-    ours = launches(Adapter(gtx.adamw(lr), tree, None), tree).names
-    assert len(ours) <= 2 * len(launches(theirs, tree).names)
+    ours = Adapter(gtx.sgd(), tree)
+    ours.opt = gtx.Optimizer(ours.params.items(), gtx.adamw(lr), master_weights=False)  # As torch.
+    assert len(launches(ours, tree).names) <= 2 * len(launches(theirs, tree).names)
+
+
+def test_the_launches_for_masters_do_not_grow_with_the_leaves():
+    trees = [small_leaves(count, dtype=torch.bfloat16) for count in (10, 40)]
+    few, many = [len(launches(Adapter(gtx.adamw(), tree, None), tree).names) for tree in trees]
+    assert few == many
 
 
 def products(run, tree, steps, **inputs):

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import gradtx as gtx
-from tests.catalogue import ROWS
+from tests.catalogue import ROWS, SAMPLE
 from tests.devices.common import F32, agree, start, tolerance
-from tests.ways import Adapter, cloned, identical
+from tests.ways import Adapter, case, cloned, identical
 
 pytestmark = pytest.mark.cpu_only  # test_waits.py has it on an accelerator.
 
@@ -18,7 +18,9 @@ UNBATCHED = {name: row for name, row in ROWS.items() if not row.batched}  # A sc
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("row", UNBATCHED.values(), ids=UNBATCHED)
+@pytest.mark.parametrize(
+    "row", [case(row, id=k, usual=k in SAMPLE) for k, row in UNBATCHED.items()]
+)
 def test_a_scaled_step_is_the_plain_one_and_an_overflow_changes_nothing(row):
     plain, run = Adapter(row.tx, start(), None), Adapter(row.tx, start(), True)
     scaler = torch.amp.GradScaler("cpu", 2.0**8)

@@ -99,7 +99,8 @@ def test_new_data_of_any_form_is_stepped(change, fused):
         p.grad = None
         p.data = change(p.data) if step == 1 else p.data
         p.grad = torch.randn(p.shape).to(p.dtype)
-        expected = p.detach() - 0.5 * p.grad
+        (master,) = opt.master_params().values()
+        expected = (master - 0.5 * p.grad).to(p.dtype)
         opt.step()
         identical(p.detach(), expected)
 

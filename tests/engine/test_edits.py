@@ -93,6 +93,7 @@ def test_a_step_object_and_a_chain_keep_no_tensor(make, fused, no_collector):
 
 
 def test_a_wrap_and_its_chains_tensors_are_freed_at_once(no_collector):
+    torch.optim.SGD([scalar()])  # The first imports Dynamo, which keeps the frames that called it.
     p, limit = scalar(), torch.tensor(1.0)
     opt = gtx.wrap(torch.optim.SGD([p]), gtx.chain(gtx.clip_by_global_norm(limit), gtx.trace(0.5)))
     opt.step()
@@ -396,7 +397,7 @@ EDITS = [name for name in list(vars(Twin))[list(vars(Twin)).index("step") :] if 
 
 
 @both_modes
-@pytest.mark.parametrize("seed", [case(s, id=str(s), usual=s < 20) for s in range(40)])
+@pytest.mark.parametrize("seed", [case(s, id=str(s), usual=s < 10) for s in range(40)])
 def test_random_edits_act_as_in_torch(seed, fused):
     ours = Twin(lambda groups: gtx.Optimizer(groups, gtx.adamw(0.1), fused=fused))
     theirs = Twin(lambda groups: torch.optim.AdamW(groups, 0.1))

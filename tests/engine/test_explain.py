@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import gradtx as gtx
-from tests.catalogue import every_row
+from tests.catalogue import sampled_rows
 from tests.ways import Adapter, InPlace, close, five_stages, random_tree, torch_params
 
 
@@ -34,7 +34,7 @@ def test_the_default_on_cpu_is_the_kernel_and_a_clip_is_a_second_pass():
 
 
 @pytest.mark.cpu_only
-@every_row
+@sampled_rows
 @pytest.mark.parametrize(
     "dtype", [pytest.param(torch.float32, marks=pytest.mark.exhaustive), torch.bfloat16]
 )

@@ -156,7 +156,7 @@ def check(seed, fused, monkeypatch):
     assert memory == [(p.data_ptr(), p.stride()) for p in run.params.values()]
 
 
-@pytest.mark.parametrize("seed", [case(s, id=str(s), usual=s < 50) for s in range(300)])
+@pytest.mark.parametrize("seed", [case(s, id=str(s), usual=s < 30) for s in range(300)])
 @pytest.mark.parametrize("fused", [False, True])
 def test_the_engine_follows_update(seed, fused, monkeypatch):
     check(seed, fused, monkeypatch)

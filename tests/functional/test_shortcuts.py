@@ -14,7 +14,7 @@ import gradtx as gtx
 from gradtx.backends.llvm import launch
 from gradtx.engine import builder
 from gradtx.plan import interpreter
-from tests.catalogue import every_row
+from tests.catalogue import sampled_rows
 from tests.ways import F64, Pure, cloned, close, five_stages, identical, random_tree, tensors
 
 
@@ -179,7 +179,7 @@ def unrolled(row, h, start):
     return sum(p.square().sum() for p in params.values())
 
 
-@every_row
+@sampled_rows
 @pytest.mark.cpu_only
 def test_a_script_is_the_interpreter(row):
     if "grad" in row.refuses:

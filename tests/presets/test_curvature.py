@@ -104,7 +104,7 @@ SEARCHES = {
         rtol=1e-3,
     ),
 }
-USUAL = ("lbfgs", "zoom-tight", "backtracking-options")
+USUAL = ("lbfgs", "backtracking-options")
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from torch import nn
 import gradtx as gtx
 from gradtx import recipes
 from tests.recipes.test_setups import fifty_steps
-from tests.ways import close, five_stages, torch_params, unfused_ways
+from tests.ways import UNFUSED, close, five_stages, over, torch_params
 
 
 class Model(nn.Module):
@@ -41,7 +41,7 @@ TORCH = {
 }
 
 
-@unfused_ways
+@over(UNFUSED, usual=["adapter"])
 @pytest.mark.parametrize("name", TORCH)
 def test_matches_a_hand_written_factory(way, name):
     model, args = Model(), {**TOWERS, "opt": name, "opt_eps": 1e-3, "opt_betas": [0.5, 0.6]}

@@ -18,7 +18,7 @@ class Row:
     compiled: bool = False
     #: What to observe between steps, given a tree like the parameters.
     events: Any = lambda tree: {}
-    #: Of "vmap", "grad" and "compile": what it must refuse, with an error that says "cannot".
+    #: Of "vmap", "grad" and "compile": what it must refuse, with an error from `REFUSALS`.
     refuses: tuple = ()
     #: Its gradients have a leading axis of examples.
     batched: bool = False

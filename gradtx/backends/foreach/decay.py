@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import torch
 
-from gradtx.core.tape import Call, Port, Tape, Value
+from gradtx.core.tape import Call, Tape, Value
 
 
 class _Rewrite:
@@ -50,15 +50,15 @@ class _Rewrite:
         divisor = self.call("div", top[1], factor)
         return self.call("div", self.call("div", top[0], divisor), quotient[1])
 
-    def stepped(self, param: Value, result: Value) -> Value | None:
-        """A cheaper `result`, if that is a decayed step from `param`."""
+    def stepped(self, result: Value) -> Value | None:
+        """A cheaper `result`, if that is a parameter plus its decayed step."""
         total = self.operands("add", result)
-        step = total and total[0] is param and self.by_scalar("mul", total[1])
+        step = total and self.by_scalar("mul", total[1])
         terms = step and self.operands("add", step[0])
         pull = terms and self.by_scalar("mul", terms[1])
-        if not (step and terms and pull and self.is_finite_part(pull[0], param)):
+        if not (total and step and terms and pull and self.is_finite_part(pull[0], total[0])):
             return None
-        rate, decay = step[1], pull[1]
+        param, rate, decay = total[0], step[1], pull[1]
         kept = self.call("mul", param, self.call("add", self.call("mul", rate, decay), 1.0))
         return self.call("add", kept, self.scaled(terms[0], rate))
 
@@ -68,11 +68,10 @@ def with_decay_first(tape: Tape, elements: Collection[Value]) -> Tape:
 
     There an infinite weight stays infinite by itself.
     """
-    rewrite, inputs = _Rewrite(tape, elements), {port.key: port.value for port in tape.inputs}
-    outputs: list[Port] = []
-    for port in tape.outputs:
-        cheaper = rewrite.stepped(inputs[port.key], port.value) if port.key in inputs else None
-        outputs.append(port._replace(value=cheaper or port.value))
+    rewrite = _Rewrite(tape, elements)
+    outputs = [
+        port._replace(value=rewrite.stepped(port.value) or port.value) for port in tape.outputs
+    ]
     if not rewrite.calls:
         return tape
     longer = dataclasses.replace(tape, calls=(*tape.calls, *rewrite.calls))

@@ -67,7 +67,7 @@ class Launch:
         for tape, alike in by_tape.items():
             schedule, most = Schedule(tape), CPU_BATCH
             if device.type != "cpu":
-                most = DEVICE_BYTES // max(schedule.bytes_per_element(), 4)
+                most = DEVICE_BYTES // max(schedule.bytes_per_element(), 8)
             self._work.append((schedule, list(batches(alike, device, most))))
             for batch in self._work[-1][1]:
                 for port, places in zip(tape.ports, batch.places, strict=True):
