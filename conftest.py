@@ -118,7 +118,12 @@ pytest_runtest_setup = pytest_runtest_call  # A fixture may need float64 too.
 def device_named(name):
     if name not in SIMULATED:
         return torch.empty(0, device=name).device
-    importlib.import_module("tests.devices.strict").has_float64 = SIMULATED[name]
+    strict = importlib.import_module("tests.devices.strict")
+    if strict.has_float64 != SIMULATED[name]:
+        # No real device gains or loses float64, so the programs that chains share count on that.
+        for shared in (gradtx.plan.cache._shared, gradtx.api.update._by_template):
+            shared._values.clear()
+        strict.has_float64 = SIMULATED[name]
     return torch.device("strict", 0)
 
 

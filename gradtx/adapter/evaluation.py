@@ -13,11 +13,11 @@ from torch.optim import Optimizer
 from gradtx.adapter.holding import refuse_evaluation
 from gradtx.adapter.runner import Runner
 from gradtx.adapter.state import EVALUATING, TRAINING_WEIGHTS
-from gradtx.api.evaluation import evaluated
+from gradtx.api.evaluation import evaluated, refuse_inner_evaluation
 from gradtx.core.form import is_sharded, to_local
+from gradtx.core.maths import finite_part
 from gradtx.core.torch_private import reshard_modules
 from gradtx.core.tree import listing
-from gradtx.plan.state import refuse_inner_evaluation
 
 
 def _set_mode(runner: Runner, opt: Optimizer, evaluating: bool, swapped: list[Tensor]) -> None:
@@ -48,7 +48,7 @@ def to_evaluation(runner: Runner, opt: Optimizer) -> None:
 
 def _is_still(param: Tensor, values: Tensor) -> bool:
     """But for the last bits, in which the device that a run was saved on may differ."""
-    now, then = to_local(param), to_local(values)
+    now, then = finite_part(to_local(param)), finite_part(to_local(values))
     if now.is_meta or not now.numel():
         return True
     return not (now - then).abs().amax() > 4 * torch.finfo(now.dtype).eps * then.abs().amax()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import TypeVar
 
 import torch
@@ -13,11 +14,12 @@ from gradtx.core.tree import Leaves, flatten_tensors, is_trainable
 from gradtx.plan.frame import Frame, WholeLeaf
 from gradtx.plan.interpreter import load
 from gradtx.plan.lower import lower
+from gradtx.plan.nested import inner_rules
 from gradtx.plan.placement import placed
 from gradtx.plan.plan import Plan
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
-from gradtx.plan.state import State, check, refuse_inner_evaluation
+from gradtx.plan.state import State, check, initial_stage
 from gradtx.plan.upgrade import upgraded
 
 T = TypeVar("T")
@@ -40,6 +42,19 @@ def _evaluation_weights(route: Route, plan: Plan, state: State) -> dict[int, Ten
                 values = torch.where(leaf.param().isinf(), leaf.param(), values)
                 found[i] = from_local(values, params[i])
     return found
+
+
+def refuse_inner_evaluation(route: Route) -> None:
+    """Raise if a stage's own functions run a chain that has weights to evaluate with."""
+    for stage in route.stages:
+        if stage.tree_rule is None or stage.rule.evaluates:
+            continue
+        for rule in inner_rules(route, stage, partial(initial_stage, route, stage)):
+            if rule.evaluates:
+                raise ValueError(
+                    f"{type(rule).__name__} is inside {stage.name}, where the weights that it "
+                    f"keeps for evaluation cannot be reached; move it out, or around {stage.name}"
+                )
 
 
 def _lowered(route: Route, stages: list[Stage] | None, state: State) -> tuple[Plan, State]:

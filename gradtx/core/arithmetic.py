@@ -74,8 +74,8 @@ def apply_updates(params: T, updates: Any) -> T:
 def incremental_update(new_tensors: T, old_tensors: Any, step_size: float | Tensor) -> T:
     """A new tree of `step_size new + (1 - step_size) old`, as for a target network.
 
-    Leaves that are not floats, such as counters, take their new values. Polyak and Juditsky,
-    "Acceleration of Stochastic Approximation by Averaging", 1992.
+    Leaves that are not floats, such as counters, take their new values, as infinite weights do.
+    Polyak and Juditsky, "Acceleration of Stochastic Approximation by Averaging", 1992.
 
     >>> gtx.incremental_update({"w": torch.ones(1)}, {"w": torch.zeros(1)}, 0.25)
     {'w': tensor([0.2500])}
@@ -94,7 +94,9 @@ def incremental_update(new_tensors: T, old_tensors: Any, step_size: float | Tens
             )
         wide = torch.promote_types(torch.promote_types(old.dtype, new.dtype), torch.float32)
         weight = moved(step_size, new.device, wide) if isinstance(step_size, Tensor) else step_size
-        flat[path] = with_marks(cast(cast(old, wide).lerp(cast(new, wide), weight), new.dtype), new)
+        start, end = cast(old, wide), cast(new, wide)
+        moved_on = torch.where(end.isinf(), end, start.lerp(end, weight))
+        flat[path] = with_marks(cast(moved_on, new.dtype), new)
     return spec.unflatten(flat.values())  # type: ignore[return-value]
 
 

@@ -6,13 +6,14 @@ Nothing outside can run their rules, so what only works from outside is refused.
 from __future__ import annotations
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 import torch
 
 from gradtx.core.rule import BaseRule
 from gradtx.plan.route import Route
+from gradtx.plan.stage import Stage
 
 
 class _Listening(threading.local):
@@ -29,14 +30,37 @@ def note_start(route: Route) -> None:
 
 
 @contextmanager
-def rules_started() -> Iterator[list[BaseRule]]:
-    """Collects the rules of the chains that are started in this block and thread."""
-    rules: list[BaseRule] = []
+def starting(route: Route, stage: Stage) -> Iterator[None]:
+    """Around a stage's `start`: notes the rules that it starts, and refuses those that round."""
     if torch.compiler.is_compiling():
-        yield rules
+        yield
         return
+    rules: list[BaseRule] = []
     before, _listening.lists = _listening.lists, (*_listening.lists, rules)
     try:
-        yield rules
+        yield
     finally:
         _listening.lists = before
+    for rule in rules:
+        for i in stage.members:
+            path, leaf = route.leaves.paths[i], route.leaves.forms[i].example()
+            if leaf.itemsize < 4 and rule.covers(path, leaf) and not rule.covers(path, _wide(leaf)):
+                raise ValueError(
+                    f"{type(rule).__name__} is inside {stage.name}, whose functions get {path!r} "
+                    "as float32, so it would have no effect; move it out, to the end of the chain"
+                )
+    route.derived(("inner rules", stage.name), lambda: rules)
+
+
+def _wide(leaf: torch.Tensor) -> torch.Tensor:
+    return torch.empty(leaf.shape, dtype=torch.float32, device="meta")
+
+
+def inner_rules(route: Route, stage: Stage, start: Callable[[], object]) -> list[BaseRule]:
+    """The rules that a stage starts. `start` starts it, if that has not been seen on this route."""
+
+    def found() -> list[BaseRule]:
+        start()
+        return route.derived(("inner rules", stage.name), list)
+
+    return route.derived(("inner rules", stage.name), found)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
@@ -12,11 +11,11 @@ from torch import Tensor
 from gradtx.core.device import moved
 from gradtx.core.form import to_local
 from gradtx.core.hyper import Adaptive, as_scalar, is_fixed, value_at
-from gradtx.core.rule import BaseRule, BaseTreeRule
+from gradtx.core.rule import BaseTreeRule
 from gradtx.core.tree import Flat, Leaves, listing, refuse_sparse
 from gradtx.plan.masters import master_of
 from gradtx.plan.moved import moved_matrices
-from gradtx.plan.nested import rules_started
+from gradtx.plan.nested import starting
 from gradtx.plan.route import Route
 from gradtx.plan.slots import Form, Slots, initial_slots, slots_for
 from gradtx.plan.stage import Stage, key_of
@@ -93,11 +92,8 @@ def initial_shared(stage: Stage, leaves: Leaves) -> dict[str, Any]:
 def initial_of_tree(rule: BaseTreeRule, params: Flat) -> dict[str, Any]:
     """A copy of the first state of a rule that takes whole trees."""
     wide = {k: p.to(torch.promote_types(p.dtype, torch.float32)) for k, p in params.items()}
-    with rules_started() as inner:
-        firsts = rule.start(wide)
-    _refuse_inner_rounding(rule, inner, params, wide)
     held: dict[str, Any] = {}
-    for name, entry in firsts.items():
+    for name, entry in rule.start(wide).items():
         if isinstance(entry, Tensor):
             held[name] = entry.clone()
         elif not is_per_leaf(entry, params):
@@ -110,38 +106,6 @@ def initial_of_tree(rule: BaseTreeRule, params: Flat) -> dict[str, Any]:
     return held
 
 
-def _refuse_inner_rounding(
-    rule: BaseTreeRule, inner: Sequence[BaseRule], params: Flat, wide: Flat
-) -> None:
-    for other in inner:
-        for path, param in params.items():
-            if other.covers(path, param) and not other.covers(path, wide[path]):
-                raise ValueError(
-                    f"{type(other).__name__} is inside {type(rule).__name__}, whose functions get "
-                    f"{path!r} as float32, so it would have no effect; move it out, to the end of "
-                    "the chain"
-                )
-
-
-def refuse_inner_evaluation(route: Route) -> None:
-    """Raise if a stage's own functions run a chain that has weights to evaluate with."""
-
-    def evaluating(stage: Stage) -> list[str]:
-        with rules_started() as inner:
-            initial_per_leaf(route, stage, stage.members)
-        return [type(rule).__name__ for rule in inner if rule.evaluates]
-
-    for stage in route.stages:
-        if stage.tree_rule is None or stage.rule.evaluates:
-            continue
-        found = route.derived(("evaluating", stage.name), functools.partial(evaluating, stage))
-        if found:
-            raise ValueError(
-                f"{found[0]} is inside {stage.name}, where the weights that it keeps for "
-                f"evaluation cannot be reached; move it out, or around {stage.name}"
-            )
-
-
 def is_per_leaf(entry: object, params: Flat) -> bool:
     """Whether an entry of a state has a tensor for each of some leaves."""
     return isinstance(entry, Mapping) and all(
@@ -149,7 +113,7 @@ def is_per_leaf(entry: object, params: Flat) -> bool:
     )
 
 
-def slots_of(held: Mapping[str, Any], stage: Stage, path: str) -> dict[str, Tensor]:
+def _slots_of(held: Mapping[str, Any], stage: Stage, path: str) -> dict[str, Tensor]:
     """One leaf's slots, from a stage's state."""
     per_leaf = {k: v for k, v in held.items() if isinstance(v, dict) and k not in stage.tallies}
     return {name: slots[path] for name, slots in per_leaf.items() if path in slots}
@@ -160,7 +124,7 @@ def _weights(route: Route, stage: Stage, i: int, others: State) -> Tensor:
     path, param = route.leaves.paths[i], route.leaves.tensors[i]
     for keeper in route.stages:
         if keeper.keeps_master and not stage.keeps_master and keeper.name in others:
-            slots, forms = slots_of(others[keeper.name], keeper, path), expected(route, keeper)
+            slots, forms = _slots_of(others[keeper.name], keeper, path), expected(route, keeper)
             if slots and all([form_of(t) == forms.get(k, {}).get(path) for k, t in slots.items()]):
                 return master_of(keeper, path, param, slots)
     return param
@@ -174,15 +138,15 @@ def initial_per_leaf(
     held: dict[str, Any] = {}
     if stage.tree_rule:
         params = {leaves.paths[i]: _weights(route, stage, i, others or {}) for i in members}
-        return initial_of_tree(stage.tree_rule, params)
+        with starting(route, stage):
+            return initial_of_tree(stage.tree_rule, params)
     for name, first in stage.tallies.items() if members else ():
         start = _start(first, leaves)
         held[name] = {leaves.paths[i]: start.clone() for i in members}
     for i in members if stage.has_slots else ():
         path = leaves.paths[i]
-        for name, tensor in initial_slots(
-            stage, i, _weights(route, stage, i, others or {})
-        ).items():
+        weights = _weights(route, stage, i, others or {})
+        for name, tensor in initial_slots(stage, i, weights).items():
             held.setdefault(name, {})[path] = tensor
     return held
 

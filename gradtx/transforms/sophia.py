@@ -138,4 +138,4 @@ class scale_by_sophia(Debiasing):
         m = averaged(x.m, x.grad, b1)
         ratio = m / self.weight(x, "betas.0") / (x.gamma * x.h).maximum(x.eps)
         update = ratio.minimum(x.clip_threshold).maximum(-x.clip_threshold)
-        return update, {"m": m, "h": x.h.lerp(g, (1 - b2) * due)}
+        return update, {"m": m, "h": averaged(x.h, g, torch.where(due, b2, 1.0))}

@@ -132,7 +132,9 @@ def test_mixed_dtypes_and_layouts(way, accelerator):
         }
 
     tx = gtx.chain(gtx.clip_by_global_norm(3.0, norm_type=1), gtx.add_noise(0.1, 1), gtx.lamb(0.1))
-    reference, run = Pure(tx, tree(0)), way(tx, on(accelerator, tree(0)))
+    run = way(tx, on(accelerator, tree(0)))
+    masters = [gtx.keep_master_weights()] if isinstance(run, Adapter) else []
+    reference = Pure(gtx.chain(tx, *masters), tree(0))
     for seed in (1, 2):
         after = on("cpu", run.step(on(accelerator, tree(seed))))
         torch.testing.assert_close(after, reference.step(tree(seed)))

@@ -87,6 +87,24 @@ def masters_match_one_process(layout, folder):
     close(trained(layout, tx), trained("plain", tx), 1e-6)
 
 
+def default_masters_follow_float32(layout, folder):
+    """From float32 weights, and through a checkpoint."""
+    weights, tx = random_tree(SHAPES, torch.float32, seed=3), gtx.adamw(1e-3)
+    theirs = {path: nn.Parameter(w.clone()) for path, w in weights.items()}
+    peer = torch.optim.AdamW(theirs.values(), 1e-3)
+    for grads in gradients(4, SHAPES, BF16):
+        give(theirs, {path: None if g is None else g.float() for path, g in grads.items()})
+        peer.step()
+    model, twin = laid_out(layout), laid_out(layout)
+    opt, resumed = gtx.Optimizer(model, tx), gtx.Optimizer(twin, tx)
+    opt.load_master_params(weights)
+    train(model, opt, range(2))
+    path = folder / f"masters-{layout}{dist.get_world_size()}"
+    dcp.save(dict(zip(("model", "opt"), get_state_dict(model, opt))), checkpoint_id=path)
+    load(twin, resumed, path)
+    close(train(twin, resumed, range(2, 4)), theirs, 1e-6)
+
+
 def whole_state(opt):
     names = opt.param_groups[0]["param_names"]
     entries = opt.state_dict()["state"]
@@ -185,7 +203,7 @@ def in_backward_is_refused(folder):
 def scenarios(size):
     layouts = ("fsdp", "tp") if size == 2 else ("fsdp", "hsdp", "fsdp+tp")
     checks = [scales_are_those_of_the_whole, masters_match_one_process, checkpoints]
-    checks += [follows_float32_state] if size == 2 else []
+    checks += [follows_float32_state, default_masters_follow_float32] if size == 2 else []
     found = {f"{f.__name__} {one}": partial(f, one) for one in layouts for f in checks}
     others = (
         full_state_dict_and_other_storage,

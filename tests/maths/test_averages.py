@@ -7,6 +7,7 @@ import torch
 
 import gradtx as gtx
 from gradtx.transforms.moments import Debiasing
+from tests.catalogue import every_row
 from tests.ways import F64, Adapter, Pure, close, every_way, random_tree, tensors
 
 SHAPES = {"w": (3, 4), "b": (3,)}
@@ -64,6 +65,31 @@ def test_the_average_of_a_constant_is_that_constant(name, schedule):
     for _ in range(13):
         scheduled, plain = [run.step(random_tree(SHAPES, seed=1), **inputs) for run in runs]
         close(scheduled, plain, 1e-8)
+
+
+def as_schedules(value):
+    """A transform with a constant schedule in place of each hyperparameter that is not 0."""
+    if isinstance(value, gtx.chain):
+        return gtx.chain(*map(as_schedules, value.txs))
+    if isinstance(value, dict):
+        return {key: as_schedules(part) for key, part in value.items()}
+    if isinstance(value, tuple):
+        return tuple(map(as_schedules, value))
+    if isinstance(value, float) and value:
+        return lambda step: value
+    if not isinstance(value, gtx.Transform) or type(value) in (gtx.transform, gtx.project_params):
+        return value
+    names = [*gtx.kit.hyperparameters_of(value), "tx", "txs", "direction", "magnitude", "optimizer"]
+    given = {name: getattr(value, name) for name in names if hasattr(value, name)}
+    return gtx.kit.replace(value, **as_schedules(given))
+
+
+@every_row
+def test_a_constant_schedule_is_the_constant(row):
+    plain, scheduled = Pure(row.tx, random_tree()), Pure(as_schedules(row.tx), random_tree())
+    for grads in row.gradients(3):
+        close(scheduled.step(grads, **row.inputs), plain.step(grads, **row.inputs), 1e-9)
+    close(scheduled.evaluated(), plain.evaluated(), 1e-9)
 
 
 @every_way

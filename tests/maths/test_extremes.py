@@ -106,6 +106,20 @@ def test_an_infinite_moment_in_small_state_spoils_no_weight(way, storage):
         assert run.step(grads)["w"].isfinite().all()
 
 
+#: They add up squares or products of whole gradients, which overflow in float32, as Optax's do.
+OVERFLOWING = {"mechanize", "momo", "shampoo", "soap"}
+
+
+@pytest.mark.parametrize("name", [name for name in ROWS if name not in OVERFLOWING])
+def test_every_other_rule_outlives_a_gradient_whose_square_overflows(name):
+    row, run = ROWS[name], Pure(ROWS[name].tx, random_tree(dtype=F32))
+    for step, grads in enumerate(row.gradients(3, dtype=F32, gaps=False)):
+        if not step:
+            grads["visual.w"][..., 0, 0] = 2e19
+        run.step(grads, **row.inputs)
+    assert all(weights.isfinite().all() for weights in run.params.values())
+
+
 def with_infinities(dtype):
     params = random_tree(dtype=dtype)
     params["visual.w"][0, 0], params["text.w"][1, 1, 1] = -math.inf, math.inf
@@ -144,6 +158,11 @@ def test_an_infinite_anchor_pulls_nothing():
     run = WAYS["adapter-fused"](ROWS["add_proximal_term"].tx, tensors(p=[-math.inf, 1]))
     run.observe(anchor=tensors(p=[-math.inf, 0]))
     close(run.step(tensors(p=[0, 0]))["p"], [-math.inf, 1 - 0.1 * 0.2])
+
+
+def test_a_target_network_keeps_an_infinite_weight():
+    new, old = tensors(p=[-math.inf, 1]), tensors(p=[-math.inf, 0])
+    identical(gtx.incremental_update(new, old, 0.25), tensors(p=[-math.inf, 0.25]))
 
 
 @every_way
