@@ -6,6 +6,8 @@ Python numbers or one 0-d tensor as scalars. All else is done on the batch as on
 
 from __future__ import annotations
 
+import operator
+from array import array
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -21,6 +23,8 @@ from gradtx.core.torch_private import copy_each, foreach
 
 #: The operations that take one 0-d tensor for all their tensors.
 _TAKE_ONE_TENSOR = ("add", "mul", "div")
+_ARITHMETIC = {"add": operator.add, "mul": operator.mul, "div": operator.truediv}
+_TYPECODES = {torch.float32: "f", torch.float64: "d"}
 
 
 class Numbers:
@@ -104,6 +108,14 @@ class Evaluation:
         return cast(result, operation.call.results[0].dtype)
 
     def _on_scalars(self, operation: Operation, args: list[Any]) -> Numbers | Tensor:
+        call = operation.call
+        numbers = [arg.values if type(arg) is Numbers else arg for arg in args]
+        is_plain = call.name in _ARITHMETIC and not call.kwargs and len(numbers) == 2
+        if is_plain and all([type(number) is float and number != 0 for number in numbers]):
+            # This is done for each batch, and takes torch ten times as long.
+            dtype = call.results[0].dtype
+            if dtype in _TYPECODES:
+                return Numbers(array(_TYPECODES[dtype], [_ARITHMETIC[call.name](*numbers)]), dtype)
         on_host = not any(isinstance(arg, Tensor) for arg in args)
         device = CPU if on_host else self._batch.device
         result = self._called(operation, [a.on(device) if type(a) is Numbers else a for a in args])
