@@ -11,23 +11,28 @@ from tests.integrations import (
     torch_engine_ranks,
 )
 from tests.integrations.world import launch
-from tests.ways import close
+from tests.ways import case, close
 
 pytestmark = [
     pytest.mark.cpu_only,
     pytest.mark.slow,
     pytest.mark.filterwarnings("ignore:torch.distributed is disabled"),
 ]
+SIZES = pytest.mark.parametrize(
+    "sizes", [case((2,), id="two", usual=True), case((2, 4), id="two then four", usual=False)]
+)
 
 
-def test_whole_leaves_on_two_ranks_then_four_then_one(tmp_path):
-    for size in (2, 4):  # Each loads the checkpoints of all that came before it.
+@SIZES
+def test_whole_leaves_on_several_ranks_then_one(sizes, tmp_path):
+    for size in sizes:  # Each loads the checkpoints of all that came before it.
         assert launch(matrix_ranks, size, tmp_path) == len(matrix_ranks.scenarios(size))
     matrix_ranks.resumes("plain", tmp_path)
 
 
-def test_small_state_and_masters_on_two_ranks_then_four_then_one(tmp_path):
-    for size in (2, 4):
+@SIZES
+def test_small_state_and_masters_on_several_ranks_then_one(sizes, tmp_path):
+    for size in sizes:
         assert launch(memory_ranks, size, tmp_path) == len(memory_ranks.scenarios(size))
     memory_ranks.reshards("plain", tmp_path)
 
@@ -45,6 +50,6 @@ def test_ddp_zero_and_fsdp1(tmp_path):
     assert launch(torch_engine_ranks, 2, tmp_path) == len(torch_engine_ranks.SCENARIOS)
 
 
-@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("size", [case(size, id=str(size), usual=size == 2) for size in (1, 2)])
 def test_deepspeed(size, tmp_path):
     assert launch(deepspeed_ranks, size, tmp_path) == len(deepspeed_ranks.SCENARIOS)
