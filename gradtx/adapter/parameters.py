@@ -190,7 +190,8 @@ class ParameterNames:
 
     def expect(self, params: Sequence[Tensor]) -> None:
         """These are the user's own parameters, whatever their classes and shapes."""
-        self._shapes = [stand_in(param).shape for param in params]
+        self._shapes = None
+        self._notice_flattening(params)
 
     def _notice_flattening(self, params: Sequence[Tensor]) -> None:
         """DeepSpeed puts vectors of its own in the groups, and leaves no mark on them."""

@@ -104,6 +104,7 @@ def test_a_replaced_vector_is_no_flat_buffer():
     old, new = nn.Parameter(torch.zeros(3)), torch.zeros(2, requires_grad=True)
     opt = gtx.Optimizer([old], gtx.chain(gtx.clip_by_global_norm(1.0, eps=0.0), gtx.sgd(1.0)))
     opt.replace_param(old, new)
+    opt.add_param_group({"params": [torch.zeros(5, requires_grad=True)]})
     new.grad = torch.tensor([3.0, 4.0])
     opt.step()
     close(new, [-0.6, -0.8], 1e-6)
