@@ -45,8 +45,11 @@ def pytest_configure(config):
     if not config.option.device:
         found = torch.accelerator.current_accelerator(check_available=True)
         config.option.device = ["cpu"] if found is None else ["cpu", found.type]
-    if SIMULATED.keys() & config.option.device:
-        importlib.import_module("tests.devices.strict")
+    simulated = SIMULATED.keys() & config.option.device
+    if len(simulated) > 1:  # No real device gains or loses float64, and gradtx counts on that.
+        raise pytest.UsageError("give one simulated --device at a time")
+    for name in simulated:
+        importlib.import_module("tests.devices.strict").has_float64 = SIMULATED[name]
 
 
 def pytest_generate_tests(metafunc):
@@ -118,12 +121,6 @@ pytest_runtest_setup = pytest_runtest_call  # A fixture may need float64 too.
 def device_named(name):
     if name not in SIMULATED:
         return torch.empty(0, device=name).device
-    strict = importlib.import_module("tests.devices.strict")
-    if strict.has_float64 != SIMULATED[name]:
-        # No real device gains or loses float64, so the programs that chains share count on that.
-        for shared in (gradtx.plan.cache._shared, gradtx.api.update._by_template):
-            shared._values.clear()
-        strict.has_float64 = SIMULATED[name]
     return torch.device("strict", 0)
 
 

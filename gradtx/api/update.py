@@ -16,7 +16,7 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from gradtx.core.device import has_float64, is_capturing
+from gradtx.core.device import is_capturing
 from gradtx.core.objective import with_objective
 from gradtx.core.torch_private import form_guard, is_differentiated, is_intercepted, is_transformed
 from gradtx.core.tree import Leaves, flatten, flatten_tensors, leaves_of, pair
@@ -258,10 +258,9 @@ class Shortcuts:
         """`router` routes the chain itself."""
         result = None
         if not (_asked.interpreter or is_intercepted()):
-            tensors, spec = leaves_of(arguments[:3])
+            tensors, structure = leaves_of(arguments[:3])
             every = tensors + self._tensors
             if tensors and _PLAIN.issuperset(map(type, every)):
-                structure = spec, has_float64(tensors[0].device)
                 if is_transformed() or (
                     torch.is_grad_enabled() and any(map(_requires_grad, every))
                 ):
