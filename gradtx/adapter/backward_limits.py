@@ -23,6 +23,7 @@ from torch.nn.parallel import DistributedDataParallel
 from gradtx.core.form import is_sharded
 from gradtx.core.torch_private import has_scaled, has_unscaled
 from gradtx.engine.portions import pooling_stage
+from gradtx.plan.ranks import is_distributed
 from gradtx.plan.route import Route
 from gradtx.plan.stage import Stage
 
@@ -67,7 +68,7 @@ def _alive(cls: type[T]) -> list[T]:
 
 def refuse_ranks(params: Sequence[Tensor]) -> None:
     """Raise if gradients may yet have to be combined with those of other ranks."""
-    if not (dist.is_available() and dist.is_initialized()):
+    if not is_distributed():
         return
     ids, what = set(map(id, params)), None
     if any(map(is_sharded, params)):

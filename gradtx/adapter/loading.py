@@ -38,7 +38,19 @@ class Load(NamedTuple):
             to_training(runner, opt)
         runner.commit_groups(opt, self.groups)
         opt.state.update(self.loose)
+        masters = _masters_among(runner.early, self.route)
         runner.install(opt, self.route, *self.state)
+        runner.early.update(masters)  # Those of the loaded state beat them.
+
+
+def _masters_among(early: Mapping[str, layout.Entry], route: Route) -> dict[str, layout.Entry]:
+    """What `load_master_params` has set before the first step. It belongs to the weights."""
+    keepers = {stage.name for stage in route.stages if stage.keeps_master}
+    masters = {
+        path: {key: slot for key, slot in entry.items() if layout.stage_of(key, keepers)}
+        for path, entry in early.items()
+    }
+    return {path: entry for path, entry in masters.items() if entry}
 
 
 def _groups(

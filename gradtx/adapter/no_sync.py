@@ -18,7 +18,7 @@ from gradtx.plan.stage import Stage
 
 def accumulator_in(stages: Sequence[Stage]) -> Stage | None:
     """The first stage that gathers the gradients of several steps."""
-    return next((s for s in stages if s.opens and s.fills_missing), None)
+    return next((s for s in stages if s.accumulates), None)
 
 
 def refuse_unwatchable(stages: Sequence[Stage], params: Sequence[Tensor]) -> None:

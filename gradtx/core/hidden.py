@@ -79,6 +79,8 @@ def hidden_matrices(
     kinds = kinds_in(model)
     left_out |= {p for p in named.values() if kinds.get(p) == "embedding" or not _is_matrix(p)}
     candidates = {*named.values()} - left_out
+    # Outside a layer, an axis of length 1 is there to broadcast over a batch.
+    candidates -= {param for param in candidates - kinds.keys() if 1 in param.shape}
     candidates -= {param for name, param in named.items() if _NOT_HIDDEN.search(name)}
     hidden = candidates & kinds.keys()
     if include is None:

@@ -139,6 +139,7 @@ def stack_of(stage: str, path: str, shape: Sequence[int], stacked: bool, flatten
     if len(shape) == 3 and not (stacked or flattened):
         raise ValueError(
             f"{stage} cannot tell how to read {what}; select it with stacked= if its first axis "
-            "numbers matrices, as for experts, or with flattened= if it is one, as for a Conv1d"
+            "numbers matrices, as for experts, or with flattened= if it is one, as for a Conv1d. "
+            "If it is neither, as a table is, leave it out of matrices="
         )
     return len(shape) - 2 if stacked else 0

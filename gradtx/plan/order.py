@@ -68,14 +68,14 @@ class Order:
         if stage.per_example and (met := _meetings(stage, self._first)):
             earlier = met[0][1]
             way_out = f"it goes before {earlier.name}"
-            if _gathers(earlier):
+            if earlier.accumulates:
                 way_out = f"it must come first inside one {earlier.name}, outside any mask or gate"
             raise ValueError(f"{stage.name} takes per-example gradients, so {way_out}")
         if not (met := _meetings(stage, self._noising)):
             return
         private = met[0][1]
         stage.barred = {k: private.name for k, at in stage.taps.items() if at <= private.index}
-        if _gathers(stage):
+        if stage.accumulates:
             raise ValueError(
                 f"{stage.name} comes after {private.name}, which would add its noise to every "
                 f"micro-batch; put one {stage.name} around the whole chain, that stage included"
@@ -139,11 +139,6 @@ class Order:
                 f"{stage.name} needs the learning rate of {self._paths[i]!r}; move it after the "
                 "stage that has it"
             )
-
-
-def _gathers(stage: Stage) -> bool:
-    """Whether it is a gate that joins the gradients of several steps."""
-    return stage.opens and stage.fills_missing
 
 
 def _meetings(stage: Stage, earlier: dict[int, Stage]) -> list[tuple[int, Stage]]:

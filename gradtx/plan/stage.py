@@ -138,6 +138,8 @@ class Stage:
         #: It gives a leaf without a gradient an update, or only moves that leaf's state on.
         takes_missing = declared(rule, "missing_is_zero") and not self.watches
         self.fills_missing = takes_missing and self.role != "final"
+        #: It is a gate that joins the gradients of several steps.
+        self.accumulates = self.opens and self.fills_missing
         self.follows_missing = takes_missing and self.role == "final"
         #: Its process group: of ranks that hold the same leaves, or of those that hold others.
         group, shares = getattr(rule, "process_group", None), declared(rule, "shares_work")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 
+import torch
 from torch import Tensor
 
 from gradtx.kit import Hyper, Rule, Step, View, flag, hyper, is_zero, safe_sqrt
@@ -48,8 +49,9 @@ class scale_by_rms(Debiasing):
         weight = as_divisor(self.weight(x, "alpha")) if self.bias_correction else None
         if self.centered:
             m = slots["m"] = x.m.lerp(g, 1 - x.alpha)
-            # Rounding can take a variance of 0 below it.
-            v = (v - m * (m if weight is None else m / weight)).clamp(min=0)
+            square = m * (m if weight is None else m / weight)
+            # Both terms may overflow, and rounding can take a variance of 0 below it.
+            v = (v - square.clamp(max=torch.finfo(g.dtype).max)).clamp(min=0)
         if weight is not None:
             root = debiased_root(v, weight, x.eps if self.eps_in_sqrt else None)
         else:

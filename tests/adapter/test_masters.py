@@ -160,6 +160,19 @@ def test_loading_float32_weights_sets_the_masters(dtype, steps):
     torch.testing.assert_close(opt.master_params(), weights, rtol=2**-23, atol=0)
 
 
+@pytest.mark.parametrize("weights_first", [True, False])
+@pytest.mark.parametrize("steps", [0, 2])
+def test_a_float32_run_goes_on_in_16_bits_with_all_its_digits(weights_first, steps):
+    (theirs, wide), (params, opt) = built(gtx.adamw(), F32), built(gtx.adamw())
+    train(theirs, wide, steps)
+    loads = [lambda: opt.load_master_params(theirs), lambda: opt.load_state_dict(wide.state_dict())]
+    for load in loads if weights_first else reversed(loads):
+        load()
+    close(opt.master_params(), theirs, 1e-7)
+    train(params, opt), train(theirs, wide)
+    close(opt.master_params(), theirs, 1e-6)
+
+
 @pytest.mark.parametrize(
     "tx",
     [

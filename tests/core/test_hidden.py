@@ -88,3 +88,9 @@ def test_a_matrix_of_no_layer_is_asked_about(name):
     assert hidden(model, output=(), include=f"*.{name}") == [f"own.{name}", "mid.weight"]
     del model.own[name]
     assert hidden(model, output=()) == ["own.experts", "mid.weight"]
+
+
+@pytest.mark.parametrize("shape", [(5, 1, 4), (1, 5, 4)])
+def test_a_table_that_broadcasts_over_the_batch_is_left_out(shape):
+    model = modules(own=nn.ParameterDict({"pe": torch.ones(shape)}), mid=linear())
+    assert hidden(model, output=()) == ["mid.weight"]

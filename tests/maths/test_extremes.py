@@ -71,6 +71,7 @@ def by_optax(name, lr, spikes, inputs):
 
 # These three need more than gradients, and their peers draw noise or search by other numbers.
 @pytest.mark.parametrize("name", sorted(set(PRESETS) - {"dpsgd", "lbfgs", "sophia"}))
+@pytest.mark.cases(20)
 def test_a_preset_is_finite_wherever_a_peer_is(name):
     lr = inspect.signature(getattr(gtx, name)).parameters["lr"].default
     lr = 0.01 if lr is inspect.Parameter.empty else lr
@@ -96,6 +97,24 @@ def test_a_square_that_would_overflow_gives_torchs_float64_result(way, name):
         opt.step()
         run.step(tensors(F32, p=[spike]))
     close(dict(run.params), theirs, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("rmsprop", {"centered": True}),
+        ("rmsprop", {"centered": True, "momentum": 0.9}),
+        ("adam", {"amsgrad": True}),
+        ("adamw", {"maximize": True}),
+        ("sgd", {"momentum": 0.9, "nesterov": True}),
+        ("radam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ],
+)
+@pytest.mark.parametrize("spike", [1e21, 1e25])
+def test_torchs_options_outlive_a_spike(name, options, spike):
+    run = Pure(getattr(gtx, name)(0.01, **options), random_tree(SHAPES, F32))
+    for grads in spiked([spike, spike, 1, 1]):
+        assert run.step(grads)["w"].isfinite().all()
 
 
 @every_way
@@ -150,6 +169,7 @@ def test_an_infinite_weight_stays_and_spoils_no_other(row):
 @every_way
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize("name", ["adamw", "lamb", "round_stochastically", "schedule_free_adamw"])
+@pytest.mark.cases(24)
 def test_and_so_on_every_way(way, name, dtype):
     keeps_infinities(ROWS[name], way, dtype)
 
