@@ -63,13 +63,16 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("default_device", names, indirect=True)
 
 
-def sample_cases(items, count):
+def sample_cases(items, most):
     """The sample follows from the cases' names, so it is the same in each run."""
     tests = defaultdict(list)
     for item in items:
-        if not item.get_closest_marker("slow") and not item.get_closest_marker("exhaustive"):
+        if not item.get_closest_marker("exhaustive"):
             tests[item.nodeid.partition("[")[0]].append(item)
     for cases in tests.values():
+        count = len(cases) if most is None or cases[0].get_closest_marker("slow") else most
+        if mark := cases[0].get_closest_marker("cases"):
+            count = min(count, *mark.args)
         cases.sort(key=lambda item: zlib.crc32(item.nodeid.encode()))
         for item in cases[count:]:
             item.add_marker("exhaustive")
@@ -81,8 +84,7 @@ def pytest_collection_modifyitems(config, items):
     names = ("accelerator", "default_device")
     chosen = {item: getattr(getattr(item, "callspec", None), "params", {}) for item in items}
     items[:] = [i for i in items if all(isinstance(chosen[i].get(n, ""), str) for n in names)]
-    if config.option.cases is not None:
-        sample_cases(items, config.option.cases)
+    sample_cases(items, config.option.cases)
 
 
 def pytest_collection_finish():
@@ -119,9 +121,7 @@ pytest_runtest_setup = pytest_runtest_call  # A fixture may need float64 too.
 
 
 def device_named(name):
-    if name not in SIMULATED:
-        return torch.empty(0, device=name).device
-    return torch.device("strict", 0)
+    return torch.device("strict", 0) if name in SIMULATED else torch.empty(0, device=name).device
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import pkgutil
 
 import pytest
 
+from gradtx.presets.preset import PRESETS
 from tests import rows
 from tests.ways import case
 
@@ -12,8 +13,6 @@ MODULES = [
     importlib.import_module(m.name) for m in pkgutil.iter_modules(rows.__path__, "tests.rows.")
 ]
 ROWS = {name: row for module in MODULES for name, row in module.ROWS.items()}
-
-every_row = pytest.mark.parametrize("row", ROWS.values(), ids=ROWS)
 
 #: Between them, these use each part of the machinery.
 SAMPLE = (
@@ -32,6 +31,11 @@ SAMPLE = (
     "sam",  # Further evaluations of the loss.
     "store_state",
     "project_params",
+)
+#: A preset is only a chain of other rows, so most presets are exhaustive.
+every_row = pytest.mark.parametrize(
+    "row",
+    [case(row, id=name, usual=name in SAMPLE or name not in PRESETS) for name, row in ROWS.items()],
 )
 #: For costly tests of the machinery, rather than of each rule. The other rows are exhaustive.
 sampled_rows = pytest.mark.parametrize(

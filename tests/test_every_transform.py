@@ -18,9 +18,9 @@ from tests.ways import (
     cloned,
     close,
     identical,
+    over,
     over_sets,
     random_tree,
-    two_ways,
 )
 
 ENGINE = {name: way for name, way in WAYS.items() if name != "pure"}
@@ -38,7 +38,7 @@ def test_the_catalogue_is_complete():
     assert set(gtx.__all__) - NOT_TRANSFORMS - functions == set(ROWS)
 
 
-@every_row
+@sampled_rows
 def test_update_is_pure(row):
     run = Pure(row.tx, random_tree())
     for grads in row.gradients(4):
@@ -63,6 +63,7 @@ def test_state_does_not_alias_the_arguments(row):
 
 @every_row
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.cases(200)
 def test_state_keeps_its_structure_and_is_16_bit_only_if_asked(row, dtype):
     def forms(state):
         return optree.tree_map(lambda t: (t.shape, t.dtype), state)
@@ -107,7 +108,7 @@ def test_the_engine_follows_update(row, ways):
 
 
 @every_row
-@two_ways
+@over(WAYS, usual=["adapter-fused"])
 def test_resume_is_bit_exact(row, way):
     straight, resumed = (way(row.tx, random_tree(dtype=torch.float32)) for _ in range(2))
     for step, grads in enumerate(row.gradients(7, dtype=torch.float32)):

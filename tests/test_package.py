@@ -82,6 +82,7 @@ def test_private_torch_apis_stay_in_one_module():
     assert users == ["torch_private.py"]
 
 
+@pytest.mark.slow
 def test_the_demo_learns_every_way():
     out = python("-m", "gradtx.demo")
     accuracies = [float(found) for found in re.findall(r"([\d.]+)% +[\d.]+$", out, re.MULTILINE)]

@@ -45,6 +45,7 @@ def as_dtype(tree, dtype):
 @two_ways
 @DTYPES
 @pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-4), (24, 0.02)])
+@pytest.mark.cases(4)
 def test_small_updates_add_up(way, dtype, bits, tolerance):
     ones = {"w": torch.ones(3, 7, dtype=dtype).T}
     run = way(kept(gtx.sgd(1e-4), bits), ones)

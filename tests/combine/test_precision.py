@@ -21,6 +21,7 @@ STORAGES = pytest.mark.parametrize("storage", [torch.bfloat16, "int8"])
 
 @two_ways
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.cases(2)
 def test_small_updates_do_not_stall(way, dtype):
     ones = {"small": torch.ones(1000, dtype=dtype), "large": torch.ones(131, 131, dtype=dtype).T}
     run = way(gtx.chain(gtx.sgd(1e-4), gtx.round_stochastically()), ones)
@@ -66,7 +67,9 @@ def test_back_ends_round_to_bfloat16_alike(fused):
 @STORAGES
 def test_a_slow_average_is_not_lost_to_rounding(storage):
     grad = {"w": torch.linspace(0.01, 1, 4096).flip(0).reshape(64, 64).T}
-    run = InPlace(gtx.store_state(gtx.ema(0.999, debias=False), storage), {"w": grad["w"] * 0})
+    run = InPlace(
+        gtx.store_state(gtx.ema(0.999, debias=False), storage), {"w": grad["w"] * 0}, True
+    )
     for _ in range(2000):
         run.step(grad)
     mean = run.tx.update(grad, run.state, run.params)[0]["w"] / grad["w"]
@@ -125,6 +128,7 @@ def test_any_rule_follows_its_float_version(storage, make):
         (gtx.madgrad(0.01), torch.linspace(0.5, 1, 64)),
     ],
 )
+@pytest.mark.cases(4)
 def test_slots_that_cannot_bear_rounding_stay_in_float32(tx, grad, storage):
     grad = grad.to(torch.get_default_device())
     start = {"p": torch.zeros_like(grad)}

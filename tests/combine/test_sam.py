@@ -24,6 +24,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(("options", "adversary"), CASES.values(), ids=CASES)
+@pytest.mark.cases(1)
 def test_sam_matches_optax(options, adversary):
     period = options.get("sync_period", 2)
     theirs = optax.contrib.sam(optax.adam(0.01), adversary, period, opaque_mode=True)

@@ -34,6 +34,7 @@ def test_the_check_passes_on_an_accelerator(accelerator, monkeypatch, capsys):
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize(("wrong", "verdict"), [("floor", "MISMATCH"), ("nothing", "FAILED")])
+@pytest.mark.cases(1)
 def test_the_check_fails_when_a_back_end_does(wrong, verdict, monkeypatch, capsys):
     real = values.foreach
     monkeypatch.setattr(values, "foreach", lambda name: real(name.replace("sqrt", wrong)))

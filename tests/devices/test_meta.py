@@ -71,6 +71,7 @@ def launches(run, tree, **inputs):
 
 @sampled_rows
 @over({name: WAYS[name] for name in ("inplace", "adapter")})
+@pytest.mark.cases(15)
 def test_a_step_reads_no_value(row, way):
     run = way(row.tx, on("meta", random_tree()))
     if row.waits:

@@ -56,6 +56,7 @@ def chains(rate):
 
 @in_place_ways
 @pytest.mark.parametrize("n", range(6))
+@pytest.mark.cases(12)
 def test_many_batches_give_what_single_leaves_do(way, n, small_batches):
     tx = chains(lambda step: 0.1 + 0 * step)[n]  # With a function, it shares no cached program.
     reference, run = Pure(tx, random_tree(SHAPES)), way(tx, random_tree(SHAPES))

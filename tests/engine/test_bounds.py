@@ -28,6 +28,7 @@ def fenced(tensor, fences):
         *[(torch.float32, storage) for storage in (None, "bfloat16", "int8")],
     ],
 )
+@pytest.mark.cases(7)
 def test_leaves_of_every_length_between_guards(dtype, storage, fused):
     rule = gtx.adamw(0.1, eps=0.1) if storage is None else gtx.store_state(gtx.adamw(0.1), storage)
     # A guard that was read would show in these norms.

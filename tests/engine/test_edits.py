@@ -68,6 +68,7 @@ CHAINS = {
 @both_modes
 @pytest.mark.parametrize("make", CHAINS.values(), ids=CHAINS)
 @pytest.mark.parametrize("how", ["delete", "load", "clear"])
+@pytest.mark.cases(9)
 def test_an_optimizers_old_state_is_freed_at_once(how, make, fused, no_collector):
     tx = make()
     run = Adapter(tx, random_tree(), fused)
@@ -211,6 +212,7 @@ def interrupted_at(line):
 
 @both_modes
 @pytest.mark.parametrize("scheduled", [pytest.param(False, marks=pytest.mark.exhaustive), True])
+@pytest.mark.cases(1)
 def test_an_interrupt_at_any_line_leaves_the_optimizer_usable(scheduled, fused):
     rate = gtx.cosine_decay_schedule(1.0, 9) if scheduled else 1.0
     for line in range(10_000):

@@ -96,6 +96,7 @@ OTHERS = {
 
 @pytest.mark.parametrize("first", [True, False])
 @pytest.mark.parametrize("name", OTHERS)
+@pytest.mark.cases(1)
 def test_beside_another_user_of_llvm(name, first):
     if importlib.util.find_spec(name) is None:
         pytest.skip(f"needs {name}, which .ci/run has beside the newest torch")

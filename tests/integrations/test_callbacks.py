@@ -89,6 +89,7 @@ def test_lightnings_accumulation_is_refused_where_the_closure_runs_again():
 
 
 @pytest.mark.parametrize("tx", AVERAGES)
+@pytest.mark.cases(1)
 def test_trainer_saves_what_it_scored_and_resumes_exactly(tx, tmp_path):
     def run(folder, resume=None, **arguments):
         model, tokens = language_model(), torch.randint(20, (16, 8))

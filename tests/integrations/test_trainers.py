@@ -97,6 +97,7 @@ def run_trainer(folder, options_for, resume=None, **arguments):
 
 @both_modes
 @pytest.mark.parametrize("route", ["optimizers", "class", "class with the model"])
+@pytest.mark.cases(3)
 def test_hugging_face_trainer(route, fused, tmp_path):
     def factory(lr):
         return gtx.adamw(lr, weight_decay=0.1, mask="*.c_*.weight")

@@ -123,6 +123,7 @@ def test_line_searches_match_optax(make):
 
 
 @pytest.mark.parametrize("decay", [0.0, 0.01])
+@pytest.mark.cases(1)
 def test_lbfgs_without_a_line_search_matches_optax(decay):
     theirs = optax.chain(optax.add_decayed_weights(decay), optax.lbfgs(0.5, linesearch=None))
     run = Pure(gtx.lbfgs(0.5, linesearch=None, weight_decay=decay), random_tree(RANKS))
@@ -204,6 +205,7 @@ def test_mistakes_are_named():
         case({"gamma": 50.0, "clip_threshold": 0.3, "update_interval": 1}, id="often", usual=False),
     ],
 )
+@pytest.mark.cases(1)
 def test_sophia_matches_optax(options):
     theirs = {k: v for k, v in options.items() if k != "betas"}
     theirs |= dict(zip(("b1", "b2"), options.get("betas", ())))

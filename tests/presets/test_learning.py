@@ -23,6 +23,7 @@ OPTIONS |= {"dpsgd": {"l2_norm_clip": 3.0, "noise_multiplier": 0.5, "seed": 0}}
 
 
 @pytest.mark.parametrize("name", sorted(PRESETS))
+@pytest.mark.cases(10)
 def test_a_preset_learns(name):
     pixels, digits = load_digits(return_X_y=True)
     x, y = torch.tensor(pixels[:200], dtype=torch.float32) / 16, torch.tensor(digits[:200])

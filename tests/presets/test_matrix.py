@@ -51,6 +51,7 @@ def matches_torch(ways, ours, theirs, shapes=RANKS):
     ids=str,
 )
 @over_sets(UNFUSED, usual=["adapter"])
+@pytest.mark.cases(4)
 def test_adafactor_is_torch(ways, options):
     ours = gtx.adafactor(**options)
     matches_torch(ways, ours, lambda p: [torch.optim.Adafactor(p.values(), **options)])

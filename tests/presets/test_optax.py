@@ -94,13 +94,13 @@ PRESETS = {
 
 
 def cases_of(name, changes):
-    """The defaults, and all the changes at once. Each change alone is exhaustive."""
+    """The defaults. Each change alone, and all of them at once, are exhaustive."""
     yield case(name, {}, id=name, usual=True)
     at_once = {key: value for options in changes for key, value in options.items()}
     if len(changes) > 1:
-        yield case(name, at_once, id=f"{name}-all", usual=True)
+        yield case(name, at_once, id=f"{name}-all", usual=False)
     for options in changes:
-        yield case(name, options, id=f"{name}-{'-'.join(options)}", usual=len(changes) == 1)
+        yield case(name, options, id=f"{name}-{'-'.join(options)}", usual=False)
 
 
 CASES = [one for name, changes in PRESETS.items() for one in cases_of(name, changes)]
@@ -198,6 +198,7 @@ PAIRS = {
 
 
 @pytest.mark.parametrize(("ours", "theirs"), PAIRS.values(), ids=PAIRS)
+@pytest.mark.cases(12)
 def test_a_chain_matches_optax(ours, theirs):
     matches_optax(Adapter, ours, theirs)
 

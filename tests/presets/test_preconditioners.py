@@ -28,6 +28,7 @@ NO_SCALAR = {path: shape for path, shape in RANKS.items() if shape}
 
 
 @pytest.mark.parametrize("options", [{}, {"momentum": 0.5}, {"eps": 0.1}], ids=str)
+@pytest.mark.cases(1)
 def test_sm3_is_optax(options):
     all_match_optax(UNFUSED, gtx.sm3(0.1, **options), optax.sm3(0.1, **options), NO_SCALAR)
 
@@ -56,6 +57,7 @@ def test_sm3_on_a_scalar_is_adagrad():
     ],
     ids=str,
 )
+@pytest.mark.cases(1)
 def test_galore_is_optax_with_its_svd_in_float64(options, betas, eps, monkeypatch):
     wide = types.SimpleNamespace(**{**vars(jnp), "float32": jnp.float64})
     monkeypatch.setattr("optax.contrib._galore.jnp", wide)

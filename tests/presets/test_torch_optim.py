@@ -83,6 +83,7 @@ def _float64_default():
 @pytest.mark.usefixtures("_float64_default")
 @pytest.mark.parametrize(("preset", "theirs", "options"), CASES)
 @over_sets(WAYS, usual=("adapter-fused",))
+@pytest.mark.cases(25)
 def test_matches_torch(ways, preset, theirs, options):
     start = random_tree(WITH_LARGE)
     together, params = Together(ways, preset(**options), start), torch_params(start)

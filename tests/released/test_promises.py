@@ -42,6 +42,7 @@ def test_every_call_still_means_the_same(release):
 
 @every_saved_row
 @over(UNFUSED, usual=("pure", "adapter"))
+@pytest.mark.cases(200)
 def test_a_saved_run_goes_on(release, name, way, monkeypatch):
     draw_as_released(name, monkeypatch)
     row, old = ROWS[name], saved(release, "runs")[name]

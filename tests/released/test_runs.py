@@ -96,6 +96,7 @@ def opened(name, form, **options):
 
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize("form", SAVED_FORMS)
+@pytest.mark.cases(60)
 def test_an_optimizer_goes_on(name, form, monkeypatch):
     draw_as_released(name, monkeypatch)
     opt, old = opened(name, form), recorded(name, form)

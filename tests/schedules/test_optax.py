@@ -79,6 +79,7 @@ CASES = [
 
 
 @pytest.mark.parametrize(("name", "args", "kwargs"), CASES)
+@pytest.mark.cases(30)
 def test_matches_optax(name, args, kwargs):
     ours, theirs = (getattr(library, name)(*args, **kwargs) for library in (gtx, optax.schedules))
     assert eval(repr(ours), vars(gtx)) == ours

@@ -111,6 +111,7 @@ def test_each_member_has_its_seeds_noise(make):
 
 
 @every_way
+@pytest.mark.cases(3)
 def test_a_tensor_seed_is_its_number(way):
     def make(seed):
         noisy = gtx.store_state(gtx.chain(gtx.add_noise(1, 0, seed), gtx.adam(0.1)), "int8", seed)

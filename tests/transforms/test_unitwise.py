@@ -31,6 +31,7 @@ def same_descent(way, ours, theirs, shapes):
 
 @unfused_ways
 @pytest.mark.parametrize("args", [(0.1,), (1.1,), (0.5, 2.0)])
+@pytest.mark.cases(4)
 def test_the_clip_is_optax_on_torch_layout(way, args):
     theirs = in_optax_layout(optax.adaptive_grad_clip(*args))
     same_descent(way, gtx.adaptive_grad_clip(*args), theirs, {**RANKS, "column": (4, 1)})
