@@ -10,7 +10,7 @@ from typing import Any
 
 import gradtx
 from gradtx.adapter.base import ChainOptimizer
-from gradtx.core.rule import BaseMatrixRule, BaseRule, BaseTreeRule
+from gradtx.core.rules.base import BaseMatrixRule, BaseRule, BaseTreeRule
 
 SECTIONS = {
     "presets": "Presets",

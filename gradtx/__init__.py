@@ -21,18 +21,17 @@ from gradtx.combine.insert import insert_after_clipping
 from gradtx.combine.precision import keep_master_weights, round_stochastically
 from gradtx.combine.sam import sam
 from gradtx.combine.selective import cautious, conditionally_mask, conditionally_transform
-from gradtx.core.arithmetic import apply_updates, global_norm, incremental_update
 from gradtx.core.declarations import Along, Input
 from gradtx.core.deterministic import deterministic
 from gradtx.core.hidden import hidden_matrices
 from gradtx.core.hyper import Hyper, Schedule, hyper
-from gradtx.core.maths import Norm, Sum, safe_sqrt
 from gradtx.core.record import Record as _Record, vouch_for_subclasses as _vouch_for_subclasses
+from gradtx.core.rules.maths import Norm, Sum, safe_sqrt
+from gradtx.core.rules.view import View
 from gradtx.core.select import by_param_group, label, weight_decay_mask
 from gradtx.core.spelling import missing_name as _missing_name
-from gradtx.core.tree import detach, params_of
-from gradtx.core.view import View
-from gradtx.plan.state import State
+from gradtx.core.trees.arithmetic import apply_updates, global_norm, incremental_update
+from gradtx.core.trees.leaves import detach, params_of
 from gradtx.presets.contrib import (
     acprop,
     ademamix,
@@ -123,6 +122,7 @@ from gradtx.schedules.warmup import (
     warmup_constant_schedule,
     warmup_stable_decay_schedule,
 )
+from gradtx.state.schema import State
 from gradtx.transforms.adagrad import scale_by_madgrad, scale_by_rss
 from gradtx.transforms.adam import scale_by_adam, scale_by_radam
 from gradtx.transforms.adam_variants import (

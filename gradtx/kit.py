@@ -4,16 +4,6 @@ from gradtx.api.routing import chain, freeze, masked, partition, store_state
 from gradtx.api.rule import Descent, Follower, Gate, MatrixRule, Rule, TreeRule, rules_of
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.declarations import Along, Input, Role
-from gradtx.core.device import CPU, moved, scalar_device
-from gradtx.core.form import (
-    cast,
-    from_local,
-    is_sharded,
-    sharded_like,
-    to_local,
-    working,
-    working_dtype,
-)
 from gradtx.core.hyper import (
     ANY,
     Adaptive,
@@ -34,21 +24,38 @@ from gradtx.core.hyper import (
     value_at,
     whole,
 )
-from gradtx.core.maths import Norm, Sum, finite_part, safe_div, safe_pow, safe_sqrt
-from gradtx.core.matrices import Blocks, blocks_field
-from gradtx.core.noise import Noise
-from gradtx.core.objective import Objective
 from gradtx.core.record import call_text, cleaned, replace, required, vouch_for
-from gradtx.core.rule import Step, defines
+from gradtx.core.rules.base import Step, defines
+from gradtx.core.rules.maths import Norm, Sum, finite_part, safe_div, safe_pow, safe_sqrt
+from gradtx.core.rules.matrices import Blocks, blocks_field
+from gradtx.core.rules.objective import Objective
+from gradtx.core.rules.view import View
 from gradtx.core.secret import SecretKey, secret_field, unpickled_key
 from gradtx.core.select import Labels, Selector, labels_field, selector_field, selectors_field
-from gradtx.core.shards import replicas_field
-from gradtx.core.storage import dither, dither_offset, power_of_two, rounded
+from gradtx.core.tensors.device import CPU, moved, scalar_device
+from gradtx.core.tensors.form import (
+    cast,
+    from_local,
+    is_sharded,
+    sharded_like,
+    to_local,
+    working,
+    working_dtype,
+)
+from gradtx.core.tensors.noise import Noise
+from gradtx.core.tensors.shards import replicas_field
+from gradtx.core.tensors.storage import dither, dither_offset, power_of_two, rounded
 from gradtx.core.torch_private import is_transformed
-from gradtx.core.tree import Flat, flatten, flatten_tensors, is_trainable, listing, real_leaves_only
-from gradtx.core.view import View
-from gradtx.core.weights import copied_like
-from gradtx.plan.ranks import all_reduce
+from gradtx.core.trees.leaves import (
+    Flat,
+    flatten,
+    flatten_tensors,
+    is_trainable,
+    listing,
+    real_leaves_only,
+)
+from gradtx.core.trees.weights import copied_like
+from gradtx.ranks.collectives import all_reduce
 
 __all__ = [
     "ANY",

@@ -20,12 +20,12 @@ from torch.amp import GradScaler
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
-from gradtx.core.form import is_sharded
+from gradtx.core.tensors.form import is_sharded
 from gradtx.core.torch_private import has_scaled, has_unscaled
-from gradtx.engine.portions import pooling_stage
-from gradtx.plan.ranks import is_distributed
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage
+from gradtx.ranks.collectives import is_distributed
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage
+from gradtx.run.portions import pooling_stage
 
 T = TypeVar("T")
 WAY_OUT = "or leave in_backward=False"

@@ -14,10 +14,10 @@ from gradtx.adapter.groups import users
 from gradtx.adapter.parameters import params_in
 from gradtx.adapter.runner import Runner
 from gradtx.api.transform import Transform, clean_transform
-from gradtx.engine.explain import explain
-from gradtx.engine.recorder import building
-from gradtx.plan.describe import Table, Text, describe
-from gradtx.plan.lower import lower
+from gradtx.program.explain import explain
+from gradtx.run.recorder import building
+from gradtx.state.describe import Table, Text, describe
+from gradtx.step.lower import lower
 
 
 class ChainOptimizer(torch.optim.Optimizer):

@@ -14,7 +14,7 @@ from gradtx.adapter.groups import chain_values, users
 from gradtx.adapter.parameter_state import stored
 from gradtx.adapter.parameters import Group, spans, title
 from gradtx.core.torch_private import run_hooks
-from gradtx.plan.route import Route
+from gradtx.routing.route import Route
 
 
 def _members(route: Route, label: str) -> set[int]:

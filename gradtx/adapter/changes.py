@@ -16,17 +16,17 @@ from gradtx.adapter.inputs import with_trees
 from gradtx.adapter.parameters import params_in
 from gradtx.adapter.runner import Runner
 from gradtx.api.transform import Transform
-from gradtx.core.form import is_sharded, placed_like
-from gradtx.core.nameless import refuse_nameless
 from gradtx.core.record import same
 from gradtx.core.select import clean_selector, select
-from gradtx.core.weights import by_path
-from gradtx.plan.carry import Carry
-from gradtx.plan.masters import slots_for_master
-from gradtx.plan.options import check_options
-from gradtx.plan.route import Route
-from gradtx.plan.rows import Rows, clean_rows
-from gradtx.plan.stage import Stage
+from gradtx.core.tensors.form import is_sharded, placed_like
+from gradtx.core.trees.nameless import refuse_nameless
+from gradtx.core.trees.weights import by_path
+from gradtx.routing.options import check_options
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage
+from gradtx.state.carry import Carry
+from gradtx.state.masters import slots_for_master
+from gradtx.state.rows import Rows, clean_rows
 
 
 def set_chain(runner: Runner, opt: Optimizer, tx: Transform) -> LoadReport:

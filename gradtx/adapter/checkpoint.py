@@ -32,12 +32,12 @@ from gradtx.adapter.parameter_state import stored
 from gradtx.adapter.parameters import HEADER, Group, params_in, spans, title
 from gradtx.adapter.state import EVALUATING, TRAINING_WEIGHTS, Entry
 from gradtx.adapter.versions import VERSIONS, as_saved, default_masters_among
-from gradtx.core.device import has_float64
-from gradtx.core.form import copy_of, is_sharded, placed_like
 from gradtx.core.record import same
-from gradtx.plan.carry import Carry, Differences
-from gradtx.plan.moved import moved_matrices
-from gradtx.plan.route import Route
+from gradtx.core.tensors.device import has_float64
+from gradtx.core.tensors.form import copy_of, is_sharded, placed_like
+from gradtx.routing.route import Route
+from gradtx.state.carry import Carry, Differences
+from gradtx.state.moved import moved_matrices
 
 #: What `wrap` puts before its keys.
 WRAP = f"{HEADER}_wrap"

@@ -15,9 +15,9 @@ from torch.optim import Optimizer
 
 from gradtx.adapter.parameters import params_in
 from gradtx.adapter.runner import Runner
-from gradtx.core.form import dense_gradient, to_local
-from gradtx.core.objective import VALUE_FN, ClosureObjective, with_objective
-from gradtx.core.tree import Flat
+from gradtx.core.rules.objective import VALUE_FN, ClosureObjective, with_objective
+from gradtx.core.tensors.form import dense_gradient, to_local
+from gradtx.core.trees.leaves import Flat
 
 Closure = Callable[[], Any]
 

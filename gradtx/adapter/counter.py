@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from gradtx.api.rule import Rule
-from gradtx.core.rule import Step
-from gradtx.core.view import View
-from gradtx.plan.route import Routable, Route
-from gradtx.plan.stage import Scope
+from gradtx.core.rules.base import Step
+from gradtx.core.rules.view import View
+from gradtx.routing.route import Routable, Route
+from gradtx.routing.stage import Scope
 
 COUNTER = "_step"
 

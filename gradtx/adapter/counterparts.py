@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from gradtx.adapter.parameters import Group
 from gradtx.core.hyper import is_zero
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage, rule_name
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage, rule_name
 
 
 class Counterpart(NamedTuple):

@@ -14,10 +14,10 @@ from gradtx.adapter.holding import refuse_evaluation
 from gradtx.adapter.runner import Runner
 from gradtx.adapter.state import EVALUATING, TRAINING_WEIGHTS
 from gradtx.api.evaluation import evaluated, refuse_inner_evaluation
-from gradtx.core.form import is_sharded, to_local
-from gradtx.core.maths import finite_part
+from gradtx.core.rules.maths import finite_part
+from gradtx.core.tensors.form import is_sharded, to_local
 from gradtx.core.torch_private import reshard_modules
-from gradtx.core.tree import listing
+from gradtx.core.trees.leaves import listing
 
 
 def _set_mode(runner: Runner, opt: Optimizer, evaluating: bool, swapped: list[Tensor]) -> None:

@@ -17,8 +17,8 @@ from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.hyper import is_scheduled
 from gradtx.core.record import same
 from gradtx.core.secret import keys_in
-from gradtx.core.tree import Leaves
-from gradtx.engine.choice import Fused
+from gradtx.core.trees.leaves import Leaves
+from gradtx.program.choice import Fused
 
 # torch's switches between its implementations, of which gradtx has its own.
 _SWITCHES = ("foreach", "capturable", "differentiable")

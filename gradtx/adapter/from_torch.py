@@ -24,15 +24,15 @@ from gradtx.adapter.pairing import Paired
 from gradtx.adapter.parameter_state import STEP, as_count, as_slot
 from gradtx.adapter.parameters import Group
 from gradtx.adapter.state import Entry, flat_key
-from gradtx.core.device import CPU
-from gradtx.core.form import from_local, to_local
 from gradtx.core.hyper import as_scalar, is_scheduled, value_at
 from gradtx.core.record import same
-from gradtx.plan.carry import Differences
-from gradtx.plan.moved import moved_embeddings
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage, key_of
+from gradtx.core.tensors.device import CPU
+from gradtx.core.tensors.form import from_local, to_local
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage, key_of
 from gradtx.schedules.plateau import reduce_on_plateau
+from gradtx.state.carry import Differences
+from gradtx.state.moved import moved_embeddings
 from gradtx.transforms.scaling import scale
 
 # Keys of torch's groups that choose an implementation, and those that a chain has as structure.

@@ -16,9 +16,9 @@ from gradtx.adapter.parameters import HEADER, Group, title
 from gradtx.api.transform import Transform
 from gradtx.core.hyper import is_scheduled, is_zero
 from gradtx.core.record import same
-from gradtx.core.tree import Leaves
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage
+from gradtx.core.trees.leaves import Leaves
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage
 
 #: In a group with scheduled numbers: `{key: {}}` for each that the chain writes, or `{key: EDITED}`
 #: once someone has put a constant there. Distributed checkpoints do not see an empty dict.

@@ -18,13 +18,13 @@ from torch.optim import Optimizer
 from gradtx.adapter.no_sync import refuse_unwatchable
 from gradtx.adapter.parameters import Group, ParameterNames, params_in, stand_in
 from gradtx.api.transform import Transform
-from gradtx.core.form import is_sharded
 from gradtx.core.record import same
+from gradtx.core.tensors.form import is_sharded
 from gradtx.core.torch_private import is_fsdp_flattened, unsharded_size_of
-from gradtx.core.tree import Leaves
-from gradtx.engine.needs import Need, needs_of
-from gradtx.plan.ranks import overlap, world_size
-from gradtx.plan.stage import Stage
+from gradtx.core.trees.leaves import Leaves
+from gradtx.program.needs import Need, needs_of
+from gradtx.ranks.collectives import overlap, world_size
+from gradtx.routing.stage import Stage
 
 _SAY_WHOLE = (
     "If it has all the parameters, as under plain DDP, pass whole_model=True to optimizer_class, "

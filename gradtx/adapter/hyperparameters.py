@@ -15,10 +15,10 @@ from gradtx.adapter.parameters import Group, spans
 from gradtx.adapter.schedules import Cell, Shown, ShownSchedules
 from gradtx.core.hyper import as_scalar, is_zero
 from gradtx.core.record import same
-from gradtx.engine.program import GroupValues
-from gradtx.plan.plan import Override, Scalar
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage
+from gradtx.program.program import GroupValues
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage
+from gradtx.step.plan import Override, Scalar
 
 
 class _Reach:

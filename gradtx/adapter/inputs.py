@@ -8,8 +8,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from gradtx.adapter.parameters import Group, ParameterNames, is_unnamed, params_in
-from gradtx.core.weights import by_path, read
-from gradtx.engine.engine import Engine
+from gradtx.core.trees.weights import by_path, read
+from gradtx.run.binding import Engine
 
 # The buffers of torch's normalization layers, which a state dict does not tell from parameters.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")

@@ -7,11 +7,11 @@ from collections.abc import Collection, Sequence
 from torch import nn
 
 from gradtx.adapter.parameters import Group, ParameterNames, params_in
-from gradtx.core.form import is_sharded
-from gradtx.core.names import named_tensors
+from gradtx.core.tensors.form import is_sharded
 from gradtx.core.torch_private import unsharded_size_of
-from gradtx.core.tree import listing
-from gradtx.plan.ranks import is_distributed
+from gradtx.core.trees.leaves import listing
+from gradtx.core.trees.names import named_tensors
+from gradtx.ranks.collectives import is_distributed
 
 
 def refuse_replaced_parameters(groups: Sequence[Group], names: ParameterNames) -> None:

@@ -16,12 +16,12 @@ from gradtx.adapter.groups import fill
 from gradtx.adapter.pairing import Paired
 from gradtx.adapter.parameters import params_in, spans
 from gradtx.adapter.runner import Runner
-from gradtx.core.form import copy_of
-from gradtx.core.names import unwrapped
-from gradtx.plan import state as states
-from gradtx.plan.route import Route
-from gradtx.plan.state import State
-from gradtx.plan.upgrade import upgraded
+from gradtx.core.tensors.form import copy_of
+from gradtx.core.trees.names import unwrapped
+from gradtx.routing.route import Route
+from gradtx.state import schema as states
+from gradtx.state.schema import State
+from gradtx.state.upgrade import upgraded
 
 
 class Load(NamedTuple):

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gradtx.combine.precision import SIXTEEN_BITS, keep_master_weights, round_stochastically
-from gradtx.plan.route import Routable, Route
-from gradtx.plan.stage import Scope, Stage
+from gradtx.routing.route import Routable, Route
+from gradtx.routing.stage import Scope, Stage
 
 
 class _Mastered(NamedTuple):

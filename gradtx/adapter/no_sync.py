@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 
 from gradtx.adapter.parameters import Group
 from gradtx.core.torch_private import after_backward, backward_id, is_fsdp_flattened, version_of
-from gradtx.plan.stage import Stage
+from gradtx.routing.stage import Stage
 
 
 def accumulator_in(stages: Sequence[Stage]) -> Stage | None:

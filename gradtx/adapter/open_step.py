@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 
 from gradtx.adapter.stepper import Stepper
 from gradtx.core.record import same
-from gradtx.engine.binding import Bound
-from gradtx.engine.portions import Parts, Portion
-from gradtx.engine.run import Run
+from gradtx.run.executor import Run
+from gradtx.run.memory import Bound
+from gradtx.run.portions import Parts, Portion
 
 #: Gradients are stepped once they make up this share of the model, so a step has few portions.
 _BUCKET = 1 / 32

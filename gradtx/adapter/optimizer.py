@@ -36,16 +36,16 @@ from gradtx.adapter.scaling import SCALER_INPUTS
 from gradtx.adapter.to_torch import exported
 from gradtx.api.evaluation import masters, widened
 from gradtx.api.transform import Transform, clean_transform
-from gradtx.core.form import copy_of
 from gradtx.core.record import same
 from gradtx.core.secret import ReplacedKey, keys_in
+from gradtx.core.tensors.form import copy_of
 from gradtx.core.torch_private import run_hooks, with_hooks
-from gradtx.core.tree import NAMESPACE
-from gradtx.engine.choice import Fused, clean_fused
-from gradtx.engine.recorder import building
-from gradtx.plan.options import check_options
-from gradtx.plan.route import Route
-from gradtx.plan.state import State
+from gradtx.core.trees.leaves import NAMESPACE
+from gradtx.program.choice import Fused, clean_fused
+from gradtx.routing.options import check_options
+from gradtx.routing.route import Route
+from gradtx.run.recorder import building
+from gradtx.state.schema import State
 
 
 class Optimizer(ChainOptimizer):

@@ -17,8 +17,8 @@ from gradtx.adapter.parameters import (
     spans,
 )
 from gradtx.adapter.state import Entry
-from gradtx.core.names import unwrapped
-from gradtx.plan.carry import Differences
+from gradtx.core.trees.names import unwrapped
+from gradtx.state.carry import Differences
 
 
 class Paired(NamedTuple):

@@ -13,10 +13,10 @@ from torch import Tensor
 from typing_extensions import Self
 
 from gradtx.adapter.counterparts import COUNTERPARTS, TORCH_NAMES, torch_name
-from gradtx.core.scales import as_stored
-from gradtx.core.storage import SCALE
+from gradtx.core.tensors.scales import as_stored
+from gradtx.core.tensors.storage import SCALE
 from gradtx.core.torch_private import register_as_dict
-from gradtx.plan.stage import rule_name
+from gradtx.routing.stage import rule_name
 
 #: Stored under this key is the count of the parameter's gradients.
 STEP = "step"

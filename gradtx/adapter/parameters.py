@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from gradtx.core.layers import Kind, kinds_in
-from gradtx.core.names import named_tensors, unwrapped
-from gradtx.core.tree import Leaves
+from gradtx.core.trees.layers import Kind, kinds_in
+from gradtx.core.trees.leaves import Leaves
+from gradtx.core.trees.names import named_tensors, unwrapped
 
 Group: TypeAlias = "dict[str, Any]"
 #: The key under which each group has the state that belongs to no parameter.

@@ -20,7 +20,7 @@ from gradtx.adapter.origins import Origin
 from gradtx.adapter.parameters import HEADER, Group, ParameterNames, params_in, spans, title
 from gradtx.core.hyper import is_scheduled
 from gradtx.core.record import same
-from gradtx.plan.route import Route
+from gradtx.routing.route import Route
 
 
 class Part(NamedTuple):

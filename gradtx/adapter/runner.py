@@ -26,20 +26,20 @@ from gradtx.adapter.state import EVALUATING, Entry, Store, Unflattened, header_o
 from gradtx.adapter.step_guard import StepGuard, guard_for
 from gradtx.adapter.stepper import Stepper
 from gradtx.api.transform import Transform
-from gradtx.core.form import to_local
-from gradtx.core.nameless import refuse_nameless
-from gradtx.core.tree import Leaves
-from gradtx.engine.binding import Bound
-from gradtx.engine.choice import Fused
-from gradtx.engine.engine import Engine
-from gradtx.engine.recorder import building
-from gradtx.plan import events as between_steps
-from gradtx.plan.arguments import taken
-from gradtx.plan.route import Routable, Route
-from gradtx.plan.stage import Stage
-from gradtx.plan.state import State
-from gradtx.plan.upgrade import upgraded
-from gradtx.plan.whole_chain import check_whole_chain, may_flip
+from gradtx.core.tensors.form import to_local
+from gradtx.core.trees.leaves import Leaves
+from gradtx.core.trees.nameless import refuse_nameless
+from gradtx.program.choice import Fused
+from gradtx.routing.route import Routable, Route
+from gradtx.routing.stage import Stage
+from gradtx.routing.whole_chain import check_whole_chain, may_flip
+from gradtx.run.binding import Engine
+from gradtx.run.memory import Bound
+from gradtx.run.recorder import building
+from gradtx.state import events as between_steps
+from gradtx.state.schema import State
+from gradtx.state.upgrade import upgraded
+from gradtx.step.arguments import taken
 
 
 def _lazy(groups: Sequence[Group]) -> list[int]:

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.device import moved
-from gradtx.core.form import to_local
+from gradtx.core.tensors.device import moved
+from gradtx.core.tensors.form import to_local
 from gradtx.core.torch_private import foreach
 
 #: The attributes that a scaler sets for the length of a step.

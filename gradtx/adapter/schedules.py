@@ -22,14 +22,14 @@ from gradtx.adapter.groups import (
 from gradtx.adapter.parameters import Group, spans, title
 from gradtx.adapter.state import flat_key
 from gradtx.backends.table import ScalarStore
-from gradtx.core.device import CPU
 from gradtx.core.hyper import as_scalar, is_scheduled
+from gradtx.core.tensors.device import CPU
 from gradtx.core.torch_private import version_of
-from gradtx.engine.forecast import on_host
-from gradtx.plan.plan import Scalar
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage, key_of
-from gradtx.plan.state import resolve, schedule_keys
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage, key_of
+from gradtx.run.forecast import on_host
+from gradtx.state.schema import resolve, schedule_keys
+from gradtx.step.plan import Scalar
 
 #: A group's index and one of its keys.
 Cell: TypeAlias = "tuple[int, str]"

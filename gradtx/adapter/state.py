@@ -16,12 +16,12 @@ from gradtx.adapter.counterparts import TORCH_NAMES, counterpart, stages_by_leaf
 from gradtx.adapter.parameter_state import STEP, ParameterState, as_count, as_slot, stored
 from gradtx.adapter.parameters import HEADER, Group
 from gradtx.adapter.versions import version_for
-from gradtx.core.form import is_blank
-from gradtx.plan import state as states
-from gradtx.plan.route import Route
-from gradtx.plan.slots import Form
-from gradtx.plan.stage import Stage, rule_name
-from gradtx.plan.state import State
+from gradtx.core.tensors.form import is_blank
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage, rule_name
+from gradtx.state import schema as states
+from gradtx.state.schema import State
+from gradtx.state.slots import Form
 
 # Between eval() and train(), the header says so and each parameter's entry has its other weights.
 EVALUATING, TRAINING_WEIGHTS = "evaluating", "training_weights"

@@ -7,9 +7,9 @@ from typing import TypeAlias
 from gradtx.adapter.flat_rounds import FlatRounds
 from gradtx.adapter.no_sync import SyncCheck, accumulator_in
 from gradtx.adapter.parameters import ParameterNames
-from gradtx.core.form import is_sharded
-from gradtx.plan.ranks import world_size
-from gradtx.plan.route import Route
+from gradtx.core.tensors.form import is_sharded
+from gradtx.ranks.collectives import world_size
+from gradtx.routing.route import Route
 
 StepGuard: TypeAlias = "FlatRounds | SyncCheck"
 

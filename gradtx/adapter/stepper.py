@@ -13,8 +13,8 @@ from gradtx.adapter.hyperparameters import GroupHyperparameters, Reading
 from gradtx.adapter.parameter_state import ParameterState
 from gradtx.adapter.parameters import Group, params_in
 from gradtx.adapter.state import Store, flat_key
-from gradtx.engine.binding import Bound
-from gradtx.engine.engine import Engine
+from gradtx.run.binding import Engine
+from gradtx.run.memory import Bound
 
 
 def _arrangement(groups: Sequence[Group]) -> list[Any]:

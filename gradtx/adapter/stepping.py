@@ -18,9 +18,9 @@ from gradtx.adapter.open_step import OpenStep
 from gradtx.adapter.parameters import params_in
 from gradtx.adapter.scaling import SCALER_INPUTS, scaler_inputs, unscale
 from gradtx.adapter.stepper import Stepper
-from gradtx.core.tree import listing
-from gradtx.engine.binding import Bound
-from gradtx.engine.run import Run
+from gradtx.core.trees.leaves import listing
+from gradtx.run.executor import Run
+from gradtx.run.memory import Bound
 
 _SCALED = "a GradScaler is in use, since gradients that it may have scaled must wait for step()"
 

@@ -11,11 +11,11 @@ from torch import Tensor
 from gradtx.adapter.counterparts import Counterpart, is_ascent, order_flags, stages_by_leaf, twin
 from gradtx.adapter.groups import SCHEDULED, is_written, users
 from gradtx.adapter.parameters import HEADER, Group, spans
-from gradtx.core.form import copy_of, from_local, is_sharded
 from gradtx.core.hyper import is_scheduled, is_zero
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage
-from gradtx.plan.state import State
+from gradtx.core.tensors.form import copy_of, from_local, is_sharded
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage
+from gradtx.state.schema import State
 
 
 def _with_counterparts(stages: Sequence[Stage]) -> list[tuple[Stage, Counterpart]]:

@@ -13,11 +13,11 @@ import torch
 
 from gradtx.adapter.masters import is_default_master
 from gradtx.combine.precision import keep_master_weights
-from gradtx.core.storage import BLOCK, SCALE
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage, rule_name
-from gradtx.plan.state import State
-from gradtx.plan.upgrade import has_exact_slots
+from gradtx.core.tensors.storage import BLOCK, SCALE
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage, rule_name
+from gradtx.state.schema import State
+from gradtx.state.upgrade import has_exact_slots
 from gradtx.transforms.moments import WEIGHT
 
 VERSIONS = (1, 2)

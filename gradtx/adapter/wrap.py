@@ -26,14 +26,14 @@ from gradtx.adapter.runner import Runner
 from gradtx.adapter.state import Entry, Store, header_of
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.declarations import AFTER_RATE
-from gradtx.core.names import unwrapped
 from gradtx.core.torch_private import run_hooks
-from gradtx.engine.choice import Fused, clean_fused
-from gradtx.engine.recorder import building
-from gradtx.engine.run import Transformed
-from gradtx.plan.options import check_options
-from gradtx.plan.route import Route
-from gradtx.plan.rows import Rows, rows_moved
+from gradtx.core.trees.names import unwrapped
+from gradtx.program.choice import Fused, clean_fused
+from gradtx.routing.options import check_options
+from gradtx.routing.route import Route
+from gradtx.run.executor import Transformed
+from gradtx.run.recorder import building
+from gradtx.state.rows import Rows, rows_moved
 
 
 class _InFront(Runner):

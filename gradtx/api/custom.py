@@ -16,11 +16,11 @@ from gradtx.api.transform import Transform
 from gradtx.api.update import leaving_out
 from gradtx.core.declarations import OTHER_INPUTS, Input
 from gradtx.core.record import call_text
-from gradtx.core.tree import NAMESPACE, Flat, Leaves, paths_of
-from gradtx.core.view import View
-from gradtx.plan.arguments import taken
-from gradtx.plan.route import Route
-from gradtx.plan.state import is_per_leaf, scalar_dtype
+from gradtx.core.rules.view import View
+from gradtx.core.trees.leaves import NAMESPACE, Flat, Leaves, paths_of
+from gradtx.routing.route import Route
+from gradtx.state.schema import is_per_leaf, scalar_dtype
+from gradtx.step.arguments import taken
 
 # A state of another form than `{slot: tensor or {path: tensor}}` is kept in that form too. The
 # slots' names are then its parts' paths, after this mark.

@@ -9,18 +9,18 @@ import torch
 from torch import Tensor
 
 from gradtx.api.transform import Transform
-from gradtx.core.form import from_local
-from gradtx.core.tree import Leaves, flatten_tensors, is_trainable
-from gradtx.plan.frame import Frame, WholeLeaf
-from gradtx.plan.interpreter import load
-from gradtx.plan.lower import lower
-from gradtx.plan.nested import inner_rules
-from gradtx.plan.placement import placed
-from gradtx.plan.plan import Plan
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Stage
-from gradtx.plan.state import State, check, initial_stage
-from gradtx.plan.upgrade import upgraded
+from gradtx.core.tensors.form import from_local
+from gradtx.core.trees.leaves import Leaves, flatten_tensors, is_trainable
+from gradtx.routing.nested import inner_rules
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage
+from gradtx.state.placement import placed
+from gradtx.state.schema import State, check, initial_stage
+from gradtx.state.upgrade import upgraded
+from gradtx.step.direct import load
+from gradtx.step.lower import lower
+from gradtx.step.plan import Plan
+from gradtx.step.whole.frame import Frame, WholeLeaf
 
 T = TypeVar("T")
 

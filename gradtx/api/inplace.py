@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 
 from gradtx.api.transform import Transform, clean_transform
-from gradtx.core.objective import with_objective
+from gradtx.core.rules.objective import with_objective
 from gradtx.core.torch_private import is_transformed
-from gradtx.core.tree import NAMESPACE, flatten_tensors, pair
-from gradtx.engine.binding import Bound
-from gradtx.engine.choice import Fused, clean_fused
-from gradtx.engine.engine import Engine
-from gradtx.engine.recorder import building
-from gradtx.plan.state import State, check
-from gradtx.plan.upgrade import upgraded
+from gradtx.core.trees.leaves import NAMESPACE, flatten_tensors, pair
+from gradtx.program.choice import Fused, clean_fused
+from gradtx.run.binding import Engine
+from gradtx.run.memory import Bound
+from gradtx.run.recorder import building
+from gradtx.state.schema import State, check
+from gradtx.state.upgrade import upgraded
 
 
 def _is_flat(tree: Any, paths: list[str]) -> bool:

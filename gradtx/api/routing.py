@@ -13,8 +13,8 @@ from gradtx.core.hyper import Seed, as_dtype, seed_field
 from gradtx.core.record import call_text, cleaned, required
 from gradtx.core.secret import ReplacedKey, keys_in
 from gradtx.core.select import Labels, Selector, labels_field, select, selector_field
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Scope
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Scope
 
 
 class chain(Transform, init=False):

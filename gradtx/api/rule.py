@@ -11,11 +11,11 @@ from torch import Tensor
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.hyper import Hyper, hyper
 from gradtx.core.record import cleaned, is_vouched, required
-from gradtx.core.rule import BaseMatrixRule, BaseRule, BaseTreeRule, Step, defines
-from gradtx.core.tree import Leaves
-from gradtx.core.view import View
-from gradtx.plan.route import Route
-from gradtx.plan.stage import Scope
+from gradtx.core.rules.base import BaseMatrixRule, BaseRule, BaseTreeRule, Step, defines
+from gradtx.core.rules.view import View
+from gradtx.core.trees.leaves import Leaves
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Scope
 
 
 class Rule(BaseRule, Transform):

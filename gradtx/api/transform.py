@@ -10,21 +10,21 @@ from torch import Tensor
 
 from gradtx.api.update import Arguments, Shortcuts, interpreted
 from gradtx.core.hyper import Tunable
-from gradtx.core.tree import Leaves, flatten_tensors
-from gradtx.engine.choice import Fused, clean_fused
-from gradtx.engine.explain import explain
-from gradtx.plan import events as between_steps, state as states
-from gradtx.plan.cache import routed, routes_for
-from gradtx.plan.carry import Carry, Differences
-from gradtx.plan.describe import Table, Text, describe
-from gradtx.plan.lower import lower
-from gradtx.plan.nested import note_start
-from gradtx.plan.options import check_options
-from gradtx.plan.route import Routable, Route
-from gradtx.plan.rows import rows_by_path
-from gradtx.plan.stage import Scope
-from gradtx.plan.state import State
-from gradtx.plan.whole_chain import check_whole_chain
+from gradtx.core.trees.leaves import Leaves, flatten_tensors
+from gradtx.program.choice import Fused, clean_fused
+from gradtx.program.explain import explain
+from gradtx.routing.nested import note_start
+from gradtx.routing.options import check_options
+from gradtx.routing.route import Routable, Route
+from gradtx.routing.routes import routed, routes_for
+from gradtx.routing.stage import Scope
+from gradtx.routing.whole_chain import check_whole_chain
+from gradtx.state import events as between_steps, schema as states
+from gradtx.state.carry import Carry, Differences
+from gradtx.state.describe import Table, Text, describe
+from gradtx.state.rows import rows_by_path
+from gradtx.state.schema import State
+from gradtx.step.lower import lower
 
 T = TypeVar("T")
 

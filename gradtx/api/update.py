@@ -16,27 +16,27 @@ import optree
 import torch
 from torch import Tensor, nn
 
-from gradtx.core.device import is_capturing
-from gradtx.core.objective import with_objective
+from gradtx.core.rules.objective import with_objective
+from gradtx.core.tensors.device import is_capturing
+from gradtx.core.tensors.memory import is_freed
 from gradtx.core.torch_private import form_guard, is_differentiated, is_intercepted, is_transformed
-from gradtx.core.tree import Leaves, flatten, flatten_tensors, leaves_of, pair
-from gradtx.engine.forecast import foreseeing_update
-from gradtx.engine.memory import is_freed
-from gradtx.engine.program import GroupValues
-from gradtx.engine.pure import PureEngine, is_walkable
-from gradtx.engine.snapshot import ReadSnapshot
-from gradtx.plan import state as states
-from gradtx.plan.arguments import check_gradients, check_inputs
-from gradtx.plan.cache import Recent, routed
-from gradtx.plan.lower import lower
-from gradtx.plan.placement import moves, placed
-from gradtx.plan.plan import Scalar
-from gradtx.plan.route import Routable, Route
-from gradtx.plan.script import Script, ScriptWriter
-from gradtx.plan.stage import Stage
-from gradtx.plan.state import State
-from gradtx.plan.template import blanks_of, template_of
-from gradtx.plan.upgrade import upgraded
+from gradtx.core.trees.leaves import Leaves, flatten, flatten_tensors, leaves_of, pair
+from gradtx.program.program import GroupValues
+from gradtx.routing.numbers import blanks_of, template_of
+from gradtx.routing.route import Routable, Route
+from gradtx.routing.routes import Recent, routed
+from gradtx.routing.stage import Stage
+from gradtx.run.forecast import foreseeing_update
+from gradtx.run.pure import PureEngine, is_walkable
+from gradtx.run.snapshot import ReadSnapshot
+from gradtx.state import schema as states
+from gradtx.state.placement import moves, placed
+from gradtx.state.schema import State
+from gradtx.state.upgrade import upgraded
+from gradtx.step.arguments import check_gradients, check_inputs
+from gradtx.step.lower import lower
+from gradtx.step.plan import Scalar
+from gradtx.step.script import Script, ScriptWriter
 
 Router = Callable[[Leaves], Route]
 Result = tuple[Any, State]

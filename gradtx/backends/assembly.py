@@ -16,7 +16,7 @@ from gradtx.backends import eager
 from gradtx.backends.cells import CODES, Cell, Layout
 from gradtx.backends.operations import Operand, Operation, operation_for
 from gradtx.backends.table import Homes, Routine, Start
-from gradtx.core.tape import Call, Tape, Value
+from gradtx.graph.nodes import Call, Tape, Value
 
 # They only move the numbers of their first argument about.
 _MOVES = {

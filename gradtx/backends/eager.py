@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gradtx.backends.table import Foreseen, Homes, Routine, ScalarStore, Start, Table
-from gradtx.core.device import Resident, moved, tensor_on
-from gradtx.core.tape import Call, Tape, Value
+from gradtx.core.tensors.device import Resident, moved, tensor_on
 from gradtx.core.torch_private import copy_each
+from gradtx.graph.nodes import Call, Tape, Value
 
 Values = dict[Value, Any]
 

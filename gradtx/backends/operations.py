@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradtx.backends.vectors import DTYPES, Vector, Vectors
-from gradtx.core.tape import Call, Tape, Value
+from gradtx.graph.nodes import Call, Tape, Value
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _FILLS = {"zeros_like": 0, "ones_like": 1}

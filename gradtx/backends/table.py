@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
-from gradtx.core.tape import Tape
+from gradtx.graph.nodes import Tape
 
 #: Gives a scalar's elements if the host has worked them out, and else None.
 Foreseen: TypeAlias = "Callable[[Any], Sequence[float] | None]"

@@ -18,7 +18,7 @@ import gradtx as gtx
 from gradtx.backends.triton.jit import is_interpreting
 from gradtx.check.measure import add_device_flag, timed
 from gradtx.check.trials import Trial, error_of, random_tree, stepper, transformer, trials
-from gradtx.engine.choice import Fused
+from gradtx.program.choice import Fused
 
 ROUNDS = 10
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 import gradtx as gtx
 from gradtx.demo.recipe import make_chain
-from gradtx.engine.choice import Fused
+from gradtx.program.choice import Fused
 
 Shapes = Mapping[str, tuple[int, ...]]
 STEPS = 4

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.torch_private import is_transformed
-from gradtx.core.tree import flatten_tensors, is_trainable
+from gradtx.core.trees.leaves import flatten_tensors, is_trainable
 
 T = TypeVar("T")
 

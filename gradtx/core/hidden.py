@@ -7,12 +7,12 @@ from collections.abc import Iterable, Sequence
 
 from torch import Tensor, nn
 
-from gradtx.core.layers import kinds_in
-from gradtx.core.nameless import note_nameless
-from gradtx.core.names import named_tensors
-from gradtx.core.outputs import output_layers
 from gradtx.core.select import Chooser, Selector, clean_selector, select
-from gradtx.core.tree import Leaves, listing
+from gradtx.core.trees.layers import kinds_in
+from gradtx.core.trees.leaves import Leaves, listing
+from gradtx.core.trees.nameless import note_nameless
+from gradtx.core.trees.names import named_tensors
+from gradtx.core.trees.outputs import output_layers
 
 #: Names that say outright what a parameter is: `pos_embed`, `cls_token`, `patch_embed.weight`.
 _NOT_HIDDEN = re.compile(r"(^|[._])(emb(ed(dings?)?)?|tokens?|bias)$|(^|\.)patch_embed(dings?)?\.")

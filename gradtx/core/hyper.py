@@ -12,9 +12,9 @@ from typing import Any, ClassVar, Protocol, TypeAlias, runtime_checkable
 import torch
 from torch import Tensor
 
-from gradtx.core.device import CPU, moved, scalar_device
 from gradtx.core.record import Record, cleaned
 from gradtx.core.spelling import refuse_text
+from gradtx.core.tensors.device import CPU, moved, scalar_device
 from gradtx.core.torch_private import is_transformed
 
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core import chacha
-from gradtx.core.device import CPU, moved, tensor_on
 from gradtx.core.hyper import Seed, is_whole, tensor_seed
 from gradtx.core.record import Record, cleaned, same
+from gradtx.core.tensors import chacha
+from gradtx.core.tensors.device import CPU, moved, tensor_on
 from gradtx.core.torch_private import is_vmapped
 
 _SEED_BITS = 128

@@ -10,10 +10,10 @@ from typing import Any, TypeAlias, Union
 
 import optree
 
-from gradtx.core.nameless import note_if_by_name, note_nameless
 from gradtx.core.record import Record, cleaned, required
 from gradtx.core.torch_private import constant_when_compiled
-from gradtx.core.tree import NAMESPACE, Leaves, Option, flatten, listing, nearest
+from gradtx.core.trees.leaves import NAMESPACE, Leaves, Option, flatten, listing, nearest
+from gradtx.core.trees.nameless import note_if_by_name, note_nameless
 
 
 class Chooser(Record):

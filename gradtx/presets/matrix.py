@@ -13,8 +13,8 @@ from gradtx.api.transform import Transform
 from gradtx.combine import graft as grafting
 from gradtx.core.hidden import ByRank
 from gradtx.core.hyper import Hyper
-from gradtx.core.matrices import Blocks
 from gradtx.core.record import vouch_for
+from gradtx.core.rules.matrices import Blocks
 from gradtx.core.select import Selector, clean_selector, label, nonempty
 from gradtx.presets.preset import Stages, ascent, preset
 from gradtx.transforms.adam import scale_by_adam

@@ -11,8 +11,8 @@ from gradtx.adapter.optimizer import Optimizer
 from gradtx.api.routing import chain
 from gradtx.api.transform import Transform
 from gradtx.core.record import vouch_for
-from gradtx.engine.choice import Fused
 from gradtx.presets.torch_optim import adam, adamw, sgd
+from gradtx.program.choice import Fused
 from gradtx.recipes.flags import number, numbers, truth, word
 from gradtx.schedules.plateau import reduce_on_plateau
 from gradtx.schedules.polynomial import noam_schedule

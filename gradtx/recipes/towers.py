@@ -16,9 +16,9 @@ from gradtx.api.transform import Transform
 from gradtx.combine.averaging import lookahead
 from gradtx.core.record import Record
 from gradtx.core.select import label, weight_decay_mask
-from gradtx.core.tree import listing
-from gradtx.engine.choice import Fused
+from gradtx.core.trees.leaves import listing
 from gradtx.presets.preset import PRESETS
+from gradtx.program.choice import Fused
 from gradtx.recipes.flags import lookup, number, numbers, truth, word
 
 #: For each tower, the flag of its rate, and the flag that sets it apart.

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from gradtx.core.hyper import ANY, Hyper, ScheduleRecord, choice, hyper, whole
-from gradtx.core.maths import safe_sqrt
 from gradtx.core.record import required
+from gradtx.core.rules.maths import safe_sqrt
 from gradtx.schedules.stretch import after_warmup, cosine_between, progress
 
 

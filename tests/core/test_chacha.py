@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy import stats
 
-from gradtx.core import chacha
+from gradtx.core.tensors import chacha
 
 pytestmark = pytest.mark.cpu_only
 VECTORS = {

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import gradtx as gtx
-from gradtx.core.device import has_float64
+from gradtx.core.tensors.device import has_float64
 from tests.catalogue import ROWS
 from tests.devices.common import BOTH, F32, WAYS, agree, on, start, strict, waits
 from tests.ways import Adapter, Pure, five_stages, gradients, over

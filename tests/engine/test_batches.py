@@ -5,7 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import gradtx as gtx
-from gradtx.plan import batches
+from gradtx.step.whole import batches
 from tests.ways import (
     Adapter,
     InPlace,

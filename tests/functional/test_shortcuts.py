@@ -12,8 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 import gradtx as gtx
 from gradtx.backends.llvm import launch
-from gradtx.engine import builder
-from gradtx.plan import interpreter
+from gradtx.program import schedule as builder
+from gradtx.step import direct as interpreter
 from tests.catalogue import sampled_rows
 from tests.ways import F64, Pure, cloned, close, five_stages, identical, random_tree, tensors
 

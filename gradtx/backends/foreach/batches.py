@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from gradtx.backends.table import Entry, Job
-from gradtx.core import storage
-from gradtx.core.device import Resident
-from gradtx.core.storage import BLOCK, blocks_for
+from gradtx.core.tensors import storage
+from gradtx.core.tensors.device import Resident
+from gradtx.core.tensors.storage import BLOCK, blocks_for
 
 
 class Piece(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Collection
 
 import torch
 
-from gradtx.core.tape import Call, Tape, Value
+from gradtx.graph.nodes import Call, Tape, Value
 
 
 class _Rewrite:

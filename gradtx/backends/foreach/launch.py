@@ -14,10 +14,10 @@ from gradtx.backends.foreach.batches import Batch, batches
 from gradtx.backends.foreach.schedule import Schedule
 from gradtx.backends.foreach.values import Elements, Evaluation, Held, Numbers
 from gradtx.backends.table import Job, Table
-from gradtx.core.device import Resident, has_float64, moved
-from gradtx.core.form import cast
-from gradtx.core.tape import Port, Tape, Value
+from gradtx.core.tensors.device import Resident, has_float64, moved
+from gradtx.core.tensors.form import cast
 from gradtx.core.torch_private import copy_each, foreach
+from gradtx.graph.nodes import Port, Tape, Value
 
 #: The most elements in a batch on the CPU, whose temporaries then stay in cache.
 CPU_BATCH = 1 << 18

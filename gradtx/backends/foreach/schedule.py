@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradtx.backends.eager import function_for
 from gradtx.backends.foreach.decay import with_decay_first
-from gradtx.core.tape import Call, Tape, Value
+from gradtx.graph.nodes import Call, Tape, Value
 
 _UNARY = {"abs", "cos", "exp", "floor", "log", "neg", "reciprocal", "sign", "sin", "sqrt", "tanh"}
 #: How many operands each takes. A number, or one for each tensor, may be the last of these.

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from gradtx.backends.foreach.batches import Batch
 from gradtx.backends.foreach.schedule import TAKE_NUMBERS, Operation, converts_floats
-from gradtx.core.device import CPU, tensor_on
-from gradtx.core.form import cast
-from gradtx.core.tape import Value
+from gradtx.core.tensors.device import CPU, tensor_on
+from gradtx.core.tensors.form import cast
 from gradtx.core.torch_private import copy_each, foreach
+from gradtx.graph.nodes import Value
 
 #: The operations that take one 0-d tensor for all their tensors.
 _TAKE_ONE_TENSOR = ("add", "mul", "div")

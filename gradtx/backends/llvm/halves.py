@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from gradtx.core.tape import Port, Tape, Value
+from gradtx.graph.nodes import Port, Tape, Value
 
 
 class Carried(NamedTuple):

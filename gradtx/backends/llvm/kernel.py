@@ -19,8 +19,8 @@ from gradtx.backends.llvm.ir import Function, module
 from gradtx.backends.llvm.vectors import TYPES, Vectors
 from gradtx.backends.operations import Operand, operation_for
 from gradtx.backends.vectors import Vector
-from gradtx.core.storage import BLOCK
-from gradtx.core.tape import Port, Tape, Value
+from gradtx.core.tensors.storage import BLOCK
+from gradtx.graph.nodes import Port, Tape, Value
 
 #: The same on every processor, so that sums are taken in the same order.
 LANES = 16

@@ -21,7 +21,7 @@ from gradtx.backends.llvm.vectors import Vectors
 from gradtx.backends.llvm.workspace import Workspace, address_of
 from gradtx.backends.operations import lacks
 from gradtx.backends.table import Entry, Job, Table
-from gradtx.core.tape import Tape
+from gradtx.graph.nodes import Tape
 
 #: The elements of a chunk, a multiple of every kernel's lanes.
 CHUNK = 1 << 16

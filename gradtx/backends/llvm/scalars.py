@@ -13,7 +13,7 @@ from gradtx.backends import assembly
 from gradtx.backends.llvm import instructions, jit
 from gradtx.backends.llvm.workspace import Workspace, address_of
 from gradtx.backends.table import Routine, Table
-from gradtx.core.device import CPU
+from gradtx.core.tensors.device import CPU
 
 _RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 

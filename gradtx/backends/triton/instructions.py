@@ -21,7 +21,7 @@ from gradtx.backends.triton.source import Source, pointer, type_of
 from gradtx.backends.triton.vectors import F64, Vectors
 from gradtx.backends.triton.workspace import ADDRESSES, Segment, as_tensor
 from gradtx.backends.vectors import Vector
-from gradtx.core.device import Resident
+from gradtx.core.tensors.device import Resident
 
 THREADS = LANES = 256
 #: A reduction takes this many results at a time, and as many terms of each.

@@ -18,8 +18,8 @@ from gradtx.backends.triton.source import Source, pointer, type_of
 from gradtx.backends.triton.vectors import F64, IN_MEMORY, Vectors
 from gradtx.backends.triton.workspace import ADDRESSES
 from gradtx.backends.vectors import Vector
-from gradtx.core.storage import BLOCK
-from gradtx.core.tape import Port, Tape, Value
+from gradtx.core.tensors.storage import BLOCK
+from gradtx.graph.nodes import Port, Tape, Value
 
 #: A thread takes 16 elements at a time, so that even int8 moves 128 bits at once.
 THREADS, LANES = 128, 2048

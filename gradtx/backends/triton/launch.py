@@ -22,8 +22,8 @@ from gradtx.backends.triton.instructions import Fold, folding
 from gradtx.backends.triton.kernel import CHUNK, Branch, Row
 from gradtx.backends.triton.vectors import MISSING
 from gradtx.backends.triton.workspace import Workspace, as_tensor
-from gradtx.core.device import Resident
-from gradtx.core.tape import Tape
+from gradtx.core.tensors.device import Resident
+from gradtx.graph.nodes import Tape
 
 
 class Kernels:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from gradtx.backends.cells import Cell, Layout
 from gradtx.backends.table import Foreseen, ScalarStore
-from gradtx.core.device import Resident, moved
+from gradtx.core.tensors.device import Resident, moved
 
 #: The inbox is all that the host sends for a step. It starts with where its `pairs_for` numbers
 #: are and how many, and has the table's addresses from this word on.

@@ -1,0 +1,1 @@
+"""What a rule declares, reads and returns."""

@@ -1,0 +1,127 @@
+"""How a leaf and its slots are spread over ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradtx.core.record import cleaned
+from gradtx.core.tensors.form import is_sharded
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+#: For each of a leaf's lanes, the axis of a tensor that it splits, or None if all ranks have it.
+Splits: TypeAlias = "tuple[int | None, ...]"
+
+
+def _clean_replicas(value: Any, where: str) -> ProcessGroup | None:
+    if value is None or isinstance(value, torch.distributed.ProcessGroup):
+        return value
+    raise TypeError(
+        f"{where} must be a process group of replicas, such as torch.distributed.group.WORLD or "
+        f"mesh.get_group(); got {value!r}. Sharded leaves need none"
+    )
+
+
+def replicas_field() -> Any:
+    """Declare the field `process_group` of a rule that `shares_work`."""
+    return cleaned(_clean_replicas, None)
+
+
+class Lane(NamedTuple):
+    """The ranks along one dimension of a mesh, or some replicas. This rank is one of them."""
+
+    group: ProcessGroup
+    size: int
+    rank: int
+    #: Its dimension of the mesh, and the axis of the leaf that it splits.
+    dim: int = 0
+    axis: int | None = None
+
+    def span(self, length: int, rank: int) -> tuple[int, int]:
+        """The start and length of a rank's part of an axis, as `torch.chunk` cuts it."""
+        step = -(-length // self.size)
+        start = min(rank * step, length)
+        return start, min(step, length - start)
+
+    def part(self, tensor: Tensor, axis: int | None, rank: int) -> Tensor:
+        return tensor if axis is None else tensor.narrow(axis, *self.span(tensor.size(axis), rank))
+
+
+def lanes_of(tensor: Any) -> list[Lane]:
+    """In the order in which they split the tensor, and then those that replicate it."""
+    if not is_sharded(tensor):
+        return []
+    mesh, placements = tensor.device_mesh, tensor.placements
+    lanes = [
+        Lane(mesh.get_group(dim), mesh.size(dim), rank, dim, getattr(placements[dim], "dim", None))
+        for dim, rank in enumerate(mesh.get_coordinate() or ())
+        if mesh.size(dim) > 1
+    ]
+    # FSDP2 marks its placement as strided where tensor parallelism has split that axis first.
+    strided = [getattr(placement, "split_factor", 1) > 1 for placement in placements]
+    return sorted(lanes, key=lambda lane: (lane.axis is None, strided[lane.dim]))
+
+
+def is_split(lanes: Sequence[Lane]) -> bool:
+    return any([lane.axis is not None for lane in lanes])
+
+
+def is_aligned(shape: Sequence[int], leaf: Sequence[int]) -> bool:
+    """Whether a shape is a leaf's, but for some axes of length 1."""
+    return len(shape) == len(leaf) and all([n in (m, 1) for n, m in zip(shape, leaf, strict=True)])
+
+
+def aligned_splits(lanes: Sequence[Lane], shape: Sequence[int]) -> Splits:
+    """A tensor that broadcasts against its leaf is split along the axes that it shares with it."""
+    return tuple([None if one.axis is None or shape[one.axis] == 1 else one.axis for one in lanes])
+
+
+def slot_splits(
+    lanes: Sequence[Lane], shape: Sequence[int], leaf: Sequence[int], along: int | None = None
+) -> Splits:
+    """How a slot is split. One that is a vector runs `along` that axis of the leaf."""
+    if along is not None:
+        return tuple([0 if lane.axis == along and shape[0] != 1 else None for lane in lanes])
+    if tuple(shape) == tuple(leaf):
+        return tuple([lane.axis for lane in lanes])
+    if is_aligned(shape, leaf):
+        return aligned_splits(lanes, shape)
+    # No rule can use a part of it, so any cut will do that spares memory.
+    return tuple([None if n or lane.axis is None else 0 for n, lane in enumerate(lanes)])
+
+
+def splits_of(tensor: Any, lanes: Sequence[Lane]) -> Splits:
+    """How a leaf, or one of its slots, is split along the leaf's lanes."""
+    if not is_sharded(tensor):
+        return (None,) * len(lanes)
+    return tuple([getattr(tensor.placements[lane.dim], "dim", None) for lane in lanes])
+
+
+def own_part(whole: Tensor, lanes: Sequence[Lane], splits: Splits) -> Tensor:
+    for lane, axis in zip(lanes, splits, strict=True):
+        whole = lane.part(whole, axis, lane.rank)
+    return whole
+
+
+def as_slot_of(param: Any, local: Tensor, shape: Sequence[int], splits: Splits) -> Tensor:
+    """This rank's part of a slot as a tensor on the mesh of its sharded leaf."""
+    from torch.distributed.tensor import DTensor, Replicate, Shard
+
+    placements: list[Any] = [Replicate()] * param.device_mesh.ndim
+    for lane, axis in zip(lanes_of(param), splits, strict=True):
+        if axis is not None:
+            placement = param.placements[lane.dim]
+            factor = getattr(placement, "split_factor", 1)
+            nested = factor > 1 and splits.count(axis) > 1
+            placements[lane.dim] = (
+                type(placement)(axis, split_factor=factor) if nested else Shard(axis)
+            )
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(
+        local, param.device_mesh, placements, shape=torch.Size(shape), stride=stride
+    )

@@ -1,0 +1,1 @@
+"""Pytrees of parameters: their paths, names and layers, and arithmetic on them."""

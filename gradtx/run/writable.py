@@ -1,0 +1,111 @@
+"""Makes sure, once for each binding, that overwriting one tensor cannot spoil another."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+import torch
+from torch import Tensor
+
+from gradtx.core.tensors import memory
+from gradtx.core.tensors.form import copy_of, is_blank, is_sharded, to_local
+from gradtx.core.trees.leaves import is_trainable, stepped_twice
+from gradtx.program.layout import Column, StateLayout
+from gradtx.routing.route import Route
+from gradtx.state.placement import moves
+from gradtx.state.schema import State
+from gradtx.step.plan import Slot
+
+
+def unwritable(param: Tensor) -> str | None:
+    """Why a parameter cannot be overwritten, and the way out, if so."""
+    if param.layout is not torch.strided:
+        return "is sparse; make it dense"
+    if param.is_conj() or param.is_neg():
+        return "is a conjugated or negated view; call clone() on it"
+    if memory.repeats_itself(to_local(param)):
+        return "has elements that share memory, as after expand(); call clone() on it"
+    return None
+
+
+def _overlapping(route: Route, state: Sequence[Tensor], in_place: bool) -> set[int]:
+    """The places of the state's tensors that share memory. Raises if two stepped leaves do."""
+    leaves = route.leaves
+    if in_place:
+        leaves.refuse_repeats()
+    left_alone = {*route.frozen, *leaves.dormant}
+    idle = {
+        i
+        for i, param in enumerate(leaves.tensors)
+        if not (in_place and is_trainable(param)) or i in left_alone or unwritable(param)
+    }
+    order = sorted(range(len(leaves)), key=idle.__contains__)
+    params = [to_local(leaves.tensors[i]) if i not in idle else leaves.tensors[i] for i in order]
+    shared = set()
+    for first, second in memory.overlaps([*params, *state]):
+        if second >= len(order):
+            shared.add(second - len(order))
+        elif order[second] not in idle:
+            raise stepped_twice(leaves.paths[order[first]], leaves.paths[order[second]])
+    return shared
+
+
+def _refuse_broken(column: Column, n: int, tensor: Tensor, param: Tensor | None) -> None:
+    what = f"{column.stage.name}'s {column.key!r}" + (
+        f" for {column.paths[n]!r}" if column.paths else ""
+    )
+    if memory.is_freed(to_local(tensor)):
+        raise ValueError(f"the storage of {what} has been freed; restore it before the step")
+    if (
+        param is not None
+        and tensor.shape == param.shape
+        and (is_sharded(tensor) or is_sharded(param))
+    ):
+        if to_local(tensor.detach()).shape[: param.ndim] != to_local(param).shape[: param.ndim]:
+            raise ValueError(f"{what} is not sharded as its parameter is; redistribute it")
+
+
+def _dense_copy(tensor: Tensor, param: Tensor | None, device: torch.device) -> Tensor:
+    if param is not None and param.shape == tensor.shape:
+        return torch.empty_like(param, dtype=tensor.dtype).copy_(tensor)
+    return tensor.detach().contiguous().to(device)
+
+
+def make_writable(
+    route: Route, layout: StateLayout, state: State, written: Collection[Slot], in_place: bool
+) -> None:
+    """Refuse overlaps of parameters stepped `in_place`. Replace the state that is in the way.
+
+    That is a tensor that shares memory with another, cannot be written, or is on the wrong device.
+    Nothing else is ever moved. A slot that is not `written` may be one number in memory.
+    """
+    leaves, tensors = route.leaves, layout.flatten(state)
+    shared = _overlapping(route, [to_local(tensor) for tensor in tensors], in_place)
+    stages = list({column.stage: None for column in layout.columns})
+    devices = {move[:3]: move.device for move in moves(leaves, stages, state)}
+    copies: list[tuple[dict[str, Tensor], str, Tensor]] = []
+    for column in layout.columns:
+        held, scalar = state[column.stage.name], column.is_scalar
+        read_only = Slot(column.stage.name, column.key) not in written
+        home, keys = (
+            (held, [column.key]) if column.paths is None else (held[column.key], column.paths)
+        )
+        for n, (key, place) in enumerate(zip(keys, column.places, strict=True)):
+            tensor = tensors[place]
+            param = leaves.tensors[column.leaves[n]] if column.paths and not scalar else None
+            path = None if column.paths is None else key
+            device = devices.get((column.stage.name, column.key, path), tensor.device)
+            _refuse_broken(column, n, tensor, param)
+            if scalar:
+                scattered = not tensor.is_contiguous()
+            else:
+                scattered = memory.repeats_itself(to_local(tensor)) and not (
+                    read_only and is_blank(tensor)
+                )
+            lazy = tensor.is_inference() or tensor.is_conj() or tensor.is_neg()
+            if scattered:
+                copies.append((home, key, _dense_copy(tensor, param, device)))
+            elif lazy or place in shared or tensor.device != device:
+                copies.append((home, key, copy_of(tensor, device)))
+    for home, key, tensor in copies:
+        home[key] = tensor

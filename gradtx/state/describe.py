@@ -1,0 +1,118 @@
+"""The table of which leaves get which treatment."""
+
+from __future__ import annotations
+
+import math
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from tabulate import tabulate
+from torch import Tensor
+
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage
+from gradtx.state.schema import initial_of_tree, scalar_dtype
+from gradtx.state.slots import slots_for
+
+#: What the adapter's groups give a leaf in place of the chain: `{(stage, field): {leaf: value}}`.
+Replaced = Mapping[tuple[str, str], Mapping[int, Any]]
+
+
+class Text(str):
+    """Text that a prompt or a notebook shows as it is, without quotes."""
+
+    def __repr__(self) -> str:
+        return str(self)
+
+
+class Table(Text):
+    """Text that a notebook shows as an HTML table."""
+
+    html: str
+
+    def _repr_html_(self) -> str:
+        return self.html
+
+
+def _text(value: Any) -> str:
+    if isinstance(value, (int, float, Tensor)):
+        return f"{value.item() if isinstance(value, Tensor) else value:g}"
+    return "none" if value is None else getattr(value, "__name__", None) or repr(value)
+
+
+def _cells(stage: Stage, i: int, replaced: Replaced) -> dict[str, str]:
+    """What a stage adds to a leaf's row."""
+    group = stage.labels[stage.label_of[i]] if stage.labelled else None
+    cells = {"label": "/".join(stage.branch)}
+    for field, column in (("max_norm", "clip"), ("weight_decay", "decay"), ("lr", "lr")):
+        if field in stage.rule._specs and (field != "lr" or stage.role == "rate"):
+            value = replaced.get((stage.name, field), {}).get(i, stage.given(field, i))
+            cells[column] = _text(value)
+    if "clip" in cells:
+        cells["clip"] = f"{group or cells['label'] or 'global'}: {cells['clip']}"
+    elif group is not None:
+        cells["label"] = "/".join((*stage.branch, group))
+    return cells
+
+
+def _state_bytes(route: Route, stage: Stage, i: int) -> int:
+    param, form = route.leaves.tensors[i], route.leaves.forms[i]
+    if stage.tree_rule:
+        held = initial_of_tree(stage.tree_rule, {route.leaves.paths[i]: param.detach()})
+        return sum(t.nbytes for e in held.values() if isinstance(e, dict) for t in e.values())
+    forms = slots_for(stage, i, form).forms.values()
+    slots = sum(math.prod(shape) * dtype.itemsize for shape, dtype in forms)
+    return slots + sum(scalar_dtype(first).itemsize for first in stage.tallies.values())
+
+
+def describe(
+    route: Route,
+    max_names: int,
+    stages: list[Stage] | None = None,
+    replaced: Replaced | None = None,
+) -> Table:
+    """One row for each set of leaves that the chain treats alike."""
+    leaves = route.leaves
+    stages = route.running(()) if stages is None else stages
+    columns = ("label", "clip", "decay", "lr")
+    cells: list[dict[str, list[str]]] = [{c: [] for c in columns} for _ in leaves.paths]
+    sizes = [0] * len(leaves)
+    for stage in stages:
+        for i in stage.members:
+            sizes[i] += _state_bytes(route, stage, i)
+            for column, text in _cells(stage, i, replaced or {}).items():
+                if column == "label":
+                    cells[i][column] = [max([text, *cells[i][column]], key=len)]
+                else:
+                    cells[i][column].append(text)
+    alike: dict[tuple[str, ...], list[int]] = {}
+    for i, cell in enumerate(cells):
+        if not any(cell["label"]):  # The clip's groups may be the only labels.
+            cell["label"] = [
+                t.rpartition(": ")[0] for t in cell["clip"] if not t.startswith("global: ")
+            ]
+        if i in route.frozen or i in leaves.dormant:
+            cell["lr"] = ["frozen"]
+        alike.setdefault(tuple(", ".join(cell[c]) or "-" for c in columns), []).append(i)
+
+    def counts(members: Any) -> list[str]:
+        elements = sum(leaves.tensors[i].numel() for i in members)
+        return [f"{len(members):,}", f"{elements:,}", f"{sum(sizes[i] for i in members):,}"]
+
+    rows = []
+    for treatment, members in alike.items():
+        names = [" = ".join(leaves.names[i]) or "(the tensor)" for i in members[:max_names]]
+        names += [f"... and {len(members) - max_names} more"] * (len(members) > max_names)
+        wrapped = [textwrap.fill(text, 32, break_long_words=False) for text in treatment]
+        rows.append(["\n".join(names), *wrapped, *counts(members)])
+    rows.append(["total", *[""] * len(columns), *counts(range(len(leaves)))])
+    options: dict[str, Any] = {
+        "headers": ["parameters", *columns, "leaves", "elements", "state bytes"],
+        "colalign": ["left"] * 5 + ["right"] * 3,
+        "disable_numparse": True,
+    }
+    table = Table(tabulate(rows, **options))
+    html = tabulate(rows, tablefmt="html", **options).replace(">\n", ">")
+    table.html = f'<div style="white-space: pre-line">{html}</div>'
+    return table

@@ -1,0 +1,208 @@
+"""The tensors that a stage keeps for one leaf: their forms, first values and shards."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradtx.core.declarations import Along
+from gradtx.core.hyper import is_zero
+from gradtx.core.rules.maths import finite_part
+from gradtx.core.tensors.form import (
+    LeafForm,
+    is_sharded,
+    leaf_form,
+    placed_like,
+    sharded_like,
+    working,
+    working_dtype,
+)
+from gradtx.core.tensors.noise import positions
+from gradtx.core.tensors.scales import placed_scales
+from gradtx.core.tensors.shards import as_slot_of, lanes_of, own_part, slot_splits
+from gradtx.core.tensors.storage import (
+    SCALE,
+    blocks_for,
+    draws_for,
+    per_block,
+    to_bfloat16,
+    to_int8,
+)
+from gradtx.core.torch_private import Spy, is_transformed
+from gradtx.routing.stage import Stage
+from gradtx.step.watch import name_of, tensors_in
+
+#: A tensor's shape and dtype.
+Form: TypeAlias = "tuple[tuple[int, ...], torch.dtype]"
+Firsts: TypeAlias = "Mapping[str, float | Tensor | Along]"
+
+
+class Slots(NamedTuple):
+    #: As they are stored, with the scales of those in int8.
+    forms: dict[str, Form]
+    #: For those that are vectors along an axis of the leaf, that axis.
+    along: dict[str, int]
+
+
+def _firsts(stage: Stage, i: int, param: Tensor) -> Firsts:
+    firsts = dict(stage.rule.slots(param))
+    for name, first in stage.row_slots.items():
+        if name in firsts:
+            raise ValueError(f"{stage.name} has {name!r} in slots() and row_slots(); rename one")
+        firsts[name] = param.new_full(stage.matrices[i].row_shape(param.shape), first)
+    stage.refuse_namesakes(firsts)
+    return firsts
+
+
+def _storage_of(stage: Stage, name: str) -> torch.dtype | None:
+    return None if stage.rule.keeps_exact(name) else stage.storage
+
+
+def _valueless(leaf: LeafForm) -> Tensor:
+    return torch.empty(leaf.real_shape, dtype=working_dtype(leaf.dtype), device="meta")
+
+
+def slots_for(stage: Stage, i: int, leaf: LeafForm) -> Slots:
+    """A member's slots, were it of this form, without making them."""
+    forms: dict[str, Form] = {}
+    along: dict[str, int] = {}
+    if not stage.has_slots:
+        return Slots(forms, along)
+    shape, dtype, probe = leaf.real_shape, working_dtype(leaf.dtype), _valueless(leaf)
+    for name, first in _firsts(stage, i, probe).items():
+        if isinstance(first, Along):
+            if not -len(shape) <= first.axis < len(shape):
+                raise ValueError(f"{stage.name}: {name!r} is {first}, but a leaf has shape {shape}")
+            forms[name], along[name] = ((shape[first.axis],), dtype), first.axis % len(shape)
+        elif not isinstance(first, Tensor) or (first.ndim == 0 and shape):
+            forms[name] = (shape, dtype)
+        else:
+            forms[name] = (tuple(first.shape), first.dtype)
+        storage = _storage_of(stage, name)
+        if storage is not None and first is not probe and forms[name][1].is_floating_point:
+            forms[name] = (forms[name][0], storage)
+            if storage is torch.int8:
+                forms[name + SCALE] = ((blocks_for(math.prod(forms[name][0])),), torch.float32)
+    return Slots(forms, along)
+
+
+def _stored(
+    storage: torch.dtype | None, first: float | Tensor | Along, values: Tensor
+) -> dict[str, Tensor]:
+    """A slot's first value as it is stored, by suffix of its name. `values` are the leaf's."""
+    if first is values:
+        return {"": finite_part(values)}
+    if storage is not None and is_zero(first):  # Spare a model's worth of rounding.
+        parts = {"": torch.zeros_like(values, dtype=storage)}
+        if storage is torch.int8:
+            parts[SCALE] = values.new_zeros(blocks_for(values.numel()), dtype=torch.float32)
+        return parts
+    if isinstance(first, Along):
+        slot = values.new_full((values.shape[first.axis],), first.first)
+    elif not isinstance(first, Tensor):
+        slot = torch.full_like(values, first)
+    elif first.ndim == 0 and values.ndim:
+        slot = torch.zeros_like(values) + first.to(values.dtype)
+    else:
+        slot = first.clone()
+    if storage is None or not slot.is_floating_point():
+        return {"": slot}
+    draws = draws_for(slot.new_zeros((), dtype=torch.int32), positions(slot))
+    if storage is torch.bfloat16:
+        return {"": to_bfloat16(slot, draws)}
+    parts = to_int8(slot, draws)
+    return parts | {SCALE: per_block(parts[SCALE])}
+
+
+class _Probed(NamedTuple):
+    """What a rule's `slots` does with a leaf that has no values."""
+
+    leaf: Tensor
+    firsts: Firsts
+    #: Whether it computes with the leaf's values. A slot may also be the leaf itself.
+    reads: bool
+
+
+def _probed(stage: Stage, i: int, param: Tensor) -> _Probed:
+    probe, read = _valueless(leaf_form(param)), []
+
+    def noting(op: Any, args: Any, kwargs: Any) -> Any:
+        shape_only = name_of(op).startswith("new_") or name_of(op).endswith("_like")
+        read.append(not shape_only and any([tensor is probe for tensor in tensors_in(args)]))
+        return op(*args, **kwargs)
+
+    if torch.compiler.is_compiling():
+        return _Probed(probe, _firsts(stage, i, probe), False)
+    with Spy(noting):
+        firsts = _firsts(stage, i, probe)
+    return _Probed(probe, firsts, any(read))
+
+
+def _shown(stage: Stage, i: int, param: Tensor) -> Tensor:
+    """What `slots` gets. A float32 copy of a large 16-bit leaf could be a run's peak of memory."""
+    if param.dtype.itemsize == 2 and not is_transformed() and param.is_contiguous():
+        probe, firsts, reads = _probed(stage, i, param)
+        if not (reads or any([first is probe for first in firsts.values()])):
+            return param.new_zeros((), dtype=probe.dtype).expand(param.shape)
+    return working(param)
+
+
+def initial_slots(stage: Stage, i: int, param: Tensor) -> dict[str, Tensor]:
+    """One member's slots at their first values."""
+    if is_sharded(param):
+        return _initial_shards(stage, i, param, working(param))
+    values = _shown(stage, i, param)
+    return {
+        name + suffix: part
+        for name, first in _firsts(stage, i, values).items()
+        for suffix, part in _stored(_storage_of(stage, name), first, values).items()
+    }
+
+
+def _initial_shards(stage: Stage, i: int, param: Any, local: Tensor) -> dict[str, Tensor]:
+    """The rule sees the whole leaf's shape. It is gathered only if the rule reads its values."""
+    probe, firsts, reads = _probed(stage, i, param)
+    plain = {name: local if first is probe else first for name, first in firsts.items()}
+    plain = {k: v for k, v in plain.items() if v is local or not isinstance(v, (Tensor, Along))}
+    slots: dict[str, dict[str, Tensor]] = {}
+    for name, first in plain.items():
+        parts = slots[name] = _stored(_storage_of(stage, name), first, local)
+        parts[""] = sharded_like(parts[""], param)
+        if SCALE in parts and isinstance(first, (int, float)):  # All the elements are one number.
+            size = (blocks_for(probe.numel()),)
+            parts[SCALE] = local.new_full(size, abs(first), dtype=torch.float32)
+    if len(plain) < len(firsts):
+        whole = working(param.full_tensor()) if reads else local.new_zeros(()).expand_as(probe)
+        for name, first in _firsts(stage, i, whole).items():
+            if name not in plain:
+                parts = slots[name] = _stored(_storage_of(stage, name), first, whole)
+                parts[""] = _cut(stage, i, name, parts[""], param)
+    for parts in [parts for parts in slots.values() if SCALE in parts]:
+        parts[SCALE] = placed_scales(parts[SCALE], parts[""])
+    return {name + suffix: part for name in firsts for suffix, part in slots[name].items()}
+
+
+def _cut(stage: Stage, i: int, name: str, whole: Tensor, param: Tensor) -> Tensor:
+    """A whole slot of a sharded leaf, as this rank keeps it."""
+    form, lanes = leaf_form(param), lanes_of(param)
+    splits = slot_splits(
+        lanes, whole.shape, form.real_shape, slots_for(stage, i, form).along.get(name)
+    )
+    local = own_part(whole, lanes, splits).clone(memory_format=torch.contiguous_format)
+    if whole.shape == param.shape:
+        return sharded_like(local, param)
+    return as_slot_of(param, local, whole.shape, splits)
+
+
+def placed_as_slot(stage: Stage, i: int, name: str, slot: Any, param: Tensor) -> Tensor:
+    """A whole or sharded slot, sharded as the stage keeps it for `param`. All ranks must call."""
+    if stage.tree_rule or not is_sharded(param) or slot.shape == param.shape:
+        return placed_like(slot, param)
+    if not is_sharded(slot):
+        return _cut(stage, i, name, slot, param)
+    like = _cut(stage, i, name, torch.empty(slot.shape, device="meta"), param)
+    return placed_like(slot, like)

@@ -1,0 +1,1 @@
+"""The one definition of a step, and the way to run it directly."""

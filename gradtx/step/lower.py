@@ -1,0 +1,148 @@
+"""Lowering: a route becomes a Plan. The order of a step's work is decided here, and only here."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, Literal
+
+import torch
+
+from gradtx.core.hyper import is_fixed
+from gradtx.core.record import plain_data
+from gradtx.core.rules.base import defines
+from gradtx.routing.route import PATTERN, Route
+from gradtx.routing.stage import Stage, key_of
+from gradtx.state.schema import adaptives, expected, vector_axes
+from gradtx.step import plan as p
+
+
+def lower(
+    route: Route,
+    stages: Sequence[Stage],
+    only: str | tuple[str, ...] | None = None,
+    overrides: tuple[p.Override, ...] = (),
+    previews: tuple[str, ...] = (),
+) -> p.Plan:
+    """The plan that runs `stages`, on all leaves or on the branches that `only` names.
+
+    The stages named in `previews` also work out their next learning rate.
+    """
+
+    def make() -> p.Plan:
+        return _lower(route, stages, route.included(only), overrides, set(previews))
+
+    if torch.compiler.is_compiling():
+        return make()
+    return route.derived(("plan", tuple(stages), only, overrides, previews), make)
+
+
+def _lower(
+    route: Route,
+    stages: Sequence[Stage],
+    included: set[int] | None,
+    overrides: Sequence[p.Override],
+    previews: Collection[str],
+) -> p.Plan:
+    leaves, overridden = route.leaves, {(o.stage, o.name): o for o in overrides}
+    planned: dict[str, p.StagePlan] = {}
+    steps: list[p.PlanStep] = []
+    for stage in stages:
+        if included is not None and included.isdisjoint(stage.members):
+            continue
+        on = planned[stage.name] = _stage_plan(route, stage, planned, included, overridden)
+        extent = _extent(stage)
+        steps.append(p.Scalars(on, "prepare"))
+        if stage.measures:
+            shared = stage.peers is not None or any([leaves.forms[i].shard for i in stage.members])
+            total = p.Scalars(on, "exchange" if shared else "total")
+            first = p.Reduce(on, "elements" if extent == "blocks" else extent)
+            steps += [first, total]
+            if defines(stage.rule, "measure_again"):
+                steps += [p.Reduce(on, first.extent, "measure_again"), total]
+        steps.append(p.Scalars(on, "derive"))
+        if stage.name in previews and _source(stage.hypers["lr"]) == "traced":
+            steps.append(p.Scalars(on, "preview"))
+        steps += [] if stage.watches else [p.Map(on, extent)]
+        steps += [] if stage.matrix_rule is None else [p.Map(on, "matrices")]
+    return p.Plan(
+        (*steps, p.Commit()),
+        planned,
+        tuple(leaves.paths),
+        tuple(leaves.forms),
+        leaves.device,
+        tuple({form.device.type: None for form in leaves.forms}),
+        frozenset(route.frozen),
+        None if included is None else frozenset(included),
+        route.rates,
+        {i: on for on in planned.values() if on.stage.keeps_master for i in on.places},
+    )
+
+
+def _extent(stage: Stage) -> p.Extent:
+    if not stage.rule.elementwise:
+        return "tree" if stage.tree_rule else "leaves"
+    return "blocks" if stage.storage is torch.int8 else "elements"
+
+
+def _source(given: Any) -> Literal["traced", "called"]:
+    # Under torch.compile all is traced in the end, and `plain_data` would only add to the work.
+    plain = is_fixed(given) or (not torch.compiler.is_compiling() and plain_data(given) is not None)
+    return "traced" if plain else "called"
+
+
+def _hyperparameter(name: str, given: Any, override: p.Override | None) -> p.Hyperparameter:
+    replaced = override is not None and -1 not in override.places
+    return p.Hyperparameter(name, None if replaced else _source(given), override)
+
+
+def _held(route: Route, stage: Stage) -> tuple[p.Held, ...]:
+    paths = tuple([route.leaves.paths[i] for i in stage.members])
+    held = [p.Held(name, paths, "leaf") for name in stage.tallies]
+    for name in stage.shared:
+        keys = tuple([key_of(name, label) for label in stage.labels])
+        held.append(p.Held(name, keys, "label" if stage.labelled else "stage"))
+    for _, _, memory in adaptives(stage, stage.labels):
+        held += [p.Held(key, (key,), "stage") for key in memory.values()]
+    return tuple(held)
+
+
+def _stage_plan(
+    route: Route,
+    stage: Stage,
+    earlier: Mapping[str, p.StagePlan],
+    included: set[int] | None,
+    overridden: Mapping[tuple[str, str], p.Override],
+) -> p.StagePlan:
+    forms = {} if stage.tree_rule else expected(route, stage)
+    slots = {k: v for k, v in forms.items() if isinstance(v, dict) and k not in stage.tallies}
+    operands: dict[str, p.Operand] = {"param": p.PARAM, "position": p.POSITION}
+    operands |= {name: p.Given(stage.name, name) for name in stage.inputs_of("tree")}
+    for name, index in stage.taps.items():
+        operands[name] = p.STORED if index == PATTERN else p.Updates(index)
+
+    labelled: list[list[int]] = [[] for _ in stage.labels]
+    firsts: list[int | None] = [None] * len(stage.labels)
+    for place, i in enumerate(stage.members):
+        label = stage.label_of.get(i, 0)
+        labelled[label].append(place)
+        if firsts[label] is None and (included is None or i in included):
+            firsts[label] = place
+
+    gate = earlier[stage.level].places if stage.level else None
+    in_gate = tuple(stage.members if gate is None else [gate[i] for i in stage.members])
+    works = p.live(stage.level) if stage.missing_is_zero else p.active(stage.level)
+    hypers = stage.hypers.items()
+    return p.StagePlan(
+        stage,
+        tuple([_hyperparameter(k, v, overridden.get((stage.name, k))) for k, v in hypers]),
+        _held(route, stage),
+        operands,
+        slots,
+        vector_axes(route, stage),
+        {i: place for place, i in enumerate(stage.members)},
+        None if len(in_gate) == len(route.leaves if gate is None else gate) else in_gate,
+        tuple([tuple(places) for places in labelled]),
+        tuple(firsts),
+        works,
+        p.active(stage.name) if stage.opens else works,
+    )

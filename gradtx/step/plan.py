@@ -1,0 +1,255 @@
+"""A Plan: the steps of one update of one chain on leaves of known forms. It holds no leaf."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradtx.core.tensors.form import LeafForm
+from gradtx.core.tensors.storage import SCALE
+from gradtx.routing.stage import Stage
+from gradtx.state.slots import Form
+
+#: Where in a step a scalar stands. Each scalar is set once.
+Role: TypeAlias = Literal[
+    "held",  # A tally or shared value, as the state has it.
+    "given",  # An input, or a hyperparameter that Python evaluates.
+    "group",  # A hyperparameter's value in each parameter group that sets it.
+    "prepared",  # What `measure` may read.
+    "part",  # Each leaf's part of a statistic.
+    "measured",  # A statistic.
+    "derived",  # What `derive` returned.
+    "lifted",  # Arithmetic on scalars alone, taken out of `measure` or `apply`.
+    "flag",  # See `live`, `present` and `active`.
+    "next",  # A tally or shared value, as the next state will have it.
+    "preview",  # A hyperparameter's value at the next step.
+]
+
+
+#: The roles under which `x.name` is looked up, once the statistics have been taken.
+AFTER_MEASURE: tuple[Role, ...] = ("derived", "measured", "prepared")
+
+
+class Scalar(NamedTuple):
+    """Refers to a 0-d tensor, or to a vector with an entry for each member of a stage."""
+
+    stage: str
+    name: str
+    role: Role
+
+    def __repr__(self) -> str:
+        return f"{self.stage or 'root'}.{self.name} ({self.role})"
+
+
+# Each gate has three flags, and so has the chain's root, "". A flag that is not set is true.
+def live(gate: str) -> Scalar:
+    """Whether the stages behind a gate step."""
+    return Scalar(gate, "live", "flag")
+
+
+def present(gate: str) -> Scalar:
+    """For each leaf, whether it has a gradient behind a gate."""
+    return Scalar(gate, "present", "flag")
+
+
+def active(gate: str) -> Scalar:
+    """For each leaf, both."""
+    return Scalar(gate, "active", "flag") if gate else present(gate)
+
+
+#: Gives a scalar's elements if the host has them without a wait, and else None.
+Known: TypeAlias = "Callable[[Scalar], Sequence[float] | None]"
+
+
+class Slot(NamedTuple):
+    """Refers to a tensor that a stage keeps for a leaf, as it is stored."""
+
+    stage: str
+    name: str
+
+    def __repr__(self) -> str:
+        return f"{self.stage}.{self.name}"
+
+
+class Updates(NamedTuple):
+    """Refers to a leaf's update as it enters the stage with this index."""
+
+    before: int
+
+
+class Given(NamedTuple):
+    """Refers to a leaf's part of a stage's input that is a tree."""
+
+    stage: str
+    name: str
+
+    def __repr__(self) -> str:
+        return f"input {self.name}"
+
+
+class OfLeaf(NamedTuple):
+    """Refers to a tensor that comes with a leaf."""
+
+    name: Literal["param", "gradient", "position", "pattern", "applied"]
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+PARAM, GRADIENT = OfLeaf("param"), OfLeaf("gradient")
+#: Each element's index in row-major order; and 1 where a sparse gradient stores an element.
+POSITION, STORED = OfLeaf("position"), OfLeaf("pattern")
+#: What a stage's `apply` has returned, on its way to `apply_to_matrices`.
+APPLIED = OfLeaf("applied")
+Operand: TypeAlias = "Slot | Updates | Given | OfLeaf"
+
+
+class Held(NamedTuple):
+    """Where the state keeps a scalar."""
+
+    name: str
+    #: Its keys in the stage's state; for a tally, the paths under the key `name`.
+    keys: tuple[str, ...]
+    per: Literal["stage", "label", "leaf"]
+
+
+class Override(NamedTuple):
+    """Says that parameter groups set a stage's hyperparameter, in place of the chain."""
+
+    stage: str
+    name: str
+    #: For each member, its place among the groups' values, or -1 where the chain's value holds.
+    places: tuple[int, ...]
+
+
+class Hyperparameter(NamedTuple):
+    name: str
+    #: "traced": a number or a built-in schedule, which is part of the scalar work. "called": a
+    #: tensor or a user's function, which Python reads at each step. None: groups set all of it.
+    source: Literal["traced", "called"] | None
+    override: Override | None
+
+
+class StagePlan(NamedTuple):
+    """What lowering has decided about one stage."""
+
+    stage: Stage
+    hyperparameters: tuple[Hyperparameter, ...]
+    held: tuple[Held, ...]
+    #: What each `x.name` is in `measure` and `apply`, if not a scalar.
+    operands: Mapping[str, Operand]
+    #: The shape and dtype of each slot, by the path of each leaf that has it.
+    slots: Mapping[str, Mapping[str, Form]]
+    #: For each slot and path, the leaf's axis if the slot is a vector along one.
+    along: Mapping[tuple[str, str], int]
+    #: Each member's place in the stage's vectors, and in those of the gate around it.
+    places: Mapping[int, int]
+    places_in_gate: tuple[int, ...] | None
+    #: The places of each label's members; and the first of those that `only=` steps.
+    labelled: tuple[tuple[int, ...], ...]
+    firsts: tuple[int | None, ...]
+    #: The flag that says which leaves it works on; and which have an update after it.
+    works: Scalar
+    passes: Scalar
+
+    def is_per_leaf(self, scalar: Scalar, shape: Sequence[int]) -> bool:
+        """Whether a scalar has an entry for each member, and is not one tensor for them all."""
+        first = None if self.stage.labelled else self.stage.shared.get(scalar.name)
+        is_shared_tensor = isinstance(first, Tensor) and first.ndim > 0
+        return len(shape) > 0 and shape[0] == len(self.places) and not is_shared_tensor
+
+    def slots_of(self, path: str) -> list[str]:
+        """The names of a leaf's slots, as the rule knows them."""
+        return [k for k, forms in self.slots.items() if path in forms and not k.endswith(SCALE)]
+
+    @property
+    def listens(self) -> bool:
+        """Whether any of its scalars come from Python."""
+        return bool(self.called or self.stage.inputs)
+
+    @property
+    def called(self) -> list[str]:
+        """The hyperparameters that Python evaluates at each step."""
+        return [hyper.name for hyper in self.hyperparameters if hyper.source == "called"]
+
+
+#: What a step must see at once.
+Extent: TypeAlias = Literal["elements", "blocks", "matrices", "leaves", "tree"]
+
+
+class Scalars(NamedTuple):
+    """Arithmetic on a stage's scalars. An "exchange" is a "total" that needs other ranks."""
+
+    on: StagePlan
+    action: Literal["prepare", "total", "exchange", "derive", "preview"]
+
+
+class Reduce(NamedTuple):
+    """Run `measure` on each leaf, for its part of each statistic."""
+
+    on: StagePlan
+    extent: Extent
+    method: Literal["measure", "measure_again"] = "measure"
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        """Those of the scalars that its method can read."""
+        return ("prepared",) if self.method == "measure" else ("measured", "prepared")
+
+
+class Map(NamedTuple):
+    """Run `apply` on each leaf, for its update and its next slots."""
+
+    on: StagePlan
+    extent: Extent
+
+    @property
+    def method(self) -> str:
+        return "apply_to_matrices" if self.extent == "matrices" else "apply"
+
+    @property
+    def roles(self) -> tuple[Role, ...]:
+        return AFTER_MEASURE
+
+
+class Commit(NamedTuple):
+    """Hand over the updates and the next state. Nothing is written before this."""
+
+
+PlanStep: TypeAlias = "Scalars | Reduce | Map | Commit"
+
+
+class Plan(NamedTuple):
+    steps: tuple[PlanStep, ...]
+    stages: Mapping[str, StagePlan]
+    paths: tuple[str, ...]
+    forms: tuple[LeafForm, ...]
+    #: Where scalars live; and the kinds of device that the leaves are on.
+    device: torch.device
+    device_types: tuple[str, ...]
+    frozen: frozenset[int]
+    #: The leaves that `only=` steps, or None for all.
+    included: frozenset[int] | None
+    #: The stage that gives each leaf its learning rate.
+    rates: Mapping[int, Stage]
+    #: For the leaves that have a master, the stage that keeps it.
+    masters: Mapping[int, StagePlan]
+
+    def stepped(self, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """The gradients, without those of the leaves that `only=` leaves out."""
+        if self.included is None:
+            return grads
+        return [g if i in self.included else None for i, g in enumerate(grads)]
+
+    def __repr__(self) -> str:
+        return "\n".join(map(_line, self.steps))
+
+
+def _line(step: PlanStep) -> str:
+    if isinstance(step, Commit):
+        return "commit"
+    detail = step.action if isinstance(step, Scalars) else f"over {step.extent}"
+    return f"{type(step).__name__.lower():8}{step.on.stage.name}: {detail}"

@@ -1,0 +1,363 @@
+"""What the `Scalars` steps of a plan compute. The interpreter runs this; the engine records it.
+
+A scalar that differs between a stage's leaves is a vector over them, so the number of operations
+does not grow with the model.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from gradtx.core.hyper import as_scalar, is_fixed, seed_now
+from gradtx.core.rules.maths import Sum
+from gradtx.core.rules.view import View
+from gradtx.core.tensors.device import moved, tensor_on
+from gradtx.core.tensors.form import cast
+from gradtx.core.tensors.noise import STORAGE_STREAM, keys_for, salt_of
+from gradtx.core.tensors.storage import dither_offset
+from gradtx.ranks import collectives as ranks
+from gradtx.routing.stage import Stage
+from gradtx.state.schema import resolve, scalar_dtype
+from gradtx.step.plan import (
+    AFTER_MEASURE,
+    Held,
+    Hyperparameter,
+    Plan,
+    Role,
+    Scalar,
+    Scalars,
+    StagePlan,
+    active,
+    live,
+    present,
+)
+
+ScalarValues: TypeAlias = "MutableMapping[Scalar, Tensor]"
+#: Among a stage's scalars: the offset of the dither for its stored slots.
+OFFSET = "dither offset"
+#: Calls one of a rule's methods on scalars.
+Caller: TypeAlias = "Callable[[Callable[[View], Any], View], Mapping[str, Tensor]]"
+
+
+def key_name(draw: int, n: int) -> str:
+    """Among a stage's scalars: one of the two keys of a random draw."""
+    return f"key {n} of draw {draw}"
+
+
+def _by_label(name: str) -> str:
+    """Among a stage's scalars: a statistic's value for each label, rather than for each member."""
+    return f"{name} by label"
+
+
+def named(
+    scalars: Mapping[Scalar, Any], stage: str, name: str, roles: Sequence[Role]
+) -> Scalar | None:
+    """The scalar that a stage reads as `x.name`."""
+    for role in roles:
+        if Scalar(stage, name, role) in scalars:
+            return Scalar(stage, name, role)
+    return None
+
+
+def held_value(stage: Stage, held: Held, tensors: Sequence[Tensor], device: torch.device) -> Tensor:
+    """A tally or shared value, from the tensors that the state has for it."""
+    tensors = [moved(tensor, device) for tensor in tensors]
+    if held.per == "stage":
+        return tensors[0]
+    first = (stage.tallies if held.per == "leaf" else stage.shared)[held.name]
+    return (
+        torch.stack(tensors)
+        if tensors
+        else torch.zeros(0, dtype=scalar_dtype(first), device=device)
+    )
+
+
+def per_label(stage: Stage, name: str, state: dict[str, Any], device: torch.device) -> Tensor:
+    """A hyperparameter's value in the chain: 0-d, or one for each label if the stage has any."""
+    if not stage.labelled:
+        return resolve(stage, name, None, state, device)
+    if is_fixed(stage.hypers[name]) and not torch.compiler.is_compiling():
+        numbers = [stage.hyper(name, label) for label in stage.labels]
+        return tensor_on(device, numbers, torch.float64)
+    values = [resolve(stage, name, label, state, device) for label in stage.labels]
+    return torch.stack(values) if values else torch.zeros(0, dtype=torch.float64, device=device)
+
+
+def _both(a: Tensor | None, b: Tensor) -> Tensor:
+    return b if a is None else a & b
+
+
+def _gated(flag: Tensor | None, value: Tensor, old: Tensor) -> Tensor:
+    value = cast(value, old.dtype)
+    if flag is not None:
+        value = torch.where(flag, value, old)
+    return value if value.shape == old.shape else value.expand(old.shape).clone()
+
+
+class StageScalars:
+    """One stage's scalar work. Each public method adds its results to `scalars`."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        on: StagePlan,
+        scalars: ScalarValues,
+        call: Caller = lambda method, x: method(x),
+    ) -> None:
+        self._plan, self._on, self._stage, self._scalars = plan, on, on.stage, scalars
+        self._call = call
+
+    def _get(self, name: str, role: Role) -> Tensor:
+        return self._scalars[Scalar(self._stage.name, name, role)]
+
+    def _set(self, name: str, role: Role, value: Tensor) -> None:
+        self._scalars[Scalar(self._stage.name, name, role)] = value
+
+    def _vector(self, values: Sequence[Any], dtype: torch.dtype = torch.int64) -> Tensor:
+        return tensor_on(self._plan.device, values, dtype)
+
+    def _spread(self, values: Tensor) -> Tensor:
+        """One value for each label as one for each member."""
+        stage = self._stage
+        if not stage.labelled:
+            return values
+        return values.index_select(0, self._vector([stage.label_of[i] for i in stage.members]))
+
+    def _over_labels(self, values: Tensor, by_max: bool) -> Tensor:
+        """Reduce a vector over the members: to 0-d, or to one value for each label."""
+        count, labelled = len(self._stage.members), self._on.labelled
+        if self._stage.labelled or not count:
+            width = max([1, *[len(places) for places in labelled]])
+            # Rather than index_add, whose order of addition varies from run to run on a GPU.
+            index = [[*places, *[count] * (width - len(places))] for places in labelled]
+            padded = torch.nn.functional.pad(values, (0, 1))
+            values = padded[self._vector(index).reshape(len(labelled), width)]
+            values = values if self._stage.labelled else values[0]
+        return values.amax(-1) if by_max else values.sum(-1)
+
+    def _flag(self, flag: Scalar) -> Tensor | None:
+        """A flag of the gate around the stage, for the stage's own members."""
+        value, places = self._scalars.get(flag), self._on.places_in_gate
+        if value is None or not value.ndim or places is None:
+            return value
+        return value.index_select(0, self._vector(places))
+
+    def _shared_state(self, role: Role) -> dict[str, Tensor]:
+        """The entries that schedules read, under the state's keys."""
+        state: dict[str, Tensor] = {}
+        for held in [held for held in self._on.held if held.per != "leaf"]:
+            value = self._get(held.name, role if held.name == "step" else "held")
+            state.update(
+                zip(held.keys, value.unbind() if held.per == "label" else [value], strict=True)
+            )
+        return state
+
+    def _hyperparameter(self, hyper: Hyperparameter) -> Tensor:
+        stage, own = self._stage, None
+        if hyper.source == "called":
+            own = self._spread(self._get(hyper.name, "given"))
+        elif hyper.source == "traced":
+            state = {} if is_fixed(stage.hypers[hyper.name]) else self._shared_state("held")
+            own = self._spread(per_label(stage, hyper.name, state, self._plan.device))
+        if hyper.override is None:
+            assert own is not None
+            return own
+        values, places = self._get(hyper.name, "group"), hyper.override.places
+        if own is None and len(values) == 1:
+            return values[0]
+        values = values.index_select(0, self._vector([max(place, 0) for place in places]))
+        return values if own is None else torch.where(self._vector(places) >= 0, values, own)
+
+    def _rate(self) -> Tensor:
+        plan, members = self._plan, self._stage.members
+        rate = torch.zeros(len(members), dtype=torch.float64, device=plan.device)
+        sources = [plan.rates.get(i) for i in members]
+        for name in {other.name: None for other in sources if other is not None}:
+            source = named(self._scalars, name, "lr", AFTER_MEASURE)
+            if source is not None and name != self._stage.name:
+                value, places = self._scalars[source], plan.stages[name].places
+                index = self._vector([places.get(i, -1) for i in members])
+                value = value.index_select(0, index.clamp(min=0)) if value.ndim else value
+                rate = torch.where(index >= 0, value, rate)
+        return rate
+
+    def _sum_over_members(self, value: Tensor | float) -> Tensor:
+        value = value if isinstance(value, Tensor) else as_scalar(value, self._plan.device)
+        value = value.to(torch.float64).expand(len(self._stage.members))
+        return self._spread(self._over_labels(value, False))
+
+    def _is_flipped(self) -> bool:
+        """Whether the stages between `x.grad` and this one have changed the sign."""
+        start = self._stage.taps.get("grad", 0)
+        stages = [on.stage for on in self._plan.stages.values()]
+        roles = [stage.role for stage in stages if start <= stage.index < self._stage.index]
+        return ("rate" in roles) != ("flip" in roles)
+
+    def _salt(self, by_shard: bool) -> Tensor:
+        paths, forms = self._plan.paths, self._plan.forms
+        shards = {i: forms[i].shard if by_shard else None for i in self._stage.members}
+        return self._vector([salt_of(paths[i], shard) for i, shard in shards.items()])
+
+    def _lookup(self, name: str) -> Any:
+        plan, stage = self._plan, self._stage
+        found = named(self._scalars, stage.name, name, AFTER_MEASURE)
+        if found is not None:
+            value = self._scalars[found]
+            # Powers and ratios of an int64 would take torch's default dtype.
+            return value.to(torch.float64) if name in ("count", "step") else value
+        if name == "size":
+            sizes = [math.prod(plan.forms[i].real_shape) for i in stage.members]
+            return self._vector(sizes).to(torch.float64)
+        if name == "flipped":
+            return torch.full((), self._is_flipped(), dtype=torch.bool, device=plan.device)
+        if name == "salt":
+            return self._salt(by_shard=stage.rule.elementwise or stage.tree_rule is not None)
+        if name == "rate":
+            return self._rate()
+        if name == "present":
+            flags = self._flag(present(stage.level))
+            return self._vector([True] * len(stage.members), torch.bool) if flags is None else flags
+        if name == "any_present":
+            return self._sum_over_members(self._lookup("present")) > 0
+        return self._sum_over_members if name == "total" else None
+
+    def _results(self, method: str, role: Role) -> dict[str, Tensor]:
+        """Run one of the rule's methods, and keep what it returns."""
+        stage = self._stage
+        results = dict(self._call(getattr(stage.rule, method), stage.view(self._lookup)))
+        for name, value in results.items():
+            if not isinstance(value, Tensor):
+                raise TypeError(f"{stage.name}.{method} must return tensors; {name!r} is {value!r}")
+            self._set(name, role, value)
+        return results
+
+    def run(
+        self, step: Scalars, stats: Mapping[str, Sum], params: Sequence[Tensor] | None = None
+    ) -> None:
+        """One step of a plan. `stats` are those of the last `Reduce`."""
+        if step.action in ("total", "exchange"):
+            self.total(stats, params if step.action == "exchange" else None)
+        else:
+            {"prepare": self.prepare, "derive": self.derive, "preview": self.preview}[step.action]()
+
+    def prepare(self) -> None:
+        """Show the stage its hyperparameters, inputs and state, and run its `prepare`."""
+        stage = self._stage
+        for hyper in self._on.hyperparameters:
+            self._set(hyper.name, "prepared", self._hyperparameter(hyper))
+        for name, numbers in stage.constants.items():
+            self._set(name, "prepared", self._vector(numbers, scalar_dtype([*numbers, False][0])))
+        for name in stage.inputs_of("number"):
+            value, default = self._get(name, "given"), stage.inputs[name].default
+            self._set(name, "prepared", value != 0 if isinstance(default, bool) else value)
+        for name in stage.tallies:
+            value = self._get(name, "held")
+            # Also for leaves that sit this step out: a count of 0 would put NaN in derivatives.
+            self._set(name, "prepared", value + 1 if name == "count" else value)
+        for name in [*stage.own_shared, *(["step"] if stage.shows_step else [])]:
+            self._set(name, "prepared", self._shared(name))
+        for draw in range(stage.draws):
+            clock = self._get("count" if stage.rule.counts else "step", "prepared")
+            keys = keys_for(self._get("seed", "prepared"), clock, self._lookup("salt"), draw)
+            for n, key in enumerate(keys):
+                self._set(key_name(draw, n), "prepared", key)
+        self._results("prepare", "prepared")
+
+    def _shared(self, name: str) -> Tensor:
+        value = self._spread(self._get(name, "held"))
+        if name == "seed":
+            return seed_now(getattr(self._stage.rule, "seed", None), value)
+        return seed_now(self._stage.shared[name], value) if name == "storage_seed" else value
+
+    def total(self, stats: Mapping[str, Sum], params: Sequence[Tensor] | None = None) -> None:
+        """Turn the leaves' parts into statistics. With `params`, those of other ranks too."""
+        stage, working = self._stage, self._flag(self._on.works)
+        for name, stat in stats.items():
+            value = self._get(name, "part")
+            if working is not None:
+                value = torch.where(working, value, 0.0)
+            if params is not None:
+                value = ranks.over_shards([params[i] for i in stage.members], value, stat.by_max)
+            if not stat.per_leaf:
+                value = self._over_labels(value, stat.by_max)
+                value = value if params is None else ranks.over_group(stage, value, stat)
+            value = stat.finish(value)
+            self._set(name, "measured", value if stat.per_leaf else self._spread(value))
+            if stage.peers is not None and stage.labelled and not stat.per_leaf:
+                self._set(_by_label(name), "measured", value)
+
+    def derive(self) -> None:
+        """Run the stage's `derive`, and work out its next tallies, shared values and flags."""
+        stage = self._stage
+        derived = self._results("derive", "derived")
+        if stage.storage is not None:
+            seed, step = self._shared("storage_seed"), self._shared("step")
+            # Every rank must round alike a slot that they all have.
+            offset = dither_offset(seed, step, self._salt(by_shard=False), STORAGE_STREAM)
+            self._set(OFFSET, "derived", offset)
+
+        tallies = [name for name in stage.tallies if name in derived or name == "count"]
+        working = self._flag(self._on.works) if tallies else None
+        if tallies and stage.follows_missing and self._plan.included is not None:
+            included = [i in self._plan.included for i in stage.members]
+            working = _both(working, self._vector(included, torch.bool))
+        for name in tallies:
+            value = derived[name] if name in derived else self._get(name, "prepared")
+            self._set(name, "next", _gated(working, value, self._get(name, "held")))
+        outer = self._scalars.get(live(stage.level))
+        self._advance_shared(derived, outer)
+
+        if stage.opens:
+            if "open" not in derived:
+                raise ValueError(f"{stage.name} is a gate, so its derive must return 'open'")
+            opened = _both(outer, derived["open"])
+            self._scalars[live(stage.name)] = self._scalars[active(stage.name)] = opened
+            flags = derived["present"] if "present" in derived else self._flag(present(stage.level))
+            if flags is not None:
+                self._scalars[present(stage.name)] = flags
+                self._scalars[active(stage.name)] = flags & opened
+
+    def _advance_shared(self, derived: Mapping[str, Tensor], opened: Tensor | None) -> None:
+        stage, firsts = self._stage, self._on.firsts
+        stepping = [first is not None for first in firsts]
+        ticking = opened
+        if stage.labelled and stage.shared and not all(stepping):
+            ticking = _both(opened, self._vector(stepping, torch.bool))
+        for name in stage.shared:
+            old = self._get(name, "held")
+            if name == "step":
+                # Also a label with no leaves here: another rank may load this clock, and have some.
+                tick = opened if self._plan.included is None else ticking
+                self._set(name, "next", old + (1 if tick is None else tick))
+            elif name in derived or name in stage.reports.values():
+                source = named(self._scalars, stage.name, name, AFTER_MEASURE)
+                if source is None:
+                    raise ValueError(f"{stage.name} reports {name!r}, which it never computes")
+                value = self._scalars[source]
+                totals = self._scalars.get(source._replace(name=_by_label(name)))
+                if totals is not None:  # Also for the labels whose leaves are on other ranks.
+                    self._set(name, "next", _gated(self._ticking_anywhere(opened), totals, old))
+                    continue
+                if value.ndim == 1 and (stage.labelled or old.ndim == 0):
+                    if not any(stepping):
+                        continue
+                    index = self._vector([first or 0 for first in firsts])
+                    value = value.index_select(0, index).reshape(old.shape)
+                self._set(name, "next", _gated(ticking, value, old))
+
+    def _ticking_anywhere(self, opened: Tensor | None) -> Tensor | None:
+        """For each label, whether it steps, as far as this rank can tell that `only=` omits it."""
+        on = self._on
+        pairs = zip(on.firsts, on.labelled, strict=True)
+        stepping = [first is not None or not places for first, places in pairs]
+        return opened if all(stepping) else _both(opened, self._vector(stepping, torch.bool))
+
+    def preview(self) -> None:
+        """Work out the next step's learning rate, for each label."""
+        state = self._shared_state("next")
+        self._set("lr", "preview", per_label(self._stage, "lr", state, self._plan.device))

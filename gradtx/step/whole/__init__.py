@@ -1,0 +1,1 @@
+"""Calling a rule's methods on real tensors: on whole leaves, shards, matrices and trees."""
