@@ -23,7 +23,7 @@ from tests.ways import (
     random_tree,
 )
 
-ENGINE = {name: way for name, way in WAYS.items() if name != "pure"}
+BY_PROGRAM = {name: way for name, way in WAYS.items() if name != "pure"}
 NOT_TRANSFORMS = {
     *("apply_updates", "by_param_group", "detach", "deterministic", "eval_params", "global_norm"),
     *("hyper", "incremental_update", "inplace_step", "insert_after_clipping", "interpreting"),
@@ -93,8 +93,8 @@ def test_the_default_dtype_plays_no_part(row):
 
 
 @every_row
-@over_sets(ENGINE, usual=("adapter", "adapter-fused", "pure-fused"))
-def test_the_engine_follows_update(row, ways):
+@over_sets(BY_PROGRAM, usual=("adapter", "adapter-fused", "pure-fused"))
+def test_a_program_follows_the_direct_way(row, ways):
     shapes = {**SHAPES, "text.big": (131, 129)}
     reference = Pure(row.tx, random_tree(shapes))
     runs = {name: way(row.tx, random_tree(shapes)) for name, way in ways.items()}

@@ -27,13 +27,8 @@ def python(*args):
     return subprocess.check_output([sys.executable, *args], text=True, cwd=ROOT)
 
 
-LAYERS = {
-    "core": (),
-    "backends": ("core",),
-    "plan": ("core",),
-    "engine": ("core", "plan", "backends"),
-    "api": ("core", "plan", "engine"),
-}
+#: Each may import only those before it.
+LAYERS = "core graph backends ranks routing state step recording program run api".split()
 
 
 @pytest.mark.parametrize("layer", LAYERS)
@@ -48,7 +43,9 @@ def test_imports_point_one_way(layer):
         modules[name] = {
             m for n in ours for a in n.names for m in (n.module, f"{n.module}.{a.name}")
         }
-        assert {m.split(".")[1] for m in modules[name]} <= {layer, *LAYERS[layer]}, name
+        assert {m.split(".")[1] for m in modules[name]} <= set(LAYERS[: LAYERS.index(layer) + 1]), (
+            name
+        )
     graphlib.TopologicalSorter(modules).prepare()  # Raises at a circle.
 
 
@@ -67,9 +64,7 @@ def test_the_catalogue_needs_only_what_users_have(package):
 def test_the_machinery_knows_no_rule():
     rules = {name for name in gtx.__all__ if isinstance(getattr(gtx, name), type)}
     rules = {name for name in rules if issubclass(getattr(gtx, name), gtx.Rule) and "_" in name}
-    for path in [
-        p for layer in ("core", "plan", "engine") for p in ROOT.glob(f"gradtx/{layer}/*.py")
-    ]:
+    for path in [p for layer in LAYERS[:-1] for p in ROOT.glob(f"gradtx/{layer}/**/*.py")]:
         nodes = list(ast.walk(ast.parse(path.read_text())))
         words = {getattr(n, key, None) for n in nodes for key in ("id", "attr")}
         words |= {node.value for node in nodes if isinstance(node, ast.Constant)}

@@ -46,7 +46,7 @@ def identical(actual, expected):
 
 
 class Pure:
-    """`tx.update`. Unless `fused`, by the interpreter, which is the oracle for all other ways."""
+    """`tx.update`. Unless `fused`, directly, which is the oracle for all other ways."""
 
     def __init__(self, tx, params, fused=False, copy=True):
         self.tx, self.fused, self.params = tx, fused, cloned(params) if copy else params

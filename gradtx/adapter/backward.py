@@ -88,7 +88,7 @@ class BackwardHooks:
         key, i = id(param), step.leaves[id(param)]
         if step.has_ended or step.has_taken(i):
             param.grad = None
-            raise _second_gradient(step.stepper.engine.route.leaves.paths[i])
+            raise _second_gradient(step.stepper.binding.route.leaves.paths[i])
         if not step.awaits_end and not is_nested():
             step.awaits_end = True
             after_backward(partial(self._end_backward, step))

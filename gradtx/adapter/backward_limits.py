@@ -23,9 +23,11 @@ from torch.nn.parallel import DistributedDataParallel
 from gradtx.core.tensors.form import is_sharded
 from gradtx.core.torch_private import has_scaled, has_unscaled
 from gradtx.ranks.collectives import is_distributed
+from gradtx.recording.queries import pooling_stage
+from gradtx.recording.record import record
 from gradtx.routing.route import Route
 from gradtx.routing.stage import Stage
-from gradtx.run.portions import pooling_stage
+from gradtx.step.lower import lower
 
 T = TypeVar("T")
 WAY_OUT = "or leave in_backward=False"
@@ -48,16 +50,19 @@ def _alternative(stage: Stage) -> str:
 
 def refuse_chain(route: Route) -> None:
     """Raise if a stage needs what comes only after backward."""
-    if (pooling := pooling_stage(route)) is not None:
+    pooling = route.derived(
+        "pooling", lambda: pooling_stage(record(route, lower(route, route.stages)))
+    )
+    if pooling is not None:
         raise ValueError(
             f"in_backward=True steps each leaf as its gradient arrives, but {pooling.name} needs "
             f"all the leaves first; {_alternative(pooling)}, {WAY_OUT}"
         )
     for stage in route.stages:
-        for name in [name for name, one in stage.inputs.items() if one.required]:
+        if required := [name for name, one in stage.inputs.items() if one.required]:
             raise ValueError(
                 f"in_backward=True steps before step() is called, but {stage.name} needs its input "
-                f"{name!r}; use a rule without one, such as adamw, {WAY_OUT}"
+                f"{required[0]!r}; use a rule without one, such as adamw, {WAY_OUT}"
             )
 
 

@@ -14,10 +14,10 @@ from gradtx.adapter.groups import users
 from gradtx.adapter.parameters import params_in
 from gradtx.adapter.runner import Runner
 from gradtx.api.transform import Transform, clean_transform
-from gradtx.program.explain import explain
-from gradtx.run.recorder import building
-from gradtx.state.describe import Table, Text, describe
-from gradtx.step.lower import lower
+from gradtx.graph.tracer import building
+from gradtx.recording.retracing import graphs_for
+from gradtx.run.explain import explain
+from gradtx.state.describe import Text, TextTable, describe
 
 
 class ChainOptimizer(torch.optim.Optimizer):
@@ -50,29 +50,33 @@ class ChainOptimizer(torch.optim.Optimizer):
         """What the last step recorded: `lr`, `grad_norm` (each per label), `skipped_steps`."""
         return self._runner.metrics(self)
 
-    def describe(self, *, max_names: int = 12) -> Table:
+    def describe(self, *, max_names: int = 12) -> TextTable:
         """A table of which parameters get which treatment, with the groups' present numbers."""
         route, hyperparameters, _, running, _ = self._runner.survey(self)
         replaced = {}
-        for key, stages in users(route).items() if self._runner.steps else ():
-            values = hyperparameters.values(self.param_groups, key)
-            group_of = enumerate(hyperparameters.group_of)
-            own = {i: values[n] for i, n in group_of if values[n] is not None}
-            replaced.update({(stage.name, key): own for stage in stages})
+        if self._runner.steps:
+            for key, stages in users(route).items():
+                values = hyperparameters.values(self.param_groups, key)
+                group_of = enumerate(hyperparameters.group_of)
+                own = {i: values[n] for i, n in group_of if values[n] is not None}
+                replaced.update({(stage.name, key): own for stage in stages})
         return describe(route, max_names, running[1:], replaced)
 
     @torch.no_grad()
     def explain(self, *, code: bool = False) -> Text:
         """How a step runs: its passes, their stages and back ends, and why a stage does not fuse.
 
-        With `code`, also the plan's steps and the generated code.
+        With `code`, also the graphs and the generated code.
         """
         runner = self._runner
         route, hyperparameters, reading, stages, _ = runner.survey(self)
-        plan = lower(route, stages, None, reading.overrides, hyperparameters.schedules.previews)
+        previews = hyperparameters.schedules.previews
+        graphs = graphs_for(route, stages, None, reading.overrides, previews)
         state = runner.complete_state(self)[1] if layout.has_stepped(runner.store(self)) else None
         grads = [param.grad for param in route.leaves.tensors]
-        return explain(route, plan, runner.fused, code, state, grads, in_place=runner.steps)
+        return explain(
+            route, graphs, runner.target_for(route), code, state, grads, in_place=runner.steps
+        )
 
     @building()
     def set_chain(self, tx: Transform) -> LoadReport:

@@ -79,7 +79,9 @@ class Branch(torch.optim.Optimizer):
         # Schedulers ask at every step, and the last step's route serves unless a group was edited.
         stepper = runner.stepper
         route = (
-            stepper.engine.route if stepper and stepper.is_for(groups) else runner.route(self.whole)
+            stepper.binding.route
+            if stepper and stepper.is_for(groups)
+            else runner.route(self.whole)
         )
         members = _members(route, self.label)
         return [n for n, span in enumerate(spans(groups)) if not members.isdisjoint(span)]

@@ -59,7 +59,8 @@ class LoadReport(Differences):
         for kind in ("missing", "unexpected", "mismatched"):
             items = getattr(self, kind)
             lines += [f"  {kind}: {item}" for item in items[:10]]
-            lines += [f"  {kind}: {len(items) - 10} more"] * (len(items) > 10)
+            if len(items) > 10:
+                lines.append(f"  {kind}: {len(items) - 10} more")
         if lines:
             raise ValueError(
                 "the checkpoint is from another chain or model, so nothing was loaded; "
@@ -158,14 +159,15 @@ def read_state(
                 report.unexpected.append(f"{key!r} of {path!r}")
             else:
                 loaded.entries.setdefault(path, {})[key] = _copied(value, param)
-    loaded.header.update({EVALUATING: True} if header.get(EVALUATING) else {})
+    if header.get(EVALUATING):
+        loaded.header[EVALUATING] = True
     return loaded
 
 
 def refuse_lazy(groups: Sequence[Group], paths: Sequence[str], paired: Paired) -> None:
     params = params_in(groups)
-    for i in [i for i in paired.entries if nn.parameter.is_lazy(params[i])]:
-        raise ValueError(f"{paths[i]!r} of a lazy module has no shape yet; load the model first")
+    if lazy := [paths[i] for i in paired.entries if nn.parameter.is_lazy(params[i])]:
+        raise ValueError(f"{lazy[0]!r} of a lazy module has no shape yet; load the model first")
 
 
 def _alike(a: Any, b: Any) -> bool:
@@ -244,7 +246,8 @@ class GroupLoader:
             edited = bool(homes) and all(h.get(SCHEDULED, {}).get(key) == EDITED for h in homes)
             group[SCHEDULED] = {**marks, key: EDITED if edited else {}}
             if not edited:
-                group.update({} if key == "lr" else {key: None})
+                if not (key == "lr"):
+                    group[key] = None
                 return
         if any(is_written(home, key) for home in homes) or not any(key in home for home in homes):
             return
@@ -267,8 +270,8 @@ class GroupLoader:
         if value is not None:
             stages = [giver.stage for giver in givers(self._route, self._span, key)]
             try:
-                for stage in stages[:1]:
-                    checked(stage, key, value, where)
+                if stages:
+                    checked(stages[0], key, value, where)
             except (TypeError, ValueError) as error:
                 self._report.mismatched.append(f"as saved, {error}")
                 return

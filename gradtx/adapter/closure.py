@@ -36,8 +36,9 @@ def _sparing_buffers(closure: Closure, model: nn.Module | None) -> Any:
 
         if model is None:  # Then the modules are those that the closure calls.
             undo.enter_context(register_module_forward_pre_hook(lend_copies))
-        for module in model.modules() if model is not None else ():
-            lend_copies(module)
+        else:
+            for module in model.modules():
+                lend_copies(module)
         return closure()
 
 
@@ -63,12 +64,12 @@ def _refusing_accumulation(closure: Closure, params: Flat) -> Iterator[None]:
                 hooks.enter_context(param.register_hook(partial(note, path)))
                 hooks.enter_context(param.register_post_accumulate_grad_hook(written.append))
         yield
-    for path in [path for path in adds if adds[path] and written][:1]:
+    if written and (added := [path for path in adds if adds[path]]):
         raise ValueError(
-            f"the closure added to an earlier gradient of {path!r}, but the chain runs it again "
-            "for the whole loss, so only its batch would count. Let one closure call zero_grad() "
-            "and run every micro-batch, or put accumulate() around the chain (but inside sam) and "
-            "turn off the trainer's own accumulation"
+            f"the closure added to an earlier gradient of {added[0]!r}, but the chain runs it "
+            "again for the whole loss, so only its batch would count. Let one closure call "
+            "zero_grad() and run every micro-batch, or put accumulate() around the chain (but "
+            "inside sam) and turn off the trainer's own accumulation"
         )
 
 

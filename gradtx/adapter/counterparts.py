@@ -127,7 +127,8 @@ def is_ascent(stage: Stage) -> bool:
 def order_flags(stages: Sequence[Stage], decays: Sequence[Stage]) -> dict[str, bool]:
     """What torch says with a flag, and a chain by the order of a leaf's stages."""
     flags = {"maximize": sum(map(is_ascent, stages)) % 2 == 1}
-    for stage in [stage for stage in stages if counterpart(stage)][:1]:
-        for decay in [decay for decay in decays if decay in stages]:
-            flags["decoupled_weight_decay"] = decay.index > stage.index
+    known = [stage for stage in stages if counterpart(stage)]
+    own_decays = [decay for decay in decays if decay in stages]
+    if known and own_decays:
+        flags["decoupled_weight_decay"] = own_decays[-1].index > known[0].index
     return flags

@@ -13,7 +13,7 @@ def takes_sparse(optimizer: Optimizer, group: Group, leaf: int) -> bool:
     """Whether an optimizer is known to take a sparse gradient for a parameter of this group."""
     if isinstance(optimizer, ChainOptimizer):
         runner = optimizer._runner
-        stages = runner.ready(optimizer)[0].engine.stages
+        stages = runner.ready(optimizer, {})[0].binding.stages
         inner = getattr(optimizer, "inner", None)
         own = all(stage.takes_sparse for stage in stages if leaf in stage.members)
         return own and (inner is None or takes_sparse(inner, group, leaf))

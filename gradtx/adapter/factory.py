@@ -21,7 +21,7 @@ from gradtx.core.trees.leaves import Leaves
 from gradtx.program.choice import Fused
 
 # torch's switches between its implementations, of which gradtx has its own.
-_SWITCHES = ("foreach", "capturable", "differentiable")
+_SWITCHES = ("foreach", "differentiable")
 
 
 def _is_chains(tx: Transform, key: str, value: Any) -> bool:
@@ -86,9 +86,9 @@ def optimizer_class(
     """A subclass of `Optimizer` that is built as `cls(params, **kwargs)`.
 
     Its `defaults` hold the arguments, so `cls(params, **opt.defaults)` is the same optimizer, but
-    for the seed of private noise, which they never hold. It also takes `fused`, `in_backward` and
-    `master_weights`, and torch's `foreach`, `capturable` and `differentiable=False`, which change
-    nothing.
+    for the seed of private noise, which they never hold. It also takes `fused`, `in_backward`,
+    `master_weights` and `capturable`, and torch's `foreach` and `differentiable=False`, which
+    change nothing.
 
     Args:
         factory: Makes the chain from `kwargs`. A preset will do.
@@ -117,6 +117,7 @@ def optimizer_class(
             fused: Fused = None,
             in_backward: bool = False,
             master_weights: bool = True,
+            capturable: bool = False,
             **kwargs: Any,
         ) -> None:
             params = list(params) if isinstance(params, Iterator) else params
@@ -132,10 +133,15 @@ def optimizer_class(
                 in_backward=in_backward,
                 master_weights=master_weights,
                 whole_model=whole_model,
+                capturable=capturable,
             )
             own = {"fused": fused} if fused is not None else {}
-            own |= {"in_backward": True} if in_backward else {}
-            own |= {} if master_weights else {"master_weights": False}
+            if in_backward:
+                own["in_backward"] = True
+            if not master_weights:
+                own["master_weights"] = False
+            if capturable:
+                own["capturable"] = True
             for defaults in (self.defaults, self._runner.defaults):
                 defaults.update(arguments.keywords | own)
 

@@ -109,7 +109,8 @@ def _entry(saved: Entry, serving: Sequence[Stage], step: int | None) -> Entry:
     entry: Entry = {}
     for stage, names in [(stage, theirs.entries) for stage in serving if (theirs := twin(stage))]:
         own = {ours: _widened(left.pop(name)) for ours, name in names.items() if name in left}
-        own |= {"count": count} if own and stage.rule.counts else {}
+        if own and stage.rule.counts:
+            own["count"] = count
         entry |= {flat_key(stage.name, name): tensor for name, tensor in own.items()}
         if "eta" in own:
             left.pop("mu", None)  # ASGD's follows from the count.

@@ -124,7 +124,8 @@ def defaults_of(route: Route) -> dict[str, Any]:
         given = [getattr(stage.rule, key) for stage in stages]
         values = [v for g in given for v in (g.values() if isinstance(g, dict) else [g])]
         constants = [as_number(value) for value in values if not is_scheduled(value)]
-        defaults.update({key: constants[0]} if constants else {})
+        if constants:
+            defaults[key] = constants[0]
     return {"lr": 1.0, **defaults}
 
 
@@ -174,7 +175,8 @@ def admit(route: Route, group: Group, n: int, span: range) -> Origin:
         if not takers:
             refuse_unheeded(route, group, n, span, key)
         elif group[key] is not None:
-            origin.links |= {key: Link([group[key]])} if has_tensor(group[key]) else {}
+            if has_tensor(group[key]):
+                origin.links[key] = Link([group[key]])
             origin.given[key] = checked(takers[0], key, group[key], where, copy=True)
             group[key] = checked(takers[0], key, group[key], where, copy=True)
             if key == "lr" and any(map(is_scheduled, chain_values(route, span, key))):
@@ -198,7 +200,8 @@ def fill(route: Route, group: Group, n: int, span: range, origin: Origin) -> Non
         if len(values) == 1 and not is_scheduled(values[0]):
             group[key] = values[0]
             sources = [stage.given(key, i) for stage, i in givers(route, span, key)]
-            origin.links |= {key: Link(sources)} if has_tensor(sources) else {}
+            if has_tensor(sources):
+                origin.links[key] = Link(sources)
         elif not span and route.leaves.elsewhere and _varies(_rate_first(route, key), key):
             group[key] = None  # Another rank has this group's leaves, and may load this value.
         elif values and key in defaults:

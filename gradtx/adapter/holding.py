@@ -22,8 +22,8 @@ from gradtx.core.record import same
 from gradtx.core.tensors.form import is_sharded
 from gradtx.core.torch_private import is_fsdp_flattened, unsharded_size_of
 from gradtx.core.trees.leaves import Leaves
-from gradtx.program.needs import Need, needs_of
 from gradtx.ranks.collectives import overlap, world_size
+from gradtx.recording.needs import Dependence, needs_of
 from gradtx.routing.stage import Stage
 
 _SAY_WHOLE = (
@@ -32,7 +32,7 @@ _SAY_WHOLE = (
 )
 _USE_FSDP2 = "shard with FSDP2 (fully_shard), under which every chain works, or use plain DDP"
 _USE_GROUPS = "put the leaves in parameter groups, each with its own lr and weight_decay"
-_SELECTING = Need.NAMES, Need.IDENTITY, Need.SHAPES
+_SELECTING = Dependence.NAMES, Dependence.IDENTITY, Dependence.SHAPES
 
 
 class Holding(NamedTuple):
@@ -41,39 +41,41 @@ class Holding(NamedTuple):
     #: What the optimizer has, for a message.
     what: str
     #: The needs that it cannot meet, each with the way out.
-    unmet: dict[Need, str]
+    unmet: dict[Dependence, str]
 
 
 def _some_leaves(named: bool) -> Holding:
     unmet = {
-        Need.TOTAL: f"{_SAY_WHOLE}. Otherwise give the stage the ranks' process_group=",
-        Need.ALL_LEAVES: f"{_SAY_WHOLE}. Otherwise use plain DDP",
+        Dependence.TOTAL: f"{_SAY_WHOLE}. Otherwise give the stage the ranks' process_group=",
+        Dependence.ALL_LEAVES: f"{_SAY_WHOLE}. Otherwise use plain DDP",
     }
     if not named:
-        unmet[Need.NAMES] = f"{_SAY_WHOLE}. Otherwise pass names=model"
+        unmet[Dependence.NAMES] = f"{_SAY_WHOLE}. Otherwise pass names=model"
     what = "this optimizer may have only one rank's leaves, as under ZeroRedundancyOptimizer"
     return Holding(what, unmet)
 
 
 def _fsdp_slices(named: bool, sharded: bool) -> Holding:
-    unmet = dict.fromkeys((Need.WHOLE_LEAF, Need.ALL_LEAVES), f"Instead, {_USE_FSDP2}")
+    unmet = dict.fromkeys((Dependence.WHOLE_LEAF, Dependence.ALL_LEAVES), f"Instead, {_USE_FSDP2}")
     if named:
-        unmet[Need.SHAPES] = f"Select by name, as in mask='*.weight'; or {_USE_FSDP2}"
+        unmet[Dependence.SHAPES] = f"Select by name, as in mask='*.weight'; or {_USE_FSDP2}"
     else:
         way_out = f"Pass use_orig_params=True and select by name; or {_USE_FSDP2}"
         unmet |= dict.fromkeys(_SELECTING, way_out)
     if sharded:
-        unmet[Need.TOTAL] = (
+        unmet[Dependence.TOTAL] = (
             f"Give the stage the process_group= that the model is sharded over; or {_USE_FSDP2}"
         )
     return Holding("FullyShardedDataParallel has flattened the parameters", unmet)
 
 
 def _flat_buffers() -> Holding:
-    unmet = dict.fromkeys(Need, f"Instead, {_USE_FSDP2}")
-    unmet |= dict.fromkeys((*_SELECTING, Need.GROUPS), f"Instead, {_USE_GROUPS}; or {_USE_FSDP2}")
+    unmet = dict.fromkeys(Dependence, f"Instead, {_USE_FSDP2}")
     unmet |= dict.fromkeys(
-        (Need.TOTAL, Need.TOTAL_OVER_GROUP),
+        (*_SELECTING, Dependence.GROUPS), f"Instead, {_USE_GROUPS}; or {_USE_FSDP2}"
+    )
+    unmet |= dict.fromkeys(
+        (Dependence.TOTAL, Dependence.TOTAL_OVER_GROUP),
         f"To clip, set DeepSpeed's gradient_clipping; for anything else, {_USE_FSDP2}",
     )
     what = "the parameters have been replaced by flat buffers, as under DeepSpeed's ZeRO"
@@ -207,7 +209,7 @@ def refuse_rates_in_one_group(tx: Transform, groups: Sequence[Group]) -> None:
 def refuse_evaluation(groups: Sequence[Group], names: ParameterNames) -> None:
     """Raise if to write this optimizer's tensors would not change the whole model."""
     if (holding := holding_of(groups, names)) is not None:
-        is_unsure = names.may_be_partial and Need.WHOLE_LEAF not in holding.unmet
+        is_unsure = names.may_be_partial and Dependence.WHOLE_LEAF not in holding.unmet
         way_out = f"{_SAY_WHOLE}. Otherwise" if is_unsure else "Instead,"
         raise RuntimeError(
             f"eval() cannot put the evaluation weights in the whole model, since {holding.what}. "

@@ -1,4 +1,4 @@
-"""Reads the groups' numbers for the engine."""
+"""Reads the groups' numbers for a step."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradtx.adapter.groups import checked, is_option, refuse_unheeded, users
 from gradtx.adapter.parameters import Group, spans
-from gradtx.adapter.schedules import Cell, Shown, ShownSchedules
+from gradtx.adapter.schedules import GroupKey, Shown, ShownSchedules
 from gradtx.core.hyper import as_scalar, is_zero
 from gradtx.core.record import same
 from gradtx.program.program import GroupValues
@@ -21,7 +21,7 @@ from gradtx.routing.stage import Stage
 from gradtx.step.plan import Override, Scalar
 
 
-class _Reach:
+class _StageGroups:
     """Which groups each stage has leaves in, for one route and one size of each group."""
 
     def __init__(self, route: Route, groups: Sequence[Group]) -> None:
@@ -48,7 +48,7 @@ class _KeyReading(NamedTuple):
 
 
 class Reading(NamedTuple):
-    """The groups' numbers, as an engine takes them."""
+    """The groups' numbers, as a binding takes them."""
 
     overrides: tuple[Override, ...]
     values: GroupValues
@@ -59,15 +59,15 @@ class Reading(NamedTuple):
 class GroupHyperparameters:
     """A constant belongs to its group and is read at each step. Without groups, the chain's is."""
 
-    def __init__(self, route: Route, groups: Sequence[Group], shown: dict[Cell, Shown]) -> None:
+    def __init__(self, route: Route, groups: Sequence[Group], shown: dict[GroupKey, Shown]) -> None:
         sizes = tuple([len(group["params"]) for group in groups])
-        self._reach = route.derived(("groups", sizes), lambda: _Reach(route, groups))
+        self._reach = route.derived(("groups", sizes), lambda: _StageGroups(route, groups))
         self._route, self._device = route.holding([]), route.leaves.device
         self.group_of, self.schedules = self._reach.group_of, ShownSchedules(route, groups, shown)
         self._reading = Reading((), {}, frozenset(), {})
         #: The groups' keys when they were last checked, and the values that no stage reads.
         self._keys: list[list[str]] = []
-        self._options: dict[Cell, Any] = {}
+        self._options: dict[GroupKey, Any] = {}
 
     def values(self, groups: Sequence[Group], key: str) -> list[Any]:
         """Each group's value, or None where the chain's holds."""

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from gradtx.adapter.parameters import Group, ParameterNames, is_unnamed, params_in
 from gradtx.core.trees.weights import by_path, read
-from gradtx.run.binding import Engine
+from gradtx.run.binding import Binding
 
 # The buffers of torch's normalization layers, which a state dict does not tell from parameters.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
@@ -32,11 +32,11 @@ def with_trees(
 
 
 def step_gradients(
-    inputs: dict[str, Any], names: ParameterNames, groups: Sequence[Group], engine: Engine
+    inputs: dict[str, Any], names: ParameterNames, groups: Sequence[Group], binding: Binding
 ) -> list[Tensor | None]:
     """Each leaf's gradient: its `.grad`, or from `per_example_grads`, which is popped."""
-    params, leaves = params_in(groups), engine.route.leaves
-    stages = [stage for stage in engine.stages if stage.per_example]
+    params, leaves = params_in(groups), binding.route.leaves
+    stages = [stage for stage in binding.stages if stage.per_example]
     if not (stages and "per_example_grads" in inputs):
         return [param.grad for param in params]
     given = under_own_paths(inputs.pop("per_example_grads"), names, groups, "per_example_grads")

@@ -132,8 +132,9 @@ def from_functional(runner: Runner, opt: Optimizer, state: State) -> Load:
     copied = states.initial(route, own) | upgraded(route, copied)
     states.check(route, copied)
     counts: list[Any] = [h["count"] for h in copied.values() if isinstance(h.get("count"), dict)]
-    for path in counts[0] if COUNTER in copied else ():
-        counts[0][path] = max(count[path] for count in counts if path in count).clone()
+    if COUNTER in copied:
+        for path in counts[0]:
+            counts[0][path] = max(count[path] for count in counts if path in count).clone()
     report = LoadReport()
     groups = _groups(runner, opt, route, Paired({}, {}, (), {}), report)
     return Load(route, groups, Loaded(*layout.flattened(copied)), {}, report)

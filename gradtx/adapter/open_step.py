@@ -10,21 +10,21 @@ from torch.optim import Optimizer
 
 from gradtx.adapter.stepper import Stepper
 from gradtx.core.record import same
-from gradtx.run.executor import Run
-from gradtx.run.memory import Bound
-from gradtx.run.portions import Parts, Portion
+from gradtx.run.executor import HandedOn, Run
+from gradtx.run.step_table import Bound
+from gradtx.run.work import Bucket
 
-#: Gradients are stepped once they make up this share of the model, so a step has few portions.
+#: Gradients are stepped once they make up this share of the model, so a step has few buckets.
 _BUCKET = 1 / 32
 
 
 class OpenStep:
-    """It goes on with the engine, tensors and hyperparameters that it began with."""
+    """It goes on with the binding, tensors and hyperparameters that it began with."""
 
     def __init__(self, stepper: Stepper, bound: Bound) -> None:
         self.stepper, self.bound, self._reading = stepper, bound, stepper.reading
         #: The index of each trained parameter, by its id.
-        self.leaves = {id(bound.params[i]): i for i in stepper.engine.stages[0].members}
+        self.leaves = {id(bound.params[i]): i for i in stepper.binding.stages[0].members}
         #: How often each parameter's gradient has arrived, by its id.
         self.arrivals: Counter[int] = Counter()
         #: Whether backward will tell of its end, and whether it has.
@@ -33,7 +33,7 @@ class OpenStep:
         self._bucket: dict[int, Tensor] = {}
         self._filled = 0
         self._stepped: set[int] = set()
-        self._parts: Parts = {}
+        self._handed_on: HandedOn = {}
 
     def has_taken(self, i: int) -> bool:
         return i in self._stepped or i in self._bucket
@@ -57,31 +57,33 @@ class OpenStep:
 
     def step_bucket(self) -> None:
         if self._bucket:
-            self._step(Portion(frozenset(self._bucket)))
+            self._step(Bucket(frozenset(self._bucket)))
 
-    def _step(self, portion: Portion) -> Run:
-        engine, (params, state, _) = self.stepper.engine, self.bound
+    def _step(self, bucket: Bucket) -> Run:
+        binding, params = self.stepper.binding, self.bound.params
         grads, self._bucket, self._filled = self._bucket, {}, 0
         try:
-            if engine.bind(params, state) is None:
+            # The first reads all the counts, and the last writes them.
+            touches_counts = bucket.is_last or not self._stepped
+            if not binding.is_unchanged(self.bound, None if touches_counts else bucket):
                 raise RuntimeError(
                     "a parameter or state tensor was moved or resized between backward() and "
                     "step(), which in_backward=True cannot follow; load a checkpoint to go on"
                 )
             given = list(map(grads.get, range(len(params))))
-            run = engine.run(self.bound, given, {}, self._reading.values, portion, self._parts)
+            run = binding.run(self.bound, given, {}, self._reading.values, bucket, self._handed_on)
             run.write_in_place()
         except BaseException:
             for i, grad in grads.items():
                 params[i].grad = grad
             raise
         self._stepped.update(grads)
-        self._parts = run.parts
+        self.bound, self._handed_on = run.step.bound, run.handed_on
         return run
 
     def end(self) -> Run:
         """Step the leaves that are left, and write counts, schedules and metrics."""
-        params, paths = self.bound.params, self.stepper.engine.route.leaves.paths
+        params, paths = self.bound.params, self.stepper.binding.route.leaves.paths
         for i in [i for i in self.leaves.values() if self.has_taken(i)]:
             if params[i].grad is not None:
                 raise RuntimeError(
@@ -91,7 +93,7 @@ class OpenStep:
                 )
         for i in self.leaves.values():
             self._move_to_bucket(i)
-        return self._step(Portion(frozenset(range(len(params))) - self._stepped, is_last=True))
+        return self._step(Bucket(frozenset(range(len(params))) - self._stepped, is_last=True))
 
     def warn_of_edits(self, opt: Optimizer, header: dict[str, object]) -> None:
         if self.stepper.is_for(opt.param_groups):

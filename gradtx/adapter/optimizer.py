@@ -41,10 +41,10 @@ from gradtx.core.secret import ReplacedKey, keys_in
 from gradtx.core.tensors.form import copy_of
 from gradtx.core.torch_private import run_hooks, with_hooks
 from gradtx.core.trees.leaves import NAMESPACE
-from gradtx.program.choice import Fused, clean_fused
+from gradtx.graph.tracer import building
+from gradtx.program.choice import Fused, clean_flag, clean_fused
 from gradtx.routing.options import check_options
 from gradtx.routing.route import Route
-from gradtx.run.recorder import building
 from gradtx.state.schema import State
 
 
@@ -68,6 +68,7 @@ class Optimizer(ChainOptimizer):
             With False, an update below half the gap between two 16-bit values is lost.
         whole_model: On several ranks, says that unnamed group dicts have all the parameters, as
             under DDP, and not one rank's share. Where that is in doubt and matters, an error asks.
+        capturable: Keep all counts on the device, so that a CUDA graph can capture `step()`.
 
     >>> model = torch.nn.Linear(3, 1)
     >>> opt = gtx.Optimizer(model, gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adamw(1e-3)))
@@ -89,14 +90,13 @@ class Optimizer(ChainOptimizer):
         in_backward: bool = False,
         master_weights: bool = True,
         whole_model: bool = False,
+        capturable: bool = False,
     ) -> None:
         runner = Runner(clean_transform(tx, "Optimizer: tx"), clean_fused(fused))
         groups, given = runner.names.groups_of(params)
-        for name, given_flag in (("in_backward", in_backward), ("master_weights", master_weights)):
-            if not isinstance(given_flag, bool):
-                raise TypeError(f"{name} must be True or False; got {given_flag!r}")
-        runner.master_weights = master_weights
-        if in_backward:
+        runner.master_weights = clean_flag(master_weights, "master_weights")
+        runner.capturable = clean_flag(capturable, "capturable")
+        if clean_flag(in_backward, "in_backward"):
             refuse_ranks(params_in(groups))
             runner.hooks = BackwardHooks()
         if names is not None:
@@ -180,8 +180,12 @@ class Optimizer(ChainOptimizer):
 
     def __repr__(self) -> str:
         lines = [f"{self.tx!r},", f"fused={self._runner.fused},"]
-        lines += ["in_backward=True,"] if self._runner.hooks else []
-        lines += [] if self._runner.master_weights else ["master_weights=False,"]
+        if self._runner.hooks:
+            lines.append("in_backward=True,")
+        if not self._runner.master_weights:
+            lines.append("master_weights=False,")
+        if self._runner.capturable:
+            lines.append("capturable=True,")
         for n, group in enumerate(self.param_groups):
             shown = [key for key in group if key == "name" or key not in STRUCTURE]
             values = ", ".join(f"{key}={group[key]!r}" for key in shown)
@@ -233,7 +237,7 @@ class Optimizer(ChainOptimizer):
 
     def share_memory(self) -> None:
         """Make the slots now, in shared memory, for Hogwild workers. Counts stay each one's own."""
-        self._runner.ready(self)
+        self._runner.ready(self, {})
         for entry in self.state.values():
             for slot in [value for value in entry.values() if getattr(value, "ndim", 0)]:
                 slot.share_memory_()

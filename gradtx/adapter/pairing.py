@@ -122,7 +122,8 @@ def with_optimizers(
             i = leaf_of.get(id(param))
             if i is None:
                 what = f"the parameter {path!r} of {type(opt).__name__}, which is not one of ours"
-                found.unexpected += [what] * bool(param.requires_grad or opt.state.get(param))
+                if param.requires_grad or opt.state.get(param):
+                    found.unexpected.append(what)
             elif paired.groups.setdefault(i, group) is not group:
                 raise ValueError(f"{paths[i]!r} is in two of the optimizers; pass only one of them")
             elif opt.state.get(param):

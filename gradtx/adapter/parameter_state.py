@@ -74,7 +74,7 @@ else:
 
 
 class ParameterState(_OpenDict):
-    """It stores what a checkpoint has, and the engine reads that through `dict`'s own methods.
+    """It stores what a checkpoint has, and a step reads that through `dict`'s own methods.
 
     For everyone else, `step` is the count that the maths uses, torch's names lead to the slots,
     and iterating leaves out the counts that say the same as `step`.
@@ -138,7 +138,11 @@ class ParameterState(_OpenDict):
 
     def __delitem__(self, name: str) -> None:
         key = self._key_for(name)
-        also = self._like_step() if name == STEP else [f"{key}{SCALE}"] * (key != name)
+        also = []
+        if name == STEP:
+            also = self._like_step()
+        elif key != name:
+            also = [f"{key}{SCALE}"]
         dict.__delitem__(self, key)
         for other in also:
             dict.pop(self, other, None)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from gradtx.core.trees.layers import Kind, kinds_in
+from gradtx.core.trees.layers import WeightKind, kinds_in
 from gradtx.core.trees.leaves import Leaves
 from gradtx.core.trees.names import named_tensors, unwrapped
 
@@ -89,7 +89,7 @@ class ParameterNames:
     #: The `param_names` that are only positions, put there for parameters without names.
     _invented: frozenset[str] = frozenset()
     #: By path, what the layers said of their weights. It outlives the model, and is pickled.
-    kinds: Mapping[str, Kind] = {}
+    kinds: Mapping[str, WeightKind] = {}
     #: The parameters' shapes, when the groups last had any that were a module's own.
     _shapes: Sequence[torch.Size] | None = None
     #: Flat buffers have taken the parameters' place. They have no names.
@@ -123,8 +123,9 @@ class ParameterNames:
 
     def _names_in_model(self) -> dict[int, list[str]]:
         names: dict[int, list[str]] = {}
-        for name, param in named_tensors(self.model) if self.model is not None else ():
-            names.setdefault(id(param), []).append(name)
+        if self.model is not None:
+            for name, param in named_tensors(self.model):
+                names.setdefault(id(param), []).append(name)
         return names
 
     def _note_kinds(self, named: Iterable[tuple[str, Tensor]], given: Iterable[Any] = ()) -> None:
@@ -214,8 +215,9 @@ class ParameterNames:
         self._note_kinds(zip(paths, params_in(groups), strict=True))
         self.looked_up = paths if self.looked_up else []
         remaining = iter(paths)
-        for group in groups if any("param_names" in group for group in groups) else ():
-            group["param_names"] = list(itertools.islice(remaining, len(group["params"])))
+        if any("param_names" in group for group in groups):
+            for group in groups:
+                group["param_names"] = list(itertools.islice(remaining, len(group["params"])))
 
     def groups_of(self, params: Any) -> tuple[list[Group], bool]:
         """Clean groups from what a constructor takes, and whether they were given as groups."""
@@ -258,7 +260,8 @@ class ParameterNames:
                         )
                     kept[path] = param
                     taken.add(path)
-                    self._invented |= {path} if named and not own else set()
+                    if named and not own:
+                        self._invented |= {path}
                 first = first_of[id(param)]
                 others = [name for name in own if name != first]
                 if first not in kept:

@@ -122,7 +122,8 @@ def take_numbers(route: Route, new: Regrouped) -> list[str]:
             if not stays:
                 marks = group.pop(SCHEDULED, {})
                 marks = {other: mark for other, mark in marks.items() if other != key}
-                group.update({SCHEDULED: marks} if marks else {})
+                if marks:
+                    group[SCHEDULED] = marks
                 for holder in (group, origin.given, origin.chains, origin.links):
                     holder.pop(key, None)
         fill(route, group, n, span, origin)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
@@ -21,7 +22,7 @@ from gradtx.adapter.masters import WithMasters
 from gradtx.adapter.origins import Origins
 from gradtx.adapter.parameter_state import STEP
 from gradtx.adapter.parameters import HEADER, Group, ParameterNames, params_in
-from gradtx.adapter.schedules import Cell, Shown
+from gradtx.adapter.schedules import GroupKey, Shown
 from gradtx.adapter.state import EVALUATING, Entry, Store, Unflattened, header_of
 from gradtx.adapter.step_guard import StepGuard, guard_for
 from gradtx.adapter.stepper import Stepper
@@ -29,15 +30,16 @@ from gradtx.api.transform import Transform
 from gradtx.core.tensors.form import to_local
 from gradtx.core.trees.leaves import Leaves
 from gradtx.core.trees.nameless import refuse_nameless
-from gradtx.program.choice import Fused
+from gradtx.graph.tracer import building
+from gradtx.program.choice import Fused, Target, target_for
+from gradtx.program.passes import Ending
 from gradtx.routing.route import Routable, Route
 from gradtx.routing.stage import Stage
 from gradtx.routing.whole_chain import check_whole_chain, may_flip
-from gradtx.run.binding import Engine
-from gradtx.run.memory import Bound
-from gradtx.run.recorder import building
+from gradtx.run.binding import Binding
+from gradtx.run.step_table import Bound, moved_during_step
 from gradtx.state import events as between_steps
-from gradtx.state.schema import State
+from gradtx.state.schema import State, check
 from gradtx.state.upgrade import upgraded
 from gradtx.step.arguments import taken
 
@@ -70,6 +72,8 @@ class Runner:
     hooks: BackwardHooks | None = None
     #: It gives 16-bit leaves the masters that the chain does not.
     master_weights = True
+    #: The counts live on the device, so that a CUDA graph can capture a step.
+    capturable = False
     #: Under DeepSpeed, or with `accumulate` on several ranks.
     guard: StepGuard | None = None
 
@@ -86,7 +90,7 @@ class Runner:
         self.lazy = 0
         #: What the groups last had, in case someone replaces them all.
         self._header: dict[str, Any] = {}
-        self.shown: dict[Cell, Shown] = {}
+        self.shown: dict[GroupKey, Shown] = {}
         self.stepper: Stepper | None = None
 
     def __getstate__(self) -> dict[str, Any]:
@@ -102,7 +106,10 @@ class Runner:
     @property
     def inputs(self) -> frozenset[str]:
         """The names of the inputs that the chain takes."""
-        return taken(self.stepper.engine.route if self.stepper else self.tx._routed(Leaves({})))
+        return taken(self.stepper.binding.route if self.stepper else self.tx._routed(Leaves({})))
+
+    def target_for(self, route: Route) -> Callable[[Sequence[Tensor]], Target]:
+        return partial(target_for, self.fused, route.leaves.device, capturable=self.capturable)
 
     def groups(self, opt: Optimizer) -> list[Group]:
         """The groups, with each name on its parameter."""
@@ -141,9 +148,9 @@ class Runner:
         for stage in route.stages:
             if may_flip(stage):
                 safe.update(stage.members)
-        for i in [i for i in route.stages[0].members if i not in safe]:
+        if unsafe := [route.leaves.paths[i] for i in route.stages[0].members if i not in safe]:
             raise ValueError(
-                f"{route.leaves.paths[i]!r} passes no learning-rate stage, so each step would add "
+                f"{unsafe[0]!r} passes no learning-rate stage, so each step would add "
                 "its gradient and climb the loss; end the chain with scale_by_lr(lr), or freeze it"
             )
         check_whole_chain(route, in_optimizer=True)
@@ -210,7 +217,7 @@ class Runner:
         return Survey(route, hyperparameters, reading, stages, header)
 
     def refresh(self, opt: Optimizer, route: Route) -> None:
-        """After groups or state were replaced: drop the engine, and show the chain's schedules."""
+        """After groups or state were replaced: drop the binding, and show the chain's schedules."""
         self.stepper = None
         self.names.follow(opt.param_groups)
         header = layout.full_header(route, self.header(opt))
@@ -290,9 +297,9 @@ class Runner:
 
     @building()
     def start(
-        self, opt: Optimizer, scaled: bool = False, fake: bool = False
+        self, opt: Optimizer, inputs: Mapping[str, Any], scaled: bool = False, fake: bool = False
     ) -> tuple[Stepper, Bound]:
-        """Give every trained parameter its state, and make an engine for it."""
+        """Give every trained parameter its state, and make a binding for it."""
         (route, hyperparameters, reading, stages, header), state = self.complete_state(opt, scaled)
         self.refuse_misuse(route)
         refuse_replaced_parameters(opt.param_groups, self.names)
@@ -301,25 +308,37 @@ class Runner:
             hyperparameters.refuse_edits(opt.param_groups, header)
         refuse_nameless([selector for stage in stages for selector in stage.wanting_names])
         previews = hyperparameters.schedules.previews
-        engine = Engine(route, state, self.fused, stages, reading.overrides, previews, self.steps)
+        ending: Ending = "step" if self.steps else "transform"
+        target = self.target_for(route)
+        stages = check(route, state, stages)
+        binding = Binding(route, stages, state, ending, target, reading.overrides, previews)
+        bound = binding.bind(route.leaves.tensors, binding.layout.flatten(state), inputs)
+        if bound is None:
+            raise moved_during_step()
         self._publish(opt, route, state)
         groups, guard = opt.param_groups, guard_for(route, self.names, self.guard)
         if guard is not None and guard is not self.guard:
             guard.before_step(groups, self.header(opt))
         self.guard = guard
         stand_ins = {i: route.leaves.tensors[i] for i in _lazy(groups)}
-        self.stepper = Stepper(engine, groups, hyperparameters, reading, stand_ins, scaled)
-        return self.stepper, engine.bound_to(route, state)
+        self.stepper = Stepper(binding, groups, hyperparameters, reading, stand_ins, scaled)
+        replace = partial(self.stepper.put, bound.params, self.store(opt), self.header(opt))
+        return self.stepper, bound._replace(replace=replace)
 
-    def ready(self, opt: Optimizer, scaled: bool = False) -> tuple[Stepper, Bound]:
-        """An engine for the optimizer as it is now, and the tensors for its step."""
+    def ready(
+        self, opt: Optimizer, inputs: Mapping[str, Any], scaled: bool = False
+    ) -> tuple[Stepper, Bound]:
+        """A binding for the optimizer as it is now, and the tensors for its step."""
         stepper, groups = self.stepper, opt.param_groups
         if self.origins.has_links:
             self.origins.follow_links(groups)
         if self.guard is not None:
             self.guard.before_step(groups, self.header(opt))
-        bound = stepper.bind(groups, self.store(opt), self.header(opt), scaled) if stepper else None
-        return self.start(opt, scaled) if stepper is None or bound is None else (stepper, bound)
+        store = self.store(opt)
+        bound = stepper.bind(groups, store, self.header(opt), scaled, inputs) if stepper else None
+        if stepper is None or bound is None:
+            return self.start(opt, inputs, scaled)
+        return stepper, bound
 
     def is_fake_step(self, opt: Optimizer) -> bool:
         """Whether this is the step with which torch.distributed.checkpoint makes a state appear."""

@@ -21,21 +21,20 @@ from gradtx.adapter.groups import (
 )
 from gradtx.adapter.parameters import Group, spans, title
 from gradtx.adapter.state import flat_key
-from gradtx.backends.table import ScalarStore
 from gradtx.core.hyper import as_scalar, is_scheduled
 from gradtx.core.tensors.device import CPU
 from gradtx.core.torch_private import version_of
 from gradtx.routing.route import Route
 from gradtx.routing.stage import Stage, key_of
-from gradtx.run.forecast import on_host
-from gradtx.state.schema import resolve, schedule_keys
+from gradtx.run.step_table import StepTable
+from gradtx.state.schema import resolve_without_wait, schedule_keys
 from gradtx.step.plan import Scalar
 
 #: A group's index and one of its keys.
-Cell: TypeAlias = "tuple[int, str]"
+GroupKey: TypeAlias = "tuple[int, str]"
 
 
-class Source(NamedTuple):
+class ScheduleSource(NamedTuple):
     """Where in the chain a scheduled number comes from."""
 
     stage: Stage
@@ -54,9 +53,9 @@ class Shown(NamedTuple):
         return value is self.value and not changed
 
 
-def _rate_sources(route: Route, groups: Sequence[Group]) -> dict[Cell, Source | None]:
+def _rate_sources(route: Route, groups: Sequence[Group]) -> dict[GroupKey, ScheduleSource | None]:
     """For each group whose rate is not its own: where that comes from, if from anywhere."""
-    found: dict[Cell, Source | None] = {}
+    found: dict[GroupKey, ScheduleSource | None] = {}
     rates = [stage for stage in route.stages if stage.role == "rate"]
     lone = len(rates) == 1 and not rates[0].labelled and is_scheduled(rates[0].hypers["lr"])
     for n, span in enumerate(spans(groups)):
@@ -65,26 +64,29 @@ def _rate_sources(route: Route, groups: Sequence[Group]) -> dict[Cell, Source | 
         moves = any(i not in route.frozen and i not in route.leaves.dormant for i in span)
         if scheduled:
             stage, i = scheduled[0]
-            found[n, "lr"] = Source(stage, stage.label_of.get(i, 0), "lr")
+            found[n, "lr"] = ScheduleSource(stage, stage.label_of.get(i, 0), "lr")
         elif lone and not rated and not moves:
-            found[n, "lr"] = Source(rates[0], 0, "lr")
+            found[n, "lr"] = ScheduleSource(rates[0], 0, "lr")
         elif not rated and moves:
             found[n, "lr"] = None
     return found
 
 
-def _sources(route: Route, groups: Sequence[Group]) -> dict[Cell, Source | None]:
+def _sources(route: Route, groups: Sequence[Group]) -> dict[GroupKey, ScheduleSource | None]:
     found = _rate_sources(route, groups)
     for key, stages in users(route).items():
         scheduling = [s for s in stages if is_scheduled(getattr(s.rule, key)) and not s.idle]
         scheduling = [stage for stage in scheduling if stage.labels and key != "lr"]
-        for n, span in enumerate(spans(groups)) if scheduling else ():
+        if not scheduling:
+            continue
+        for n, span in enumerate(spans(groups)):
             values = chain_values(route, span, key)
             if len(values) == 1 and is_scheduled(values[0]):
-                for stage, i in [one for one in givers(route, span, key) if not one.stage.idle][:1]:
-                    found[n, key] = Source(stage, stage.label_of.get(i, 0), key)
+                if running := [one for one in givers(route, span, key) if not one.stage.idle]:
+                    stage, i = running[0]
+                    found[n, key] = ScheduleSource(stage, stage.label_of.get(i, 0), key)
             elif not values and key not in defaults_of(route):
-                found[n, key] = Source(scheduling[0], 0, key)  # Loggers read every group.
+                found[n, key] = ScheduleSource(scheduling[0], 0, key)  # Loggers read every group.
     return found
 
 
@@ -99,13 +101,14 @@ def _is_close(given: Any, own: Any) -> bool:
 def _mark(group: Group, key: str, mark: object) -> None:
     """Set a key's mark, or with None remove it. Copies of the group keep theirs."""
     marks = {k: v for k, v in {**group.pop(SCHEDULED, {}), key: mark}.items() if v is not None}
-    group.update({SCHEDULED: marks} if marks else {})
+    if marks:
+        group[SCHEDULED] = marks
 
 
 class ShownSchedules:
     """A scheduled rate has one owner, the chain. Any other scheduled number a group may replace."""
 
-    def __init__(self, route: Route, groups: Sequence[Group], shown: dict[Cell, Shown]) -> None:
+    def __init__(self, route: Route, groups: Sequence[Group], shown: dict[GroupKey, Shown]) -> None:
         sizes = tuple([len(group["params"]) for group in groups])
         self.sources = route.derived(("schedules", sizes), lambda: _sources(route, groups))
         self._device, self._shown = route.leaves.device, shown
@@ -115,10 +118,13 @@ class ShownSchedules:
             del shown[cell]
         for n, group in enumerate(groups):
             for key in [key for key in group.get(SCHEDULED, ()) if (n, key) not in self.sources]:
-                group.update({key: None} if key != "lr" and is_written(group, key) else {})
+                if key != "lr" and is_written(group, key):
+                    group[key] = None
                 _mark(group, key, None)
         for (n, key), source in self.sources.items():
-            self.following.setdefault(key, set()).update([n] * (key == "lr"))
+            following = self.following.setdefault(key, set())
+            if key == "lr":
+                following.add(n)
             if key == "lr" and source is not None:
                 _mark(groups[n], key, {})
 
@@ -128,7 +134,7 @@ class ShownSchedules:
         rates = [source for source in self.sources.values() if source and source.key == "lr"]
         return tuple({source.stage.name: None for source in rates})
 
-    def _is_ours(self, cell: Cell, value: Any, header: Mapping[str, Any]) -> bool:
+    def _is_ours(self, cell: GroupKey, value: Any, header: Mapping[str, Any]) -> bool:
         source, last = self.sources[cell], self._shown.get(cell)
         if last and (last.is_still(value) or (type(value) is float and value == last.value)):
             return True
@@ -164,10 +170,10 @@ class ShownSchedules:
             )
 
     def show(
-        self, groups: Sequence[Group], header: Mapping[str, Any], scalars: ScalarStore | None = None
+        self, groups: Sequence[Group], header: Mapping[str, Any], scalars: StepTable | None = None
     ) -> None:
         """Put the next update's numbers in the groups that follow the chain."""
-        known: dict[Source | None, Any] = {None: None}
+        known: dict[ScheduleSource | None, Any] = {None: None}
         for (n, key), source in self.sources.items():
             if n in self.following[key]:
                 if source is not None and source not in known:
@@ -179,20 +185,18 @@ class ShownSchedules:
                     value, version_of(value) if torch.is_tensor(value) else 0
                 )
 
-    def _next(self, source: Source, header: Mapping[str, Any], scalars: ScalarStore | None) -> Any:
+    def _next(
+        self, source: ScheduleSource, header: Mapping[str, Any], scalars: StepTable | None
+    ) -> Any:
         (stage, place, key), preview = source, Scalar(source.stage.name, source.key, "preview")
         if scalars is not None and preview in scalars:
             known = scalars.numbers(preview)
             return self._showable((scalars[preview].reshape(-1) if known is None else known)[place])
-        label, clock = stage.labels[place], Scalar(stage.name, "step", "next")
+        label = stage.labels[place]
         held = {name: header[flat_key(stage.name, name)] for name in schedule_keys(stage, label)}
-        steps = scalars.numbers(clock) if scalars is not None and clock in scalars else None
 
         def number(name: str) -> float | Tensor:
-            value = None if steps is None else on_host(stage, name, label, steps[place])
-            return self._showable(
-                resolve(stage, name, label, held, self._device) if value is None else value
-            )
+            return self._showable(resolve_without_wait(stage, name, label, held, self._device))
 
         try:
             size = stage.spec(key).size

@@ -140,7 +140,8 @@ def held_state(
     for path, param, stages in zip(leaves.paths, leaves.tensors, by_leaf, strict=True):
         given = store.get(param) or {}
         entries[path] = {**early.get(path, {}), **translated(given, stages, path)}
-        edited.update([path] * (type(given) is not ParameterState))
+        if type(given) is not ParameterState:
+            edited.add(path)
     held = unflattened(entries, header, {stage.name for stage in route.stages})
     for stage in [stage for stage in route.stages if stage.tallies and not stage.hidden]:
         own = held.state.setdefault(stage.name, {})
@@ -168,7 +169,7 @@ def completed(route: Route, stages: Sequence[Stage], held: State) -> State:
     """The functional state of some stages, with first values for what is not there yet."""
     state = states.completed(route, stages, held)
     for stage in stages:
-        for name, form in states.template(route, stage).items():
+        for name, form in states.forms_of_state(route, stage).items():
             entry = state[stage.name][name]
             state[stage.name][name] = (
                 {path: _recast(entry[path], form[path]) for path in form}
@@ -201,9 +202,11 @@ def flattened(state: State) -> tuple[dict[str, Entry], dict[str, Any]]:
     header = {}
     for stage, held in state.items():
         for name, value in held.items():
-            for path, tensor in value.items() if isinstance(value, dict) else ():
-                entries.setdefault(path, {})[flat_key(stage, name)] = tensor
-            header.update({} if isinstance(value, dict) else {flat_key(stage, name): value})
+            if isinstance(value, dict):
+                for path, tensor in value.items():
+                    entries.setdefault(path, {})[flat_key(stage, name)] = tensor
+            else:
+                header[flat_key(stage, name)] = value
     return entries, header
 
 
@@ -223,7 +226,7 @@ def publish(route: Route, entries: Mapping[str, Entry], store: Store) -> None:
 
 
 def overwrite(home: dict[str, Any], key: str, new: Tensor, old: Tensor) -> None:
-    """Store a new value, in the old one's memory if possible, so that the engine stays current."""
+    """Store a new value, in the old one's memory if possible, so that the binding stays current."""
     if new is old:
         return
     if dict.get(home, key) is old and not is_blank(old) and not is_blank(new):

@@ -20,7 +20,7 @@ from gradtx.adapter.scaling import SCALER_INPUTS, scaler_inputs, unscale
 from gradtx.adapter.stepper import Stepper
 from gradtx.core.trees.leaves import listing
 from gradtx.run.executor import Run
-from gradtx.run.memory import Bound
+from gradtx.run.step_table import Bound
 
 _SCALED = "a GradScaler is in use, since gradients that it may have scaled must wait for step()"
 
@@ -30,7 +30,7 @@ def step(opt: ChainOptimizer, inputs: dict[str, Any]) -> None:
         return torch.compiler.disable(step)(opt, inputs)
     runner = opt._runner
     if not opt.state and runner.is_fake_step(opt):
-        runner.start(opt, fake=True)
+        runner.start(opt, {}, fake=True)
         return None
     scaling = {} if opt.__dict__.keys().isdisjoint(SCALER_INPUTS) else scaler_inputs(opt)
     if runner.hooks is None:
@@ -40,10 +40,12 @@ def step(opt: ChainOptimizer, inputs: dict[str, Any]) -> None:
     return None
 
 
-def _begin(opt: ChainOptimizer, scaled: bool = False) -> tuple[Stepper, Bound]:
+def _begin(
+    opt: ChainOptimizer, inputs: dict[str, Any], scaled: bool = False
+) -> tuple[Stepper, Bound]:
     runner = opt._runner
     refuse_evaluating(runner)
-    stepper, bound = runner.ready(opt, scaled)
+    stepper, bound = runner.ready(opt, inputs, scaled)
     stepper.hyperparameters.refuse_edits(opt.param_groups, runner.header(opt))
     return stepper, bound
 
@@ -51,16 +53,16 @@ def _begin(opt: ChainOptimizer, scaled: bool = False) -> tuple[Stepper, Bound]:
 def _end(opt: ChainOptimizer, stepper: Stepper, run: Run) -> None:
     runner, schedules = opt._runner, stepper.hyperparameters.schedules
     if schedules.sources:
-        schedules.show(opt.param_groups, runner.header(opt), run.table.scalars)
+        schedules.show(opt.param_groups, runner.header(opt), run.step)
 
 
 def _whole_step(opt: ChainOptimizer, inputs: dict[str, Any], scaling: dict[str, Any]) -> None:
-    runner, (stepper, bound) = opt._runner, _begin(opt, bool(scaling))
-    engine, grads = stepper.engine, [param.grad for param in bound.params]
+    runner, (stepper, bound) = opt._runner, _begin(opt, inputs, bool(scaling))
+    binding, grads = stepper.binding, [param.grad for param in bound.params]
     if inputs:
-        inputs = runner.with_own_paths(opt, engine.stages, dict(inputs))
-        grads = step_gradients(inputs, runner.names, opt.param_groups, engine)
-    run = engine.run(bound, grads, inputs | scaling, stepper.reading.values)
+        inputs = runner.with_own_paths(opt, binding.stages, dict(inputs))
+        grads = step_gradients(inputs, runner.names, opt.param_groups, binding)
+    run = binding.run(bound, grads, inputs | scaling, stepper.reading.values)
     run.write_in_place()
     if "grad_scale" in scaling:
         unscale([param.grad for param in bound.params], scaling["grad_scale"])
@@ -69,7 +71,7 @@ def _whole_step(opt: ChainOptimizer, inputs: dict[str, Any], scaling: dict[str, 
 
 def _open_step(optimizer: weakref.ref[ChainOptimizer]) -> OpenStep | None:
     opt = optimizer()
-    return None if opt is None else OpenStep(*_begin(opt))
+    return None if opt is None else OpenStep(*_begin(opt, {}))
 
 
 def hook_into_backward(opt: ChainOptimizer) -> None:

@@ -91,7 +91,8 @@ def _refuse_others(running: Sequence[Stage], decays: Sequence[Stage]) -> list[st
     for stage in [stage for stage in running if not stage.hidden]:
         theirs = _with_counterparts([stage])
         repeated = theirs and not seen.isdisjoint(stage.members)
-        seen.update(stage.members if theirs else ())
+        if theirs:
+            seen.update(stage.members)
         ordinary = stage.role == "rate" or (stage in decays and stage.role == "penalty")
         if not ordinary and (stage.opens or stage.role in ("clip", "penalty", "neutral")):
             dropped.append(stage.name)

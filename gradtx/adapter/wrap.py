@@ -28,11 +28,11 @@ from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.declarations import AFTER_RATE
 from gradtx.core.torch_private import run_hooks
 from gradtx.core.trees.names import unwrapped
-from gradtx.program.choice import Fused, clean_fused
+from gradtx.graph.tracer import building
+from gradtx.program.choice import Fused, clean_flag, clean_fused
 from gradtx.routing.options import check_options
 from gradtx.routing.route import Route
 from gradtx.run.executor import Transformed
-from gradtx.run.recorder import building
 from gradtx.state.rows import Rows, rows_moved
 
 
@@ -76,9 +76,9 @@ class _InFront(Runner):
         """They are the inner optimizer's."""
 
     def refuse_misuse(self, route: Route) -> None:
-        for stage in [stage for stage in route.stages if stage.role in ("rate", *AFTER_RATE)]:
+        if late := [stage for stage in route.stages if stage.role in ("rate", *AFTER_RATE)]:
             raise ValueError(
-                f"wrap: {stage.name} works on the step itself, but the wrapped optimizer has "
+                f"wrap: {late[0].name} works on the step itself, but the wrapped optimizer has "
                 "the learning rate; drop that stage, or use gradtx.Optimizer"
             )
 
@@ -95,8 +95,8 @@ class wrap(ChainOptimizer):
     The result shares the inner optimizer's groups, so schedulers drive either, and its checkpoint
     holds both states. `.grad` is restored after a step. A sparse one stays sparse for `SparseAdam`,
     and for `SGD` and `Adagrad` without momentum or decay. While `tx` is idle, as `accumulate` is
-    between windows, the inner optimizer does not step. `tx` must have no learning rate. `fused`
-    and `whole_model` are as in `Optimizer`.
+    between windows, the inner optimizer does not step. `tx` must have no learning rate. `fused`,
+    `whole_model` and `capturable` are as in `Optimizer`.
 
     >>> model = torch.nn.Linear(3, 1)
     >>> opt = gtx.wrap(torch.optim.SGD(model.named_parameters(), 0.1), gtx.add_proximal_term(0.01))
@@ -113,11 +113,13 @@ class wrap(ChainOptimizer):
         *,
         fused: Fused = None,
         whole_model: bool = False,
+        capturable: bool = False,
     ) -> None:
         if not isinstance(optimizer, torch.optim.Optimizer):
             raise TypeError(f"wrap takes a torch optimizer, then a chain; got {optimizer!r} first")
         self.inner = optimizer
         self._runner = runner = _InFront(clean_transform(tx, "wrap: tx"), clean_fused(fused))
+        runner.capturable = clean_flag(capturable, "capturable")
         runner.names.may_be_partial = inner_may_be_partial(optimizer, whole_model)
         if isinstance(optimizer, wrap):
             runner.key = f"{optimizer._runner.key}_wrap"
@@ -167,14 +169,14 @@ class wrap(ChainOptimizer):
         """The gradients for the inner optimizer. The chain's state does not change yet."""
         if torch.compiler.is_compiling():  # It runs between the graphs, with its own kernels.
             return torch.compiler.disable(self._transformed)(params, inputs)
-        stepper, bound = self._runner.ready(self)
-        engine = stepper.engine
+        stepper, bound = self._runner.ready(self, inputs)
+        binding = stepper.binding
         grads = [param.grad for param in params]
         if inputs:
-            inputs = self._runner.with_own_paths(self, engine.stages, inputs)
-            grads = step_gradients(inputs, self._runner.names, self._runner.groups(self), engine)
-        result = engine.run(bound, grads, inputs).transformed()
-        staged = {i for stage in engine.stages[1:] if not stage.watches for i in stage.members}
+            inputs = self._runner.with_own_paths(self, binding.stages, inputs)
+            grads = step_gradients(inputs, self._runner.names, self._runner.groups(self), binding)
+        result = binding.run(bound, grads, inputs).transformed()
+        staged = {i for stage in binding.stages[1:] if not stage.watches for i in stage.members}
         groups = [group for group in self.param_groups for _ in group["params"]]
         for i, (param, update) in enumerate(zip(params, result.updates, strict=True)):
             if update is None:
@@ -191,7 +193,7 @@ class wrap(ChainOptimizer):
         """Run `closure`, then `tx`, then the inner step. Returns what `closure` returned."""
         loss, inputs = run_closure(self._runner, self, closure, inputs)
         if self._runner.is_fake_step(self):
-            self._runner.start(self, fake=True)
+            self._runner.start(self, {}, fake=True)
             return self.inner.step()
         params = params_in(self.param_groups)
         grads, held_back, commit = self._transformed(params, inputs)
@@ -243,8 +245,9 @@ class wrap(ChainOptimizer):
         ]
         if isinstance(self.inner, ChainOptimizer):
             self.inner.reset_state(params)
-        for param in () if isinstance(self.inner, ChainOptimizer) else params:
-            self.state.pop(param, None)
+        else:
+            for param in params:
+                self.state.pop(param, None)
         super().reset_state(params)
 
     def state_dict(self) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from gradtx.core.trees.leaves import NAMESPACE, Flat, Leaves, paths_of
 from gradtx.routing.route import Route
 from gradtx.state.schema import is_per_leaf, scalar_dtype
 from gradtx.step.arguments import taken
+from gradtx.step.whole.trees import WithoutParams
 
 # A state of another form than `{slot: tensor or {path: tensor}}` is kept in that form too. The
 # slots' names are then its parts' paths, after this mark.
@@ -136,19 +137,19 @@ class transform(TreeRule):
         slots = _Nest.of(state, params).slots(state) or {_NESTED: 0}
         return {name: _as_slot(part, params) for name, part in slots.items()}
 
-    def _nest(self, names: tuple[str, ...], x: View) -> _Nest | None:
+    def _nest(self, names: tuple[str, ...], grads: Flat, x: View) -> _Nest | None:
         if not (names and names[0].startswith(_NESTED)):
             return None
         known: dict[frozenset[str], _Nest] = {} if torch.compiler.is_compiling() else self._nests
         if frozenset(names) not in known:
-            params = x.params
+            params = grads if isinstance(x.params, WithoutParams) else x.params
             known[frozenset(names)] = _Nest.of(self.init_fn(params), params)
         return known[frozenset(names)]
 
     def update_tree(
         self, grads: Flat, state: dict[str, Any], params: Flat, x: View
     ) -> tuple[Mapping[str, Tensor | None], Mapping[str, Any]]:
-        inputs, nest = dict(x.inputs), self._nest(tuple(state), x)
+        inputs, nest = dict(x.inputs), self._nest(tuple(state), grads, x)
         others = inputs.pop(OTHER_INPUTS, {})
         given: Mapping[str, Tensor | None] = grads
         if self._takes_all:  # Its selectors must see every leaf, and it skips those that are None.

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.api.transform import Transform
+from gradtx.core.tensors.device import moved
 from gradtx.core.tensors.form import from_local
 from gradtx.core.trees.leaves import Leaves, flatten_tensors, is_trainable
 from gradtx.routing.nested import inner_rules
@@ -17,12 +18,21 @@ from gradtx.routing.stage import Stage
 from gradtx.state.placement import placed
 from gradtx.state.schema import State, check, initial_stage
 from gradtx.state.upgrade import upgraded
+from gradtx.step.arguments import refuse_freed
 from gradtx.step.direct import load
 from gradtx.step.lower import lower
-from gradtx.step.plan import Plan
+from gradtx.step.plan import MethodCall, Plan
 from gradtx.step.whole.frame import Frame, WholeLeaf
 
 T = TypeVar("T")
+
+
+def _read(leaf: WholeLeaf, call: MethodCall, name: str) -> object:
+    """`x.name` in `evaluated`, which gets its scalars in the leaf's dtype."""
+    found = leaf.lookup(call, name)
+    if isinstance(found, Tensor) and found.is_floating_point() and name in call.on.stage.tallies:
+        return moved(found, leaf.form.device, leaf.dtype)
+    return moved(found, leaf.form.device) if isinstance(found, Tensor) else found
 
 
 def _evaluation_weights(route: Route, plan: Plan, state: State) -> dict[int, Tensor]:
@@ -30,14 +40,16 @@ def _evaluation_weights(route: Route, plan: Plan, state: State) -> dict[int, Ten
     found: dict[int, Tensor] = {}
     params = route.leaves.tensors
     for on in [on for on in plan.stages.values() if on.stage.rule.evaluates]:
-        stage, held = on.stage, load(plan, on, state)
+        stage, held = on.stage, load(on, state, plan.device)
         tallies = {
-            k._replace(role="prepared"): v for k, v in held.items() if k.name in stage.tallies
+            k._replace(phase="prepared"): v for k, v in held.items() if k.name in stage.tallies
         }
-        frame = Frame(plan, params, state, tallies, {})
+        frame = Frame(plan, params, state, tallies, (), {})
         for i in route.unfrozen(stage.members):
             leaf = WholeLeaf(frame, i)
-            values = stage.rule.evaluated(leaf.view(on))
+            values = stage.rule.evaluated(
+                stage.view(partial(_read, leaf, MethodCall(on, "evaluated")))
+            )
             if values is not None:
                 values = torch.where(leaf.param().isinf(), leaf.param(), values)
                 found[i] = from_local(values, params[i])
@@ -60,6 +72,7 @@ def refuse_inner_evaluation(route: Route) -> None:
 def _lowered(route: Route, stages: list[Stage] | None, state: State) -> tuple[Plan, State]:
     state = upgraded(route, state)
     stages = check(route, state, stages)
+    refuse_freed(route.leaves, state)
     return lower(route, stages), placed(route.leaves, stages, state)
 
 
@@ -84,7 +97,7 @@ def masters(
     """
     (plan, state), params = _lowered(route, stages, state), route.leaves.tensors
     found = _evaluation_weights(route, plan, state) if evaluating else {}
-    frame = Frame(plan, params, state, {}, {})
+    frame = Frame(plan, params, state, {}, (), {})
     for i in plan.masters.keys() - found.keys():
         found[i] = from_local(WholeLeaf(frame, i).param(), params[i])
     return [widened(found.get(i, param), param) for i, param in enumerate(params)]

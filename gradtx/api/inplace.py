@@ -1,7 +1,8 @@
-"""`inplace_step`: the engine behind a functional interface."""
+"""`inplace_step`: a program's in-place step behind a functional interface."""
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 import optree
@@ -12,10 +13,10 @@ from gradtx.api.transform import Transform, clean_transform
 from gradtx.core.rules.objective import with_objective
 from gradtx.core.torch_private import is_transformed
 from gradtx.core.trees.leaves import NAMESPACE, flatten_tensors, pair
-from gradtx.program.choice import Fused, clean_fused
-from gradtx.run.binding import Engine
-from gradtx.run.memory import Bound
-from gradtx.run.recorder import building
+from gradtx.graph.tracer import building
+from gradtx.program.choice import Fused, clean_flag, clean_fused, target_for
+from gradtx.run.binding import Binding
+from gradtx.run.step_table import Bound, moved_during_step
 from gradtx.state.schema import State, check
 from gradtx.state.upgrade import upgraded
 
@@ -32,9 +33,9 @@ def _size(state: State) -> int:
 class inplace_step:
     """The fast path for functional training: `params, state = step(grads, state, params)`.
 
-    It overwrites `params` and `state`, never `grads`, and returns the same objects. `fused` is
-    as in `Optimizer`. A step object is ready for the memory that it last saw, so use one for each
-    model.
+    It overwrites `params` and `state`, never `grads`, and returns the same objects. `fused` and
+    `capturable` are as in `Optimizer`. A step object is ready for the memory that it last saw, so
+    use one for each model.
 
     >>> tx = gtx.sgd(0.5)
     >>> params = {"w": torch.ones(2)}
@@ -44,29 +45,52 @@ class inplace_step:
     {'w': tensor([0.5000, 0.5000])}
     """
 
-    def __init__(self, tx: Transform, *, fused: Fused = None) -> None:
+    def __init__(self, tx: Transform, *, fused: Fused = None, capturable: bool = False) -> None:
         self._tx, self._fused = clean_transform(tx, "inplace_step: tx"), clean_fused(fused)
-        self._engine: Engine | None = None
+        self.capturable = clean_flag(capturable, "capturable")
+        self._binding: Binding | None = None
 
     def __repr__(self) -> str:
-        return f"inplace_step({self._tx!r}, fused={self._fused})"
+        capturable = ", capturable=True" if self.capturable else ""
+        return f"inplace_step({self._tx!r}, fused={self._fused}{capturable})"
 
     def __getstate__(self) -> dict[str, Any]:
-        return inplace_step(self._tx, fused=self._fused).__dict__
+        return {**vars(self), "_binding": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._tx, self._fused, self._binding = state["_tx"], state["_fused"], None
+        self.capturable = state.get("capturable", False)
 
     @staticmethod
-    def _bound(engine: Engine, state: State, params: Any) -> Bound | None:
-        """The tensors for a step, if they are those that the engine was made for."""
-        paths = engine.route.leaves.paths
+    def _bound(binding: Binding, state: State, params: Any, inputs: dict[str, Any]) -> Bound | None:
+        """The tensors for a step, if they are those that the binding was made for."""
+        paths = binding.route.leaves.paths
         if not _is_flat(params, paths):
             flat = flatten_tensors(params, "params")[0]
             params = {path: leaf for path, leaf in flat.items() if leaf is not None}
         try:
-            held = engine.layout.flatten(state)
+            held = binding.layout.flatten(state)
         except (AttributeError, IndexError, KeyError, TypeError):
             return None
-        same = _is_flat(params, paths) and _size(state) == len(held)
-        return engine.bind(list(params.values()), held) if same else None
+        if not _is_flat(params, paths) or _size(state) != len(held):
+            return None
+        return binding.bind(list(params.values()), held, inputs, partial(binding.layout.put, state))
+
+    @building()
+    def _bind_anew(
+        self, state: State, params: Any, inputs: dict[str, Any]
+    ) -> tuple[Binding, Bound]:
+        route = self._tx._route_over(params)
+        current = upgraded(route, state)
+        stages = check(route, current)
+        state.update(current)
+        target = partial(target_for, self._fused, route.leaves.device, capturable=self.capturable)
+        binding = self._binding = Binding(route, stages, state, "step", target)
+        tensors = route.leaves.tensors, binding.layout.flatten(state)
+        bound = binding.bind(*tensors, inputs, partial(binding.layout.put, state))
+        if bound is None:
+            raise moved_during_step()
+        return binding, bound
 
     @staticmethod
     def _paired(grads: Any, params: Any, paths: list[str]) -> list[Tensor | None]:
@@ -84,17 +108,11 @@ class inplace_step:
                 "tx.update and apply_updates there"
             )
         with torch.no_grad():
-            engine = self._engine
-            bound = None if engine is None else self._bound(engine, state, params)
-            if engine is None or bound is None:
-                route = self._tx._route_over(params)
-                with building():
-                    if (current := upgraded(route, state)) is not state:
-                        check(route, current)
-                        state.update(current)
-                    engine = self._engine = Engine(route, state, self._fused)
-                bound = engine.bound_to(route, state)
+            binding = self._binding
+            bound = None if binding is None else self._bound(binding, state, params, inputs)
+            if binding is None or bound is None:
+                binding, bound = self._bind_anew(state, params, inputs)
             inputs = with_objective(inputs, params) if inputs else inputs
-            paired = self._paired(grads, params, engine.route.leaves.paths)
-            engine.run(bound, paired, inputs).write_in_place()
+            paired = self._paired(grads, params, binding.route.leaves.paths)
+            binding.run(bound, paired, inputs).write_in_place()
         return params, state

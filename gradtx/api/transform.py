@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, TypeVar, overload
 
 import torch
 from torch import Tensor
 
-from gradtx.api.update import Arguments, Shortcuts, interpreted
+from gradtx.api.compiled import update_compiled
+from gradtx.api.update import UpdateArguments, Updater
+from gradtx.api.without_params import update_without_params
 from gradtx.core.hyper import Tunable
 from gradtx.core.trees.leaves import Leaves, flatten_tensors
-from gradtx.program.choice import Fused, clean_fused
-from gradtx.program.explain import explain
+from gradtx.program.choice import Fused, clean_fused, target_for
+from gradtx.recording.retracing import graphs_for
 from gradtx.routing.nested import note_start
 from gradtx.routing.options import check_options
 from gradtx.routing.route import Routable, Route
-from gradtx.routing.routes import routed, routes_for
+from gradtx.routing.routes import Kept, kept_for, routed
 from gradtx.routing.stage import Scope
 from gradtx.routing.whole_chain import check_whole_chain
+from gradtx.run.explain import explain
 from gradtx.state import events as between_steps, schema as states
 from gradtx.state.carry import Carry, Differences
-from gradtx.state.describe import Table, Text, describe
+from gradtx.state.describe import Text, TextTable, describe
 from gradtx.state.rows import rows_by_path
 from gradtx.state.schema import State
-from gradtx.step.lower import lower
+from gradtx.step.whole.trees import WithoutParams
 
 T = TypeVar("T")
 
@@ -33,19 +37,22 @@ class Transform(Tunable):
     """A pure gradient transform. It is immutable data: all that changes is in its state."""
 
     # They save time only: no result depends on them.
-    __slots__ = ("_routes", "_shortcuts")
+    __slots__ = ("_routes_kept", "_updater")
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__
+
+    def _kept_for_it(self) -> Kept:
+        if not hasattr(self, "_routes_kept"):
+            object.__setattr__(self, "_routes_kept", kept_for(self))
+        return self._routes_kept  # type: ignore[attr-defined,no-any-return]
 
     def _routed(
         self, leaves: Leaves, around: Callable[[Routable], Routable] | None = None
     ) -> Route:
         if torch.compiler.is_compiling():
             return Route(self if around is None else around(self), leaves)
-        routes = getattr(self, "_routes", None) or routes_for(self)
-        object.__setattr__(self, "_routes", routes)
-        return routed(self, leaves, routes, around)
+        return routed(self, self._kept_for_it(), leaves, around)
 
     def _route_over(self, params: Any) -> Route:
         return self._routed(Leaves(flatten_tensors(params, "params")[0]))
@@ -64,17 +71,32 @@ class Transform(Tunable):
             check_options(route)
         return states.initial(route, route.running(()))
 
-    def update(self, grads: Any, state: State, params: T, **inputs: Any) -> tuple[T, State]:
+    @overload
+    def update(
+        self, grads: T, state: State, params: None = None, **inputs: Any
+    ) -> tuple[T, State]: ...
+
+    @overload
+    def update(self, grads: Any, state: State, params: T, **inputs: Any) -> tuple[T, State]: ...
+
+    def update(
+        self, grads: Any, state: State, params: Any = None, **inputs: Any
+    ) -> tuple[Any, State]:
         """The updates, shaped like `params`, and the next state. No argument is changed.
 
-        A `None` gradient skips its leaf. `inputs` are per-step values, such as `loss=`.
+        A `None` gradient skips its leaf. `inputs` are per-step values, such as `loss=`. If no stage
+        reads the parameters, `params` may be left out.
         """
-        arguments = Arguments(grads, state, params, inputs)
+        if params is None or isinstance(params, WithoutParams):
+            return update_without_params(self._routed, self._update, grads, state, inputs)
+        return self._update(UpdateArguments(grads, state, params, inputs))
+
+    def _update(self, arguments: UpdateArguments) -> tuple[Any, State]:
         if torch.compiler.is_compiling():
-            return interpreted(self._routed, arguments)
-        if not hasattr(self, "_shortcuts"):
-            object.__setattr__(self, "_shortcuts", Shortcuts(self))
-        return self._shortcuts.update(self._routed, arguments)  # type: ignore[attr-defined]
+            return update_compiled(self, self._routed, arguments)
+        if not hasattr(self, "_updater"):
+            object.__setattr__(self, "_updater", Updater(self, self._kept_for_it))
+        return self._updater.update(self._routed, arguments)  # type: ignore[attr-defined,no-any-return]
 
     def carry_over(self, state: State, params: Any, *, rows: Any = None) -> State:
         """This chain's state for `params`, with a copy of whatever fits from another's `state`.
@@ -105,16 +127,17 @@ class Transform(Tunable):
         """What the last update recorded: `lr`, `grad_norm` (each per label), `skipped_steps`."""
         return between_steps.metrics(self._routed(Leaves({})), state)
 
-    def describe(self, params: Any, *, max_names: int = 12) -> Table:
+    def describe(self, params: Any, *, max_names: int = 12) -> TextTable:
         """A table of which leaves get which treatment, with up to `max_names` names a row."""
         return describe(self._route_over(params), max_names)
 
     def explain(self, params: Any, *, fused: Fused = None, code: bool = False) -> Text:
         """How an in-place step on `params` runs: its passes, their stages and back ends, and why
-        a stage does not fuse. With `code`, also the plan's steps and the generated code.
+        a stage does not fuse. With `code`, also the graphs and the generated code.
         """
         route = self._route_over(params)
-        return explain(route, lower(route, route.running(())), clean_fused(fused), code)
+        target = partial(target_for, clean_fused(fused), route.leaves.device)
+        return explain(route, graphs_for(route, route.running(())), target, code)
 
 
 def clean_transform(value: Any, where: str) -> Transform:

@@ -1,1 +1,1 @@
-"""Ways to run a tape on a table of tensors. They know no rule."""
+"""Ways to run a graph on a table of tensors. They know no rule."""

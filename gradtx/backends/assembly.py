@@ -6,22 +6,23 @@ The sizes and numbers of a model are in tables, not in the code, so nothing is c
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Sequence
 from typing import ClassVar, Literal, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
 from gradtx.backends import eager
-from gradtx.backends.cells import CODES, Cell, Layout
+from gradtx.backends.cells import CODES, Cell, Cells
 from gradtx.backends.operations import Operand, Operation, operation_for
 from gradtx.backends.table import Homes, Routine, Start
-from gradtx.graph.nodes import Call, Tape, Value
+from gradtx.graph.nodes import Graph, Node, Value, filled
 
 # They only move the numbers of their first argument about.
 _MOVES = {
     *("cat", "constant_pad_nd", "expand", "index", "index_select", "permute", "select", "slice"),
     *("squeeze", "stack", "t", "transpose", "unbind", "unsqueeze", "view"),
+    *("alias", "detach"),
 }
 
 
@@ -37,7 +38,7 @@ class Pointwise(NamedTuple):
         return [n for c in self.operands for n in (c.offset, c.dtype.itemsize * (c.size > 1))]
 
 
-class Reduction(NamedTuple):
+class ScalarSum(NamedTuple):
     """Sums or maxima of numbers of the dtype `stored`."""
 
     result: Cell
@@ -51,7 +52,7 @@ class Reduction(NamedTuple):
         return len(self.table) // max(self.result.size, 1)
 
 
-class Move(NamedTuple):
+class Copy(NamedTuple):
     """Copies numbers into a cell, or to "store" them, out of it."""
 
     result: Cell
@@ -60,28 +61,26 @@ class Move(NamedTuple):
     table: Sequence[int]
 
 
-Instruction: TypeAlias = "Pointwise | Reduction | Move"
+Instruction: TypeAlias = "Pointwise | ScalarSum | Copy"
 
 
-def _moved(call: Call) -> list[Value]:
-    return list(call.args[0]) if isinstance(call.args[0], (list, tuple)) else [call.args[0]]
+def _moved(node: Node) -> list[Value]:
+    return list(node.args[0]) if isinstance(node.args[0], (list, tuple)) else [node.args[0]]
 
 
-def _lacks(tape: Tape, missing: Collection[str]) -> str | None:
-    """Why a tape cannot be compiled, if so."""
-    if tape.captured:
-        return "a rule reads a tensor of its own"
-    for call in tape.calls:
-        if call.name in _MOVES:
-            moved = _moved(call)
-            able = all(value in moved or value in tape.constants for value in call.reads)
-            able &= all(value.dtype == call.results[0].dtype for value in moved)
-            able &= not any(isinstance(argument, torch.dtype) for argument in call.args)
+def _lacks(graph: Graph, missing: Collection[str]) -> str | None:
+    """Why a graph cannot be compiled, if so."""
+    for node in graph.nodes:
+        if node.name in _MOVES:
+            moved = _moved(node)
+            able = all(value in moved or value in graph.constants for value in node.reads)
+            able &= all(value.dtype == node.results[0].dtype for value in moved)
+            able &= not any(isinstance(argument, torch.dtype) for argument in node.args)
         else:
-            able = call.name in ("sum", "amax") or operation_for(call) is not None
-        able &= all(value.dtype in CODES for value in (*call.reads, *call.results))
-        if not able or call.name in missing:
-            return f"the compiler has no {call.name} for these operands"
+            able = node.name in ("sum", "amax") or operation_for(node) is not None
+        able &= all(value.dtype in CODES for value in (*node.reads, *node.results))
+        if not able or node.name in missing:
+            return f"the compiler has no {node.name} for these operands"
     return None
 
 
@@ -92,21 +91,21 @@ def _offsets(cell: Cell) -> Tensor:
 
 
 class _Assembler:
-    """Gives each value of a tape a cell, and each call its instruction."""
+    """Gives each value of a graph a cell, and each call its instruction."""
 
-    def __init__(self, tape: Tape, layout: Layout) -> None:
+    def __init__(self, graph: Graph, layout: Cells) -> None:
         self.work: list[Instruction] = []
-        self._layout, self._constants = layout, tape.constants
-        self._cells = {port.value: layout.cells[port.key] for port in tape.inputs}
-        for call in tape.calls:
-            if call.name in _MOVES:
-                cells = self._move(call)
-            elif call.name in ("sum", "amax"):
-                cells = [self._reduce(call)]
+        self._layout, self._constants = layout, graph.constants
+        self._cells = {port.value: layout.cells[port.key] for port in graph.inputs}
+        for node in graph.nodes:
+            if node.name in _MOVES:
+                cells = self._move(node)
+            elif node.name in ("sum", "amax"):
+                cells = [self._reduce(node)]
             else:
-                cells = [self._pointwise(cast(Operation, operation_for(call)), call.results[0])]
-            self._cells.update(zip(call.results, cells, strict=True))
-        layout.cells.update({port.key: self._cell(port.value) for port in tape.outputs})
+                cells = [self._pointwise(cast(Operation, operation_for(node)), node.results[0])]
+            self._cells.update(zip(node.results, cells, strict=True))
+        layout.cells.update({port.key: self._cell(port.value) for port in graph.outputs})
 
     def _cell(self, value: Value) -> Cell:
         if value not in self._cells:
@@ -121,29 +120,29 @@ class _Assembler:
         if found and found == list(range(found[0], found[0] + size * len(found), size)):
             return Cell(found[0], dtype, tuple(offsets.shape))  # They are in order already.
         cell = self._layout.allocate(dtype, offsets.shape)
-        self.work.append(Move(cell, "gather", found))
+        self.work.append(Copy(cell, "gather", found))
         return cell
 
-    def _move(self, call: Call) -> list[Cell]:
+    def _move(self, node: Node) -> list[Cell]:
         """torch moves the numbers' offsets in the same way, which says where each result is."""
-        dtype = call.results[0].dtype
-        offsets = {value: _offsets(self._cell(value)) for value in _moved(call)}
-        args = [eager.filled(call.args[0], offsets), *eager.filled(call.args[1:], self._constants)]
-        if call.name == "constant_pad_nd":
+        dtype = node.results[0].dtype
+        offsets = {value: _offsets(self._cell(value)) for value in _moved(node)}
+        args = [filled(node.args[0], offsets), *filled(node.args[1:], self._constants)]
+        if node.name == "constant_pad_nd":
             args[2:] = [self._number(args[2] if args[2:] else 0, dtype).offset]
-        moved = call.op(*args, **call.kwargs)
+        moved = node.op(*args, **node.kwargs)
         return [
             self._gathered(one, dtype) for one in ([moved] if isinstance(moved, Tensor) else moved)
         ]
 
-    def _reduce(self, call: Call) -> Cell:
-        cell, result = self._cell(call.args[0]), call.results[0]
+    def _reduce(self, node: Node) -> Cell:
+        cell, result = self._cell(node.args[0]), node.results[0]
         offsets = _offsets(cell)
-        if call.args[1:] and call.args[1] and offsets.ndim:
-            offsets = offsets.movedim(call.args[1], list(range(-len(call.args[1]), 0)))
+        if node.args[1:] and node.args[1] and offsets.ndim:
+            offsets = offsets.movedim(node.args[1], list(range(-len(node.args[1]), 0)))
         total = self._layout.allocate(result.dtype, result.shape)
         table = offsets.flatten().tolist()
-        self.work.append(Reduction(total, call.name == "amax", cell.dtype, table))
+        self.work.append(ScalarSum(total, node.name == "amax", cell.dtype, table))
         return total
 
     def _operand(self, operand: Operand, result: Cell) -> Cell:
@@ -168,33 +167,34 @@ class CompiledScalars(ABC):
     missing: ClassVar[Collection[str]] = ()
 
     def __init__(self, device: torch.device) -> None:
-        self.device, self.layout = device, Layout()
+        self.device, self.layout = device, Cells()
 
     @abstractmethod
     def compiled(self, work: Sequence[Instruction]) -> Routine: ...
 
-    def declare(self, key: Hashable, example: Tensor, start: Start) -> None:
+    def declare(self, value: Value, start: Start) -> None:
         if start == "zeros":
-            self.layout.cells[key] = self.layout.constant(torch.zeros_like(example))
+            zeros = torch.zeros(value.shape, dtype=value.dtype, device="cpu")
+            self.layout.cells[value] = self.layout.constant(zeros)
         else:
-            self.layout.cells[key] = self.layout.allocate(example.dtype, example.shape)
+            self.layout.cells[value] = self.layout.allocate(value.dtype, value.shape)
 
-    def routine(self, tape: Tape) -> tuple[Routine, str | None]:
-        reason = _lacks(tape, self.missing)
+    def routine(self, graph: Graph) -> tuple[Routine, str | None]:
+        reason = _lacks(graph, self.missing)
         if reason is None:
-            return self.compiled(_Assembler(tape, self.layout).work), None
-        for key, value, _ in tape.outputs:
+            return self.compiled(_Assembler(graph, self.layout).work), None
+        for key, value, _ in graph.outputs:
             self.layout.cells[key] = self.layout.allocate(value.dtype, value.shape)
-        return eager.replay(tape, self.device), reason
+        return eager.replay(graph, self.device), reason
 
     def _mover(self, kind: Literal["load", "store"], homes: Homes) -> Routine:
         work = []
-        for key, places in homes.items():
+        for key, places in homes:
             cell = self.layout.cells[key]
             size = cell.dtype.itemsize
             offsets = range(0, size * cell.size // len(places), size)
             pairs = [word for place in places for offset in offsets for word in (place, offset)]
-            work.append(Move(cell, kind, pairs))
+            work.append(Copy(cell, kind, pairs))
         return self.compiled(work)
 
     def loader(self, homes: Homes) -> Routine:

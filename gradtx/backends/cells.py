@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.backends.table import Entry
+from gradtx.backends.table import ScalarEntry
 
 #: The dtypes that compiled scalar work takes, each with its code for `struct`.
 CODES = {
@@ -44,7 +44,7 @@ class Cell(NamedTuple):
         return struct.pack(self.format, *numbers)
 
 
-class Layout:
+class Cells:
     """The cells of a program's workspace."""
 
     def __init__(self) -> None:
@@ -63,6 +63,6 @@ class Layout:
         self.first.append((cell, bytes(tensor.reshape(-1).clone().view(torch.uint8).tolist())))
         return cell
 
-    def offset(self, entry: Entry) -> int:
+    def offset(self, entry: ScalarEntry) -> int:
         offset, dtype, shape = self.cells[entry.key]
         return offset + entry.place * dtype.itemsize if shape else offset

@@ -2,96 +2,31 @@
 
 from __future__ import annotations
 
-import dataclasses
-import functools
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from array import array
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.backends.table import Foreseen, Homes, Routine, ScalarStore, Start, Table
-from gradtx.core.tensors.device import Resident, moved, tensor_on
+from gradtx.backends.table import FromHost, Homes, Routine, ScalarStore, Start, Table
+from gradtx.core.tensors.device import Resident, moved
 from gradtx.core.torch_private import copy_each
-from gradtx.graph.nodes import Call, Tape, Value
-
-Values = dict[Value, Any]
-
-_FUNCTIONS = {"constant_pad_nd", "rsub", "stack", "where"}
-_METHODS = {
-    *("add", "amax", "bitwise_or", "clamp", "clone", "div", "eq", "index_select", "le", "lerp"),
-    *("mul", "neg", "pow", "select", "sqrt", "sum"),
-}
+from gradtx.graph.nodes import Graph, Value, scalar_port
+from gradtx.graph.replay import Replay
 
 
-def filled(argument: Any, values: Mapping[Value, Any]) -> Any:
-    """An argument of a call, with what `values` has for each `Value` in it."""
-    if type(argument) is Value:
-        return values[argument]
-    if type(argument) in (list, tuple):
-        return [filled(item, values) for item in argument]
-    return argument
+def replay(graph: Graph, device: torch.device) -> Routine:
+    """A routine that runs a graph by torch, with any back end's scalars."""
+    function = Replay(graph, device)
+    inputs, outputs = [p.key for p in graph.inputs], [p.key for p in graph.outputs]
 
+    def run(table: Table) -> None:
+        scalars = table.scalars
+        for key, value in zip(outputs, function([scalars[key] for key in inputs]), strict=True):
+            scalars[key] = value
 
-def function_for(call: Call) -> Callable[..., Any]:
-    """The call's operation. As a tensor's method it takes half the time."""
-    if call.name == "_to_copy" and list(call.kwargs) == ["dtype"]:
-        return functools.partial(Tensor.to, copy=True)
-    if call.name in _FUNCTIONS:
-        return getattr(torch, call.name)
-    plain = isinstance(call.args[0], Value) and call.name in _METHODS
-    return getattr(Tensor, call.name) if plain else call.op
-
-
-def _is_nested(call: Call) -> bool:
-    """Whether it reads a value that is not just one of its positional arguments."""
-    return len(call.reads) > sum(isinstance(argument, Value) for argument in call.args)
-
-
-class _Replay:
-    """Makes a tape's calls one by one, on one device."""
-
-    def __init__(self, tape: Tape, device: torch.device) -> None:
-        self._tape, self._device = tape, device
-        self._constants = {v: Resident(tensor, device) for v, tensor in tape.constants.items()}
-        self._functions = [(function_for(call), call, _is_nested(call)) for call in tape.calls]
-
-    def constants(self) -> Values:
-        return {value: constant.get() for value, constant in self._constants.items()}
-
-    def run(self, scalars: ScalarStore, values: Values) -> None:
-        """`values` has what the tape does not read from `scalars`, and gets its results."""
-        for value, tensor in self._tape.captured.items():
-            values[value] = moved(tensor, self._device)
-        for key, value, _ in self._tape.inputs:
-            values[value] = scalars[key]
-        for function, call, nested in self._functions:
-            if nested:
-                options = {name: filled(item, values) for name, item in call.kwargs.items()}
-                result = function(*filled(call.args, values), **options)
-            else:
-                args = [values[a] if type(a) is Value else a for a in call.args]
-                result = function(*args, **call.kwargs)
-            if isinstance(result, Tensor):
-                values[call.results[0]] = result
-            else:
-                values.update(zip(call.results, result, strict=True))
-        for key, value, _ in self._tape.outputs:
-            scalars[key] = values[value]
-
-
-def replay(tape: Tape, device: torch.device) -> Routine:
-    """A routine that runs a tape by torch, with any back end's scalars."""
-    calls = _Replay(tape, device)
-    return lambda table: calls.run(table.scalars, calls.constants())
-
-
-def _parts(values: Tensor, targets: Sequence[Tensor]) -> Sequence[Tensor]:
-    """A vector's elements, in the shapes of some others."""
-    if not any([target.ndim for target in targets]):
-        return values.unbind()
-    parts = values.split([target.numel() for target in targets])
-    return [part.view(target.shape) for part, target in zip(parts, targets, strict=True)]
+    return run
 
 
 def storer(homes: Homes) -> Routine:
@@ -100,7 +35,7 @@ def storer(homes: Homes) -> Routine:
     def run(table: Table) -> None:
         # torch's fast path takes one dtype at a time.
         by_dtype: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
-        for key, places in homes.items():
+        for key, places in homes:
             value, own = table.scalars[key], [table.tensors[place] for place in places]
             targets, sources = by_dtype.setdefault(value.dtype, ([], []))
             targets += own
@@ -114,25 +49,20 @@ def storer(homes: Homes) -> Routine:
 class TensorStore(ScalarStore):
     """The scalars of one step, as tensors. None of them is ever overwritten."""
 
-    def __init__(self, device: torch.device, forms: Mapping[Hashable, Value | Tensor]) -> None:
-        self._device, self._forms = device, forms
-        self._tensors: dict[Hashable, Tensor] = {}
-        self._foreseen: Foreseen | None = None
-        #: For each tape, the values that depend on steady scalars alone.
-        self.settled: dict[_Replay, Values] = {}
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._tensors: dict[Any, Tensor] = {}
+        self._from_host: FromHost | None = None
 
     def __iter__(self) -> Iterator[Hashable]:
-        return iter(self._forms)
+        return iter(self._tensors)
 
     def __len__(self) -> int:
-        return len(self._forms)
+        return len(self._tensors)
 
-    def __contains__(self, key: object) -> bool:
-        return key in self._forms
-
-    def __getitem__(self, key: Hashable) -> Tensor:
+    def __getitem__(self, key: Any) -> Tensor:
         if key not in self._tensors:  # The host has it, and it goes to the device when needed.
-            numbers = self._foreseen and self._foreseen(key)
+            numbers = self._from_host and self._from_host(key)
             if numbers is None:
                 raise KeyError(key)
             self._send(key, numbers)
@@ -141,115 +71,77 @@ class TensorStore(ScalarStore):
     def __setitem__(self, key: Hashable, value: Tensor) -> None:
         self._tensors[key] = value
 
-    def put(self, key: Hashable, value: float | Sequence[float] | Tensor) -> None:
-        if self._foreseen is None or self._foreseen(key) is None:
+    def put(self, key: Any, value: float | Sequence[float] | Tensor) -> None:
+        if self._from_host is None or self._from_host(key) is None:
             self._send(key, value)
 
-    def _send(self, key: Hashable, value: float | Sequence[float] | Tensor) -> None:
-        form = self._forms[key]
+    def _send(self, key: Value, value: float | Sequence[float] | Tensor) -> None:
         if not isinstance(value, Tensor):
-            value = torch.tensor(value, dtype=form.dtype, device="cpu").view(form.shape)
-        self._tensors[key] = moved(value, self._device)
+            value = torch.tensor(value, dtype=key.dtype, device="cpu").view(key.shape)
+        self._tensors[key] = moved(value, self._device, key.dtype)
 
     def numbers(self, key: Hashable) -> Sequence[float] | None:
-        if self._foreseen is not None:
-            return self._foreseen(key)
+        if self._from_host is not None:
+            return self._from_host(key)
         tensor = self._tensors[key]
         if not tensor.ndim:
             return [tensor.item()]
         return (tensor if tensor.ndim == 1 else tensor.flatten()).tolist()
 
-    def copy(self, foreseen: Foreseen | None = None) -> TensorStore:
-        other = TensorStore(self._device, self._forms)
-        other._tensors, other._foreseen = dict(self._tensors), foreseen
-        other.settled = self.settled
+    def copy(self, from_host: FromHost | None = None) -> TensorStore:
+        other = TensorStore(self._device)
+        other._tensors, other._from_host = dict(self._tensors), from_host
         return other
 
 
-class Scalars:
-    """A `ScalarBackend` that compiles nothing. Work such as `1 - beta` is not redone each step.
-
-    Args:
-        foreseen: The scalars that the host works out, which the device then need not.
-    """
+class TorchScalars:
+    """A `ScalarBackend` that compiles nothing. Work such as `1 - beta` is not redone each step."""
 
     name = "torch"
 
-    def __init__(self, device: torch.device, foreseen: Collection[Hashable] = ()) -> None:
-        self._device, self._foreseen = device, foreseen
-        self._forms: dict[Hashable, Value | Tensor] = {}
-        self._zeros: dict[Hashable, Resident] = {}
-        self._steady: set[Hashable] = set()
-        #: The part of each tape that depends on steady scalars alone.
-        self._settling: list[_Replay] = []
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._zeros: dict[Value, Resident] = {}
+        self._steady: set[Value] = set()
+        #: The part of each graph that depends on steady scalars alone.
+        self._once: list[Routine] = []
 
-    def declare(self, key: Hashable, example: Tensor, start: Start) -> None:
-        self._forms[key] = example
+    def declare(self, value: Value, start: Start) -> None:
         if start == "zeros":
-            self._zeros[key] = Resident(torch.zeros_like(example), self._device)
-        elif start == "steady" and key not in self._foreseen:
-            self._steady.add(key)
+            zeros = torch.zeros(value.shape, dtype=value.dtype, device="cpu")
+            self._zeros[value] = Resident(zeros, self._device)
+        elif start == "steady":
+            self._steady.add(value)
 
-    def routine(self, tape: Tape) -> tuple[Routine, None]:
-        self._forms.update({port.key: port.value for port in tape.outputs})
-        tape = tape.sliced(
-            [port for port in tape.outputs if port.key not in self._foreseen],
-            given=[port for port in tape.outputs if port.key in self._foreseen],
-        )
-        changing = [port.value for port in tape.inputs if port.key not in self._steady]
-        changed = tape.dependents([*changing, *tape.captured])
-        once, each_step = (
-            dataclasses.replace(
-                tape,
-                inputs=tuple(port for port in tape.inputs if (port.value in changed) is changes),
-                outputs=tuple(port for port in tape.outputs if (port.value in changed) is changes),
-                calls=tuple(call for call in tape.calls if (call.results[0] in changed) is changes),
-            )
-            for changes in (False, True)
-        )
-        self._steady.update(port.key for port in once.outputs)
-        first, later = _Replay(once, self._device), _Replay(each_step, self._device)
-        self._settling.append(first)
-
-        def run(table: Table) -> None:
-            assert isinstance(table.scalars, TensorStore)
-            later.run(table.scalars, table.scalars.settled[first].copy())
-
-        return run, None
+    def routine(self, graph: Graph) -> tuple[Routine, None]:
+        changing = graph.dependents([p.value for p in graph.inputs if p.value not in self._steady])
+        read = [v for node in graph.nodes if node.results[0] in changing for v in node.reads]
+        read += [port.value for port in graph.outputs]
+        steady = {value: scalar_port(value) for value in read if value not in changing}
+        self._steady.update(steady)
+        self._once.append(replay(graph.sliced(list(steady.values())), self._device))
+        outputs = [port for port in graph.outputs if port.value in changing]
+        return replay(graph.sliced(outputs, steady), self._device), None
 
     def loader(self, homes: Homes) -> Routine:
-        homes = {key: places for key, places in homes.items() if key not in self._foreseen}
-
         def run(table: Table) -> None:
-            for key, places in homes.items():
+            for value, places in homes:
                 tensors = [table.tensors[place] for place in places]
                 # A copy in either case, since the state is overwritten while scalars are in use.
-                whole = tensors[0].ndim == len(self._forms[key].shape)
-                table.scalars[key] = tensors[0].clone() if whole else torch.stack(tensors)
+                whole = tensors[0].ndim == len(value.shape)
+                table.scalars[value] = tensors[0].clone() if whole else torch.stack(tensors)
 
         return run
 
     def storer(self, homes: Homes) -> Routine:
-        computed = storer({k: places for k, places in homes.items() if k not in self._foreseen})
-        by_dtype: dict[torch.dtype, list[Hashable]] = {}
-        for key in [key for key in homes if key in self._foreseen]:
-            by_dtype.setdefault(self._forms[key].dtype, []).append(key)
-
-        def run(table: Table) -> None:
-            computed(table)
-            for dtype, keys in by_dtype.items():  # One copy from the host serves them all.
-                numbers = [n for key in keys for n in table.scalars.numbers(key) or ()]
-                targets = [table.tensors[place] for key in keys for place in homes[key]]
-                copy_each(targets, _parts(tensor_on(self._device, numbers, dtype), targets))
-
-        return run
+        return storer(homes)
 
     def new_store(self, steady: Mapping[Any, Sequence[float] | Tensor]) -> TensorStore:
-        store = TensorStore(self._device, self._forms)
+        store = TensorStore(self._device)
         store.update({key: zeros.get() for key, zeros in self._zeros.items()})
-        for key in [key for key in steady if key not in self._foreseen]:
-            store.put(key, steady[key])
-        for first in self._settling:
-            store.settled[first] = first.constants()
-            first.run(store, store.settled[first])
+        for key, value in steady.items():
+            store.put(key, value)
+        table = Table([], array("q"), store)
+        for routine in self._once:
+            routine(table)
         return store

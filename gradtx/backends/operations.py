@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from gradtx.backends.vectors import DTYPES, Vector, Vectors
-from gradtx.graph.nodes import Call, Tape, Value
+from gradtx.graph.nodes import Graph, Node, Value
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _FILLS = {"zeros_like": 0, "ones_like": 1}
@@ -174,7 +174,7 @@ class Operation(NamedTuple):
 def _common_dtype(args: list[Any]) -> torch.dtype:
     """The dtype in which torch compares two operands."""
     a, b = (
-        torch.empty([0] * bool(x.shape), dtype=x.dtype, device="cpu") if isinstance(x, Value) else x
+        torch.empty(x.shape, dtype=x.dtype, device="cpu") if isinstance(x, Value) else x
         for x in args
     )
     return torch.result_type(a, b)
@@ -184,12 +184,12 @@ def _shift(instruction: str, by: int, v: Vectors, a: Vector) -> Vector:
     return v.bitwise(instruction, a, v.constant(by, a.dtype))
 
 
-def operation_for(call: Call) -> Operation | None:
+def operation_for(node: Node) -> Operation | None:
     """How to make a call, or None if compiled code cannot."""
-    if len(call.results) != 1 or any(v.dtype not in DTYPES for v in (*call.reads, *call.results)):
+    if len(node.results) != 1 or any(v.dtype not in DTYPES for v in (*node.reads, *node.results)):
         return None
-    name, args, result = call.name, list(call.args), call.results[0].dtype
-    options = {key: value for key, value in call.kwargs.items() if value is not None}
+    name, args, result = node.name, list(node.args), node.results[0].dtype
+    options = {key: value for key, value in node.kwargs.items() if value is not None}
     if name in _FILLS or name == "full_like":
         name, args, options = "copy", [_FILLS.get(name, args[-1])], {}
     elif name in ("_to_copy", "clone"):
@@ -228,14 +228,12 @@ def operation_for(call: Call) -> Operation | None:
     return Operation(name, function, operands, result)
 
 
-def lacks(tape: Tape, missing: Collection[str | torch.dtype]) -> str | None:
-    """Why an elementwise tape cannot be a kernel, if so. The back end has none of `missing`."""
-    if tape.captured:
-        return "a rule reads a tensor of its own"
-    for call in tape.calls:
-        if call.name in missing or (call.name != "across" and operation_for(call) is None):
-            return f"the kernel has no {call.name}"
-    values = [*(port.value for port in tape.ports), *(call.results[0] for call in tape.calls)]
+def lacks(graph: Graph, missing: Collection[str | torch.dtype]) -> str | None:
+    """Why an elementwise graph cannot be a kernel, if so. The back end has none of `missing`."""
+    for node in graph.nodes:
+        if node.name in missing or (node.name != "across" and operation_for(node) is None):
+            return f"the kernel has no {node.name}"
+    values = [*(port.value for port in graph.ports), *(node.results[0] for node in graph.nodes)]
     for dtype in {value.dtype for value in values}:
         if dtype not in DTYPES or dtype in missing:
             return f"the kernel has no {dtype}"

@@ -1,4 +1,4 @@
-"""What a back end is given: the tensors of one step, and jobs that say which a tape runs on."""
+"""What a back end is given: the tensors of one step, and jobs that say which a graph runs on."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from torch import Tensor
 
-from gradtx.graph.nodes import Tape
+from gradtx.graph.nodes import Graph, Value
 
-#: Gives a scalar's elements if the host has worked them out, and else None.
-Foreseen: TypeAlias = "Callable[[Any], Sequence[float] | None]"
+#: Gives a scalar's elements if the host has them, and else None.
+FromHost: TypeAlias = "Callable[[Any], Sequence[float] | None]"
 
 
 class ScalarStore(MutableMapping[Any, Tensor]):
-    """The scalars of one step, by key."""
+    """The scalars of one step, each under its value in the graph."""
 
     @abstractmethod
     def put(self, key: Hashable, value: float | Sequence[float] | Tensor) -> None:
@@ -27,8 +27,8 @@ class ScalarStore(MutableMapping[Any, Tensor]):
         """A scalar's elements, if the host has them without a wait."""
 
     @abstractmethod
-    def copy(self, foreseen: Foreseen | None = None) -> ScalarStore:
-        """The scalars for a step. Those that are not on the host come with `foreseen`."""
+    def copy(self, from_host: FromHost | None = None) -> ScalarStore:
+        """The scalars for a step. Those that are not on the host come with `from_host`."""
 
     def __delitem__(self, key: Hashable) -> None:
         raise TypeError("a program's scalars are fixed")
@@ -43,34 +43,38 @@ class Table(NamedTuple):
     scalars: ScalarStore
 
 
-class Entry(NamedTuple):
+class ScalarEntry(NamedTuple):
     """One number among the scalars. A 0-d scalar answers for any place."""
 
     key: Hashable
     place: int
 
 
-class Job(NamedTuple):
-    """An elementwise tape to run on one leaf."""
+#: With more elements than this, new tensors would leave the cache before they are read.
+CACHED = 1 << 22
 
-    tape: Tape
+
+class Job(NamedTuple):
+    """An elementwise graph to run on one leaf."""
+
+    graph: Graph
     shape: tuple[int, ...]
     #: The leaf's axes from the outermost in memory to the innermost. None unless all the job's
-    #: tensors are dense and lie alike, in an order that the tape can take.
+    #: tensors are dense and lie alike, in an order that the graph can take.
     axes: tuple[int, ...] | None
-    #: For each of the tape's ports: a tensor's place in the table, or a scalar's entry.
-    places: tuple[int | Entry | None, ...]
-    #: All the tensors that it writes were made for it, so they are aligned and in no cache.
-    fresh: bool = False
+    #: For each of the graph's ports: a tensor's place in the table, or a scalar's entry.
+    places: tuple[int | ScalarEntry | None, ...]
+    #: The tensors that it writes are new, so aligned, and too many to stay in the cache.
+    streams: bool = False
 
 
 #: Some work on a step's table.
 Routine: TypeAlias = Callable[[Table], None]
-#: For each scalar that the state keeps, the places of the tensors whose elements it joins.
-Homes: TypeAlias = Mapping[Any, Sequence[int]]
+#: Scalars that the state keeps, each with the places of the tensors whose elements it joins.
+Homes: TypeAlias = Sequence[tuple[Value, Sequence[int]]]
 
 
-#: How a scalar that no tape computes gets its value: it stays from step to step, it starts each
+#: How a scalar that no graph computes gets its value: it stays from step to step, it starts each
 #: step as zeros, or it is set in each step.
 Start: TypeAlias = Literal["steady", "zeros", "set"]
 
@@ -80,14 +84,17 @@ class Kernels(Protocol):
 
     name: str
 
-    def lacks(self, tape: Tape) -> str | None:
-        """Why a tape cannot be a kernel, if so."""
+    def lacks(self, graph: Graph) -> str | None:
+        """Why a graph cannot be a kernel, if so."""
 
-    def launch(self, jobs: Sequence[Job]) -> Routine:
-        """Some jobs, ready to run on any table that has their tensors as plain, dense memory."""
+    def prepare(self, job: Job) -> Any:
+        """All that can be done for one job alone. Other leaves may have gradients at each step."""
 
-    def code(self, tapes: Sequence[Tape]) -> list[str]:
-        """Each kernel that is generated for a launch of these tapes."""
+    def launch(self, jobs: Sequence[Any]) -> Routine:
+        """Some prepared jobs, for any table that has their tensors as plain, dense memory."""
+
+    def code(self, graphs: Sequence[Graph]) -> list[str]:
+        """Each kernel that is generated for a launch of these graphs."""
 
 
 class ScalarBackend(Protocol):
@@ -95,11 +102,11 @@ class ScalarBackend(Protocol):
 
     name: str
 
-    def declare(self, key: Hashable, example: Tensor, start: Start) -> None:
-        """Make room for a scalar that no tape computes."""
+    def declare(self, value: Value, start: Start) -> None:
+        """Make room for a scalar that no graph computes."""
 
-    def routine(self, tape: Tape) -> tuple[Routine, str | None]:
-        """A tape as a routine, and why it is not compiled if it should have been."""
+    def routine(self, graph: Graph) -> tuple[Routine, str | None]:
+        """A graph as a routine, and why it is not compiled if it should have been."""
 
     def loader(self, homes: Homes) -> Routine:
         """A routine that reads scalars from the state."""

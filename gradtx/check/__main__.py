@@ -1,4 +1,4 @@
-"""Run each of gradtx's back ends on a device, against the plain interpreter on the CPU.
+"""Run each of gradtx's back ends on a device, against direct evaluation on the CPU.
 
 Then time them beside torch's fused AdamW. The exit status is 1 if any gives other results or fails.
 """
@@ -80,7 +80,7 @@ def main() -> None:
         )
     )
     print(
-        "\nThe error is the distance from the interpreter's result, over the distance moved.\n"
+        "\nThe error is the distance from direct evaluation's, over the distance moved.\n"
         f"Times are medians, on {len(tree)} leaves with {size:,} float32 elements.",
         *failures,
         sep="\n",

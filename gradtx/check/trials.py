@@ -65,7 +65,7 @@ def _parameters(tree: Mapping[str, Tensor], device: torch.device) -> dict[str, n
 
 
 def error_of(tx: gtx.Transform, fused: Fused, device: torch.device) -> float:
-    """How far an optimizer on a device ends from the interpreter on the CPU, over the way moved."""
+    """How far an optimizer on a device ends from a direct run on the CPU, over the way moved."""
     expected = start = random_tree(ODD, 0)
     state, params = tx.init(start), _parameters(start, device)
     opt = gtx.Optimizer(params.items(), tx, fused=fused)

@@ -71,7 +71,7 @@ def keyword_hints(given: Iterable[str], taken: Collection[str]) -> str:
     """The end of an error message: our spelling of each of Optax's keywords among those given."""
     hints = ""
     for name in [name for name in given if name not in taken]:
-        for ours in [ours for ours in _KEYWORDS.get(name, ()) if ours in taken][:1]:
+        if ours := next((ours for ours in _KEYWORDS.get(name, ()) if ours in taken), None):
             form = "part of the tuple " if ours == "betas" else ""
             hints += f"; Optax's {name}= is {form}{ours}= here"
     return hints

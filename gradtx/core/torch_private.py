@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
 import optree
@@ -12,6 +13,7 @@ import torch
 import torch.utils._cxx_pytree  # Shows classes registered with torch's pytree to optree.
 from torch import Tensor
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -29,6 +31,11 @@ def constant_when_compiled(fn: F) -> F:
     """`torch.compiler.assume_constant_result`, without the second it takes to import Dynamo."""
     fn._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return fn
+
+
+def call_outside_dynamo(function: Callable[..., T], *args: Any) -> T:
+    """Under torch.compile: make this one call in Dynamo's graph. It must use only its arguments."""
+    return torch._dynamo.nonstrict_trace(function)(*args)
 
 
 def _level() -> int | None:
@@ -91,12 +98,17 @@ def foreach(name: str) -> Callable[..., Any]:
     return getattr(torch, f"_foreach_{name}")
 
 
-def form_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
-    """A quick test of whether as many other tensors have the classes, flags, dtypes, devices,
-    shapes and strides of these. It holds none of them. It may say no when they do.
-    """
-    guards = torch._C._dynamo.guards.TensorGuards
-    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+#: Its `check` is a quick test of whether some tensors have the classes, flags, dtypes, devices,
+#: shapes and strides of those that it was made from. It holds none. It may say no when they do.
+FormGuard = torch._C._dynamo.guards.TensorGuards
+
+
+def form_guard(tensors: Sequence[Tensor] | None) -> FormGuard:
+    """Without tensors, or with a sparse one, it is a guard that no gradient or parameter passes."""
+    if tensors is None or any([tensor.layout is not torch.strided for tensor in tensors]):
+        unlike_any = torch.empty((0,) * 7, dtype=torch.bool, device="cpu")
+        tensors = [unlike_any] if tensors is None else [unlike_any.clone() for _ in tensors]
+    return FormGuard(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
 
 
 def library_path() -> str:
@@ -202,23 +214,67 @@ def has_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer)
 
 
 def mutates(op: Any) -> bool:
-    """Whether an ATen operator writes to an argument."""
-    return bool(op._schema.is_mutable)
+    """Whether an operation is one of ATen's that write to an argument."""
+    return hasattr(op, "_schema") and bool(op._schema.is_mutable)
 
 
-class Spy(TorchDispatchMode):
-    """While active, hands each ATen call to `on_call(op, args, kwargs)`, which must run it."""
+#: Gets a function or operator, its arguments and its keywords, and must run it.
+Handler = Callable[[Any, Any, Any], Any]
 
-    def __init__(self, on_call: Callable[[Any, Any, Any], Any]) -> None:
+
+class FunctionHook(TorchFunctionMode):
+    """While active, it hands each call of torch's Python interface to a handler."""
+
+    def __init__(self, handler: Handler) -> None:
         super().__init__()
-        self.on_call = on_call
+        self._handler = handler
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self._handler(func, args, kwargs or {})
+
+
+class OperatorHook(TorchDispatchMode):
+    """The same for the ATen operators that those calls come to."""
+
+    def __init__(self, handler: Handler) -> None:
+        super().__init__()
+        self._handler = handler
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # The default imports Dynamo.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.on_call(func, args, kwargs or {})
+        return self._handler(func, args, kwargs or {})
+
+
+def ones_unseen(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Ones on the CPU. No mode sees the call, which would make it ten times slower."""
+    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+        return torch.ones(shape, dtype=dtype, device="cpu")
+
+
+def _within(mode: TorchFunctionMode, function: Callable[..., T], *args: Any) -> T:
+    with mode:
+        return function(*args)
+
+
+def under_mode(mode: TorchFunctionMode, function: Callable[..., T], *args: Any) -> T:
+    """`function(*args)` while a mode is active, also inside torch's `scan` or `cond`.
+
+    Those take entering a mode for a side effect, though leaving it undoes that.
+    """
+    if not torch.compiler.is_compiling():
+        return _within(mode, function, *args)
+    unchecked = torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer
+    return unchecked(_within, mode, function, *args)
+
+
+def outside_transforms() -> AbstractContextManager[object]:
+    """A block in which the surrounding `vmap` and `grad` do not apply."""
+    if torch._C._are_functorch_transforms_active():
+        return torch._functorch.pyfunctorch.temporarily_clear_interpreter_stack()
+    return nullcontext()
 
 
 def is_intercepted() -> bool:

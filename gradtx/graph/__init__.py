@@ -1,1 +1,1 @@
-"""Graphs of tensor operations: their nodes, the tracer that records them, and passes over them."""
+"""Graphs of tensor operations: their nodes, the tracer that records them, and their rewrites."""

@@ -1,33 +1,51 @@
-"""Tapes: the tensor operations of a pure function, recorded once so they can be run other ways."""
+"""A graph: the tensor operations of a pure function, in an order in which they can run."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+import enum
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
+from gradtx.core.cache import cached_property
 
-@dataclass(frozen=True, eq=False)
+
+class Kind(enum.IntEnum):
+    """What a value has a number for. A result has the greatest kind among its operands."""
+
+    SCALAR = 0
+    PER_LEAF = 1
+    #: It has a leaf's axes, but some with length 1, as a sum along those has.
+    REDUCED = 2
+    ELEMENT = 3
+
+
+@dataclass(eq=False, slots=True)  # It never changes, but a frozen one is slow to make.
 class Value:
-    """A tensor on a tape. On an elementwise tape, its shape only decides how it is compared."""
+    """A tensor in a graph. Only a scalar's `shape` is its true one."""
 
     number: int
     dtype: torch.dtype
     shape: tuple[int, ...]
+    kind: Kind
+
+    @property
+    def is_scalar(self) -> bool:
+        return self.kind < Kind.REDUCED
 
     def __repr__(self) -> str:
         return f"v{self.number}"
 
 
-class Call(NamedTuple):
+class Node(NamedTuple):
     """One operation, with `Value`s in place of tensors."""
 
-    #: ATen's name for it, or "across" for `storage.across`.
+    #: ATen's name for it, or gradtx's for one of its own.
     name: str
-    op: Callable[..., Any]
+    op: Any
     args: tuple[Any, ...]
     kwargs: Mapping[str, Any]
     results: tuple[Value, ...]
@@ -38,8 +56,8 @@ class Call(NamedTuple):
         return f"{', '.join(map(repr, self.results))} = {self.name}({', '.join(parts)})"
 
 
-#: How a value on an elementwise tape relates to memory.
-Span: TypeAlias = Literal[
+#: How a graph's input or output lies in memory.
+Access: TypeAlias = Literal[
     "element",  # A tensor of the leaf's shape.
     "repeated",  # The same, but all its elements are one number in memory.
     "block",  # A vector with one number for each block of `storage.BLOCK` elements.
@@ -51,68 +69,86 @@ Span: TypeAlias = Literal[
 
 
 class Port(NamedTuple):
-    """An input or output of a tape. An output with an input's key overwrites it."""
+    """An input or output of a graph. An output with an input's key overwrites it."""
 
     key: Hashable
     value: Value
-    span: Span
+    access: Access
+
+
+def scalar_port(value: Value) -> Port:
+    """A step keeps each scalar under its value."""
+    return Port(value, value, "scalar")
+
+
+def filled(argument: Any, values: Mapping[Value, Any]) -> Any:
+    """An argument of a node, with what `values` has for each `Value` in it."""
+    if type(argument) is Value:
+        return values[argument]
+    if type(argument) in (list, tuple):
+        return [filled(item, values) for item in argument]
+    return argument
 
 
 @dataclass(frozen=True, eq=False)
-class Tape:
+class Graph:
     inputs: tuple[Port, ...]
     outputs: tuple[Port, ...]
-    calls: tuple[Call, ...]
+    nodes: tuple[Node, ...]
     constants: Mapping[Value, Tensor]
-    #: Tensors that the function took from outside. Their owner may change them.
-    captured: Mapping[Value, Tensor]
 
     @property
     def ports(self) -> tuple[Port, ...]:
         return self.inputs + self.outputs
 
+    @cached_property
+    def _places(self) -> dict[Value, int]:
+        return {value: n for n, node in enumerate(self.nodes) for value in node.results}
+
+    @cached_property
+    def _input_ports(self) -> dict[Value, Port]:
+        return {port.value: port for port in self.inputs}
+
+    def producer(self, value: Value) -> Node | None:
+        """The node that computes a value, unless that is an input or a constant."""
+        return self.nodes[self._places[value]] if value in self._places else None
+
     def dependents(self, sources: Iterable[Value]) -> set[Value]:
         """Some values, and all that are computed from them."""
         found = set(sources)
-        for call in self.calls:
-            found.update(() if found.isdisjoint(call.reads) else call.results)
+        for node in self.nodes:
+            if not found.isdisjoint(node.reads):
+                found.update(node.results)
         return found
 
-    def sliced(self, outputs: Sequence[Port], given: Sequence[Port] = ()) -> Tape:
-        """Only what some outputs depend on. What is `given` is read, and not computed."""
-        read = {port.value: port for port in (*self.inputs, *given)}
-        needed, calls = {port.value for port in outputs}, []
-        for call in reversed(self.calls):
-            if any(value in needed and value not in read for value in call.results):
-                needed.update(call.reads)
-                calls.append(call)
-        return Tape(
-            tuple(port for value, port in read.items() if value in needed),
-            tuple(outputs),
-            tuple(reversed(calls)),
-            {v: t for v, t in self.constants.items() if v in needed and v not in read},
-            {v: t for v, t in self.captured.items() if v in needed},
-        )
-
-    def content(self) -> Hashable:
-        """What is equal for elementwise tapes that do the same."""
-        values = [*(port.value for port in self.ports), *self.constants]
-        values += [call.results[0] for call in self.calls]
-        # torch compares two dtypes in the wider one, unless only that operand is 0-d.
-        mixed = [
-            tuple([bool(value.shape) for value in call.reads])
-            for call in self.calls
-            if call.results[0].dtype is torch.bool and len({v.dtype for v in call.reads}) > 1
-        ]
-        forms = [*(value.dtype for value in values), *(port.span for port in self.ports), *mixed]
-        return repr(self), *forms, *map(id, self.captured.values())
+    def sliced(self, outputs: Sequence[Port], given: Mapping[Value, Port] | None = None) -> Graph:
+        """Only what some outputs depend on. What is `given` becomes an input."""
+        inputs, constants, places = [], {}, set()
+        seen, waiting = set(), [port.value for port in outputs]
+        while waiting:
+            value = waiting.pop()
+            if value in seen:
+                continue
+            seen.add(value)
+            if given and value in given:
+                inputs.append(given[value])
+            elif value in self._input_ports:
+                inputs.append(self._input_ports[value])
+            elif value in self.constants:
+                constants[value] = self.constants[value]
+            else:
+                places.add(self._places[value])
+                waiting += self.nodes[self._places[value]].reads
+        inputs.sort(key=lambda port: port.value.number)
+        nodes = tuple([self.nodes[n] for n in sorted(places)])
+        return Graph(tuple(inputs), tuple(outputs), nodes, constants)
 
     def __repr__(self) -> str:
         return "\n".join(
             [
                 *(f"{port.value} = read {port.key}" for port in self.inputs),
-                *(f"{v} = {t.tolist()}" for v, t in self.constants.items()),
-                *map(repr, self.calls),
+                *(f"{value} = {tensor.tolist()}" for value, tensor in self.constants.items()),
+                *map(repr, self.nodes),
                 *(f"write {port.key} = {port.value}" for port in self.outputs),
             ]
         )

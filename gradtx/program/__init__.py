@@ -1,1 +1,1 @@
-"""A step's graph, the questions that it answers, and its schedule of passes over memory."""
+"""A step's graph, scheduled into scalar work and passes over memory."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -12,7 +12,7 @@ from gradtx.backends.triton import jit
 from gradtx.core.tensors.memory import has_memory
 
 Fused: TypeAlias = 'bool | Literal["triton"] | None'
-Backend: TypeAlias = Literal["llvm", "triton", "foreach"]
+Backend: TypeAlias = Literal["llvm", "triton", "foreach", "torch"]
 
 
 def clean_fused(fused: object) -> Fused:
@@ -25,13 +25,37 @@ def clean_fused(fused: object) -> Fused:
     )
 
 
-def is_on_host(backend: Backend, device: torch.device) -> bool:
-    """Whether the host does the scalar work itself. Triton's interpreter counts as a device."""
-    return device.type == "cpu" and backend != "triton"
+def clean_flag(flag: object, name: str) -> bool:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} must be True or False; got {flag!r}")
+    return flag
 
 
-def backend_for(fused: Fused, device: torch.device, scalars: Sequence[Tensor]) -> Backend:
-    """The back end, given where the scalars are and the tensors that keep them."""
+class Target(NamedTuple):
+    """What a program is made for."""
+
+    backend: Backend
+    #: If the leaves are on a device, what does the host's scalar work. See `HostScalars`.
+    host: Backend | None = None
+    #: All of the state's scalars live on the device, so that a CUDA graph can capture a step.
+    capturable: bool = False
+
+
+#: Under `grad` and `vmap`.
+DIFFERENTIABLE = Target("torch")
+
+
+def target_for(
+    fused: Fused, device: torch.device, scalars: Sequence[Tensor], capturable: bool = False
+) -> Target:
+    """Given where the scalars are, and the tensors that keep them."""
+    backend = _backend_for(fused, device, scalars)
+    if device.type == "cpu" and backend != "triton":  # Triton's interpreter counts as a device.
+        return Target(backend)
+    return Target(backend, "foreach" if fused is False else "llvm", capturable)
+
+
+def _backend_for(fused: Fused, device: torch.device, scalars: Sequence[Tensor]) -> Backend:
     plain = all(map(has_memory, scalars))
     if fused == "triton":
         kind = "cpu" if jit.is_interpreting() else "cuda"

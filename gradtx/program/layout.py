@@ -1,26 +1,26 @@
-"""Where each tensor of a step is in its table: parameters, gradients, temporaries, then state."""
+"""Where each tensor of a step is in its table: parameters, state, gradients, then temporaries."""
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple, TypeVar
 
+import torch
 from torch import Tensor
 
+from gradtx.recording.temporaries import Temporary
 from gradtx.routing.route import Route
 from gradtx.routing.stage import Stage
 from gradtx.state.schema import State, expected
 from gradtx.step.plan import (
-    APPLIED,
     GRADIENT,
     PARAM,
-    POSITION,
-    STORED,
-    Held,
-    Map,
-    Operand,
+    LeafTensor,
     Slot,
     StagePlan,
+    StoredScalar,
 )
 
 T = TypeVar("T")
@@ -64,24 +64,39 @@ class StateLayout:
                 self._of_stage[stage.name][key] = column
                 for place, i in enumerate(leaves, self.size):
                     self._places[stage.name, key, i] = place
-                    self.slots[i] += [] if column.is_scalar else [place]
+                    if not column.is_scalar:
+                        self.slots[i].append(place)
                 self.size += len(column.places)
 
     def column(self, stage: str, key: str) -> Column:
         return self._of_stage[stage][key]
 
-    def keys_of(self, stage: str) -> list[str]:
-        return list(self._of_stage[stage])
-
     def place(self, slot: Slot, leaf: int) -> int:
         return self._places[slot.stage, slot.name, leaf]
 
-    def tensors_of(self, tensors: Sequence[T], on: StagePlan, held: Held) -> Sequence[T]:
+    def place_of(self, stage: str, key: str, leaf: int | None) -> int:
+        """That of one leaf's entry, or with None of an entry that belongs to no leaf."""
+        return self._of_stage[stage][key].start if leaf is None else self._places[stage, key, leaf]
+
+    def key_at(self, place: int) -> tuple[Column, int]:
+        """The column that has a place, and how far into it that is."""
+        column = self.columns[bisect_right(self.columns, place, key=attrgetter("start")) - 1]
+        return column, place - column.start
+
+    def put(self, state: State, place: int, tensor: Tensor) -> None:
+        """Replace the tensor that a nested state has at a place."""
+        column, n = self.key_at(place)
+        if column.paths is None:
+            state[column.stage.name][column.key] = tensor
+        else:
+            state[column.stage.name][column.key][column.paths[n]] = tensor
+
+    def tensors_of(self, tensors: Sequence[T], on: StagePlan, stored: StoredScalar) -> Sequence[T]:
         """Those of a flat state, or of its places, that keep a scalar."""
         columns = self._of_stage[on.stage.name]
-        if held.per == "leaf" and held.keys:
-            return tensors[columns[held.name].start : columns[held.name].places.stop]
-        return [tensors[columns[key].start] for key in held.keys]
+        if stored.per == "leaf" and stored.keys:
+            return tensors[columns[stored.name].start : columns[stored.name].places.stop]
+        return [tensors[columns[key].start] for key in stored.keys]
 
     def flatten(self, state: State) -> list[Tensor]:
         """Raises `KeyError` or `TypeError` if the state lacks a tensor."""
@@ -124,51 +139,53 @@ def state_layout(route: Route, stages: Sequence[Stage], state: State) -> StateLa
     return route.derived(("layout", tuple(stages), tuple(map(len, own.values())), *keys), make)
 
 
-class Temporary(NamedTuple):
-    """Refers to a tensor that a step makes for a leaf."""
-
-    #: The stage that runs on whole leaves and takes or gives it; or "".
-    stage: str
-    #: What it holds, or replaces if that is a slot. None is the update that results.
-    of: Operand | None
-
-
-#: The update that a chain ends with, where that is not added to the parameter.
-RESULT = Temporary("", None)
-PATTERN = Temporary("", STORED)
-#: For a leaf that goes by rows, where their elements are in the whole.
-POSITIONS = Temporary("", POSITION)
-
-
-def result_of(step: Map) -> Temporary:
-    """Where the updates of a map that does not fuse go. Those of matrices replace their input."""
-    return Temporary(step.on.stage.name, APPLIED if step.extent == "matrices" else None)
-
-
 class TableLayout:
     def __init__(self, leaves: int, state: StateLayout) -> None:
         self.leaves, self.state = leaves, state
-        self.temporaries = 0
         self._places: dict[tuple[Temporary, int], int] = {}
 
     @property
-    def state_start(self) -> int:
-        """It is final once all temporaries are added."""
-        return 2 * self.leaves + self.temporaries
+    def temporaries(self) -> int:
+        return len(self._places)
 
     def add(self, key: Temporary, leaves: Iterable[int]) -> None:
         for i in leaves:
-            self._places.setdefault((key, i), self.state_start)
-            self.temporaries = len(self._places)
+            self._places.setdefault((key, i), 2 * self.leaves + self.state.size + self.temporaries)
 
     def places_of(self, leaf: int) -> list[int]:
         """Those of a leaf's parameter and slots."""
-        return [leaf, *[self.state_start + place for place in self.state.slots[leaf]]]
+        return [leaf, *[self.leaves + place for place in self.state.slots[leaf]]]
+
+    def places_of_scalar(self, on: StagePlan, stored: StoredScalar) -> Sequence[int]:
+        return self.state.tensors_of(range(self.leaves, self.leaves + self.state.size), on, stored)
 
     def place(self, key: object, leaf: int) -> int:
         if isinstance(key, Temporary):
             return self._places[key, leaf]
         if isinstance(key, Slot):
-            return self.state_start + self.state.place(key, leaf)
+            return self.leaves + self.state.place(key, leaf)
         assert key in (PARAM, GRADIENT)
-        return leaf if key == PARAM else self.leaves + leaf
+        return leaf if key == PARAM else self.leaves + self.state.size + leaf
+
+
+class LeafLayout(NamedTuple):
+    """All that a pass needs to know of how one leaf's tensors lie in memory."""
+
+    leaf: int
+    #: The shape of this rank's part.
+    shape: tuple[int, ...]
+    #: Its axes, from the outermost in memory to the innermost.
+    axes: tuple[int, ...]
+    #: The slots whose elements are all one number in memory.
+    repeated: tuple[Slot, ...] = ()
+    #: The tensors that a kernel cannot walk, each with the reason.
+    obstacles: tuple[tuple[LeafTensor, str], ...] = ()
+    #: The real dtype of its gradient, if it has one; and whether that was sparse.
+    gradient: torch.dtype | None = None
+    sparse: bool = False
+    #: The table has only the rows that the gradient has, so `shape` is that of the room for them.
+    by_rows: bool = False
+
+    @property
+    def row_major(self) -> bool:
+        return self.axes == tuple(range(len(self.axes)))

@@ -1,247 +1,164 @@
-"""Builds a plan's program: records its scalar work, and finds out which stages fuse."""
+"""Scheduling a step's graph, which makes a program of it."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
 
 import torch
-from torch import Tensor
 
-from gradtx.backends import eager
-from gradtx.backends.llvm import launch as llvm_launch, scalars as llvm_scalars
-from gradtx.backends.table import Kernels, ScalarBackend, Start
-from gradtx.backends.triton import launch as triton_launch, scalars as triton_scalars
-from gradtx.core.rules.maths import Sum
+from gradtx.backends.differentiable import DifferentiableKernels
+from gradtx.backends.eager import TorchScalars
+from gradtx.backends.foreach.launch import Foreach
+from gradtx.backends.llvm.launch import LlvmKernels
+from gradtx.backends.llvm.scalars import LlvmScalars
+from gradtx.backends.table import Kernels, ScalarBackend
+from gradtx.backends.triton.launch import TritonKernels
+from gradtx.backends.triton.scalars import TritonScalars
+from gradtx.core.cache import Cache
+from gradtx.core.tensors.device import CPU
+from gradtx.graph.tracer import building
 from gradtx.program.batching import in_batches
-from gradtx.program.choice import Backend
-from gradtx.program.layout import (
-    PATTERN,
-    POSITIONS,
-    RESULT,
-    StateLayout,
-    TableLayout,
-    Temporary,
-    result_of,
-)
-from gradtx.program.passes import Goal, Pass
-from gradtx.program.program import Exchange, Instruction, OnWholeLeaves, Program, Stretch
+from gradtx.program.choice import Backend, Target
+from gradtx.program.layout import StateLayout, TableLayout
+from gradtx.program.passes import Ending, Goal, Pass
+from gradtx.program.program import DirectCall, Measuring, Program, Task
+from gradtx.program.scalar_schedule import ScalarSchedule
+from gradtx.recording import queries
+from gradtx.recording.step_graph import OpaqueCall, Reduction, StepGraph
+from gradtx.recording.temporaries import PATTERN, POSITIONS, RESULT, Temporary, fed_to, result_of
 from gradtx.routing.route import Route
-from gradtx.routing.routes import Recent
-from gradtx.run.outlook import Outlook
-from gradtx.run.recorder import building
-from gradtx.run.scalar_tapes import ScalarRecording, example, inputs_of
-from gradtx.run.sparse import can_go_by_rows
-from gradtx.run.tracing import ALONG_AXES, Ending, Tracer, fed_to
-from gradtx.run.trial import Trial
 from gradtx.step import plan as p
-from gradtx.step.checks import warn_of_waste
-from gradtx.step.example import probe
-from gradtx.step.leaf import part_key
 
 
 def program_for(
     route: Route,
-    plan: p.Plan,
+    graph: StepGraph,
     state: StateLayout,
-    backend: Backend,
-    outlook: Outlook | None,
+    target: Target,
     ending: Ending,
+    on_device: frozenset[Hashable] = frozenset(),
 ) -> Program:
-    """The program of one of a route's plans.
-
-    Args:
-        outlook: What the host works out at each step, if the scalars are on a device.
-    """
-    # Triton works out all the scalars in one launch, whatever the host knows.
-    foreseen = outlook.keys if outlook is not None and backend == "foreach" else frozenset()
+    """The program of a graph, for steps at which the inputs `on_device` are tensors there."""
 
     def make() -> Program:
         with building():
-            backends = _backends(backend, plan.device, foreseen)
-            return _Builder(route, plan, state, *backends).program(ending)
+            return _scheduled(graph, state, target, ending, on_device)
 
-    # The program keeps the plan, so the id stays its own.
-    return route.derived(("program", id(plan), state, backend, foreseen, ending), make)
+    programs: Cache[Program] = route.derived("programs", lambda: Cache(32))
+    return programs.get((graph, state, target, ending, on_device), make)
 
 
-def _backends(
-    backend: Backend, device: torch.device, foreseen: frozenset[Hashable]
-) -> tuple[ScalarBackend, Kernels | None]:
+def _backends(backend: Backend, device: torch.device) -> tuple[ScalarBackend, Kernels | None]:
     if backend == "llvm":
-        on_cpu = llvm_scalars.Scalars()
-        return on_cpu, llvm_launch.Kernels(on_cpu.layout)
+        on_cpu = LlvmScalars()
+        return on_cpu, LlvmKernels(on_cpu.layout)
     if backend == "triton":
-        on_gpu = triton_scalars.Scalars(device)
-        return on_gpu, triton_launch.Kernels(on_gpu.layout, device)
-    return eager.Scalars(device, foreseen), None
+        on_gpu = TritonScalars(device)
+        return on_gpu, TritonKernels(on_gpu.layout, device)
+    return TorchScalars(device), DifferentiableKernels(device) if backend == "torch" else None
 
 
-class _Builder:
-    def __init__(
-        self,
-        route: Route,
-        plan: p.Plan,
-        state: StateLayout,
-        backend: ScalarBackend,
-        kernels: Kernels | None,
-    ) -> None:
-        self._plan, self._layout = plan, TableLayout(len(plan.paths), state)
-        self._backend, self._kernels = backend, kernels
-        self._scalars = ScalarRecording(plan)
-        self._tracer = Tracer(plan, self._scalars.examples)
-        self._instructions: list[Instruction] = []
-        self._written: set[p.Slot] = set()
-        self._self_contained = True
-        self._positioned: set[int] = set()
-        #: The leaves for which some stage does more than to scale the updates.
-        self._reworked: set[int] = set()
-        #: The stages that take statistics along axes.
-        self._along: set[str] = set()
-        self._parts: dict[tuple[str, str], list[p.Scalar]] = {}
-        #: The stages of the scalar work since the last stretch.
-        self._stages: dict[str, None] = {}
+def _kept_on_device(plan: p.Plan, target: Target) -> set[Hashable]:
+    """The state's scalars that live on the device, whatever they depend on.
 
-        for key, like in inputs_of(route, plan).items():
-            steady = key.role in ("flag", "group")
-            self._declare(key, like, "steady" if steady else "set" if like.numel() else "zeros")
-        stats: Mapping[str, Sum] = {}
-        for step in plan.steps:
-            if isinstance(step, p.Commit):
-                self._end_stretch()
-            elif isinstance(step, p.Map):
-                self._add_map(step)
-            elif isinstance(step, p.Reduce):
-                stats = self._add_reduce(step)
-            elif step.action == "exchange":
-                for key, like in self._scalars.totals(step.on, stats).items():
-                    self._declare(key, like, "set")
-                self._instructions.append(Exchange(step.on, stats))
-            else:
-                self._scalars.record(step, stats)
-                self._stages[step.on.stage.name] = None
-                if step.action == "derive" and step.on.stage.watches:
-                    warn_of_waste(plan, step.on, self._scalars.examples)
+    A CUDA graph's replays go on without the host. Triton does all scalar work in one launch, so the
+    host keeps only what it has a use for: flags, and the steps of schedules that it evaluates.
+    """
+    found: set[Hashable] = set()
+    for on in plan.stages.values():
+        is_used = on.stage.opens or on.stage.branches_on or on.called or on.previews
+        if target.capturable or (target.backend == "triton" and not is_used):
+            found.update([p.Scalar(on.stage.name, stored.name, "held") for stored in on.stored])
+    return found
 
-    def _declare(self, key: p.Scalar, like: Tensor, start: Start) -> None:
-        self._scalars.declare(key, like)
-        self._backend.declare(key, like, start)
 
-    def _end_stretch(self) -> None:
-        tape, stages, self._stages = self._scalars.cut(), tuple(self._stages), {}
-        self._self_contained &= not tape.captured
-        if tape.outputs:
-            self._instructions.append(Stretch(stages, tape, *self._backend.routine(tape)))
+def _table_layout(graph: StepGraph, state: StateLayout, ending: Ending) -> TableLayout:
+    plan = graph.plan
+    layout = TableLayout(len(plan.paths), state)
+    if ending != "step":
+        layout.add(RESULT, range(len(plan.paths)))
+    for call in [one.call for one in graph.opaque_calls]:
+        for key in fed_to(call):
+            layout.add(Temporary(call.on.stage.name, key), call.on.places)
+        if not call.measures:
+            layout.add(result_of(call), call.on.places)
+    for name, on in plan.stages.items():
+        for tree in on.stage.inputs_of("tree"):
+            layout.add(Temporary("", p.TreeInput(name, tree)), on.places)
+        if ending != "step":
+            for slot in on.slots:
+                layout.add(Temporary("", p.Slot(name, slot)), on.places)
+    return layout
 
-    def _pass(self, goal: Goal, step: p.Reduce | p.Map | None) -> Pass:
-        return Pass(goal, step, self._tracer, self._layout, self._kernels)
 
-    def _tried(self, step: p.Reduce | p.Map) -> Trial:
-        trial = Trial(self._tracer, step)
-        self._self_contained &= trial.obstacle is None and not trial.captures
-        self._reworked.update(() if trial.scales else step.on.places)
-        if trial.obstacle is None:
-            self._scalars.record_formulas(trial.formulas)
-            self._written.update(trial.written)
-            self._positioned.update(step.on.places if trial.reads_positions else ())
-        return trial
+def _by_rows(graph: StepGraph, ending: Ending) -> tuple[dict[int, bool], list[int]]:
+    """See `Program.by_rows` and `positioned`."""
+    leaves = sorted(queries.steps_by_rows(graph)) if ending != "update" else []
+    kinds = {graph.leaves[i][True] for i in leaves}
+    scaled = {kind for kind in kinds if ending == "step" and queries.only_scales(graph, kind)}
+    positioned = {kind for kind in kinds if queries.reads_positions(graph, kind)}
+    # A 16-bit parameter is not added to, since its update would be rounded twice.
+    wide = {i for i in leaves if graph.plan.forms[i].dtype.to_real().itemsize >= 4}
+    by_rows = {i: i in wide and graph.leaves[i][True] in scaled for i in leaves}
+    return by_rows, [i for i in leaves if graph.leaves[i][True] in positioned]
 
-    def _add_reduce(self, step: p.Reduce) -> Mapping[str, Sum]:
-        on, trial = step.on, self._tried(step)
-        self._end_stretch()
-        stats = trial.stats
-        if trial.obstacle is not None or not on.places:
-            found = probe(self._scalars.plan, step, self._scalars.examples)
-            stats = {name: stat for name, stat in found.items() if not stat.is_along_axes}
-            self._along.update([on.stage.name] if len(stats) < len(found) else [])
-        for name in stats:
-            part = part_key(on.stage, name, self._scalars.examples)
-            self._declare(part, example((len(on.places),)), "zeros")
-            self._parts.setdefault((on.stage.name, step.method), []).append(part)
-        if trial.obstacle is None:
-            self._instructions.append(self._pass("measure", step))
+
+def _scheduled(
+    graph: StepGraph,
+    state: StateLayout,
+    target: Target,
+    ending: Ending,
+    on_device: frozenset[Hashable],
+) -> Program:
+    plan, layout = graph.plan, _table_layout(graph, state, ending)
+    by_rows, positioned = _by_rows(graph, ending)
+    patterned = [
+        i for on in plan.stages.values() if p.PATTERN in on.tensors.values() for i in on.places
+    ]
+    layout.add(PATTERN, patterned)
+    layout.add(POSITIONS, positioned)
+
+    backend, kernels = _backends(target.backend, plan.device)
+    differentiable = target.backend == "torch"
+    host_backend = None if target.host is None else _backends(target.host, CPU)[0]
+    on_device = on_device | _kept_on_device(plan, target)
+    scalars = ScalarSchedule(graph, layout, backend, host_backend, on_device)
+    # For wrap, users' code runs before the state is written, and addresses may change.
+    by_torch = ending == "transform"
+    host = scalars.host(by_torch, sends=target.backend == "triton")
+
+    def pass_(goal: Goal, call: p.MethodCall | None) -> Pass:
+        return Pass(goal, call, graph, layout, kernels, differentiable)
+
+    tasks: list[Task | None] = [scalars.work(0)]
+    for n, node in enumerate(graph.barriers, 1):
+        if isinstance(node.op, Reduction):
+            tasks.append(Measuring(node.results, pass_("measure", node.op.call)))
+        elif isinstance(node.op, OpaqueCall):
+            parts = node.results if node.op.call.measures else ()
+            tasks.append(DirectCall(node.op, parts, pass_("feed", node.op.call)))
         else:
-            self._add_whole(step, trial.obstacle)
-        return stats
-
-    def _add_map(self, step: p.Map) -> None:
-        """One that fuses adds nothing here: it is part of every later pass."""
-        stage, trial = step.on.stage, self._tried(step)
-        if trial.obstacle is not None:
-            self._end_stretch()
-            self._add_whole(step, trial.obstacle)
-            self._tracer.whole.update([] if step.extent == "matrices" else [stage.name])
-            self._layout.add(result_of(step), step.on.places)
-            keys = self._layout.state.keys_of(stage.name)
-            self._written.update(p.Slot(stage.name, key) for key in keys)
-        elif stage.members:
-            written = [slot.name for slot in trial.written]
-            warn_of_waste(self._plan, step.on, self._scalars.examples, trial.scalars_read, written)
-
-    def _add_whole(self, step: p.Reduce | p.Map, reason: str) -> None:
-        for operand in fed_to(step):
-            self._layout.add(Temporary(step.on.stage.name, operand), step.on.places)
-        if step.on.stage.name in self._along and step.extent in ("elements", "blocks"):
-            reason = ALONG_AXES  # Rather than whatever followed from that.
-        self._instructions.append(OnWholeLeaves(step, self._pass("feed", step), reason))
-
-    def _homes(self, on: p.StagePlan, held: p.Held) -> list[int]:
-        """The places in the table of the tensors that keep a scalar."""
-        start, state = self._layout.state_start, self._layout.state
-        return list(state.tensors_of(range(start, start + state.size), on, held))
-
-    def _adds(self, i: int) -> bool:
-        """A 16-bit parameter does not, since its update would be rounded twice."""
-        return i not in self._reworked and self._plan.forms[i].dtype.to_real().itemsize >= 4
-
-    def program(self, ending: Ending) -> Program:
-        in_place = ending == "step"
-        plan, layout, stages = self._plan, self._layout, self._plan.stages.values()
-        patterned = [i for on in stages if p.STORED in on.operands.values() for i in on.places]
-        layout.add(PATTERN, patterned)
-        instructions, batches, last, unfused = in_batches(
-            plan, self._instructions, self._pass(ending, None)
-        )
-        by_rows = can_go_by_rows(plan, {one.step.on.stage.name for one in unfused})
-        layout.add(POSITIONS, sorted(by_rows & self._positioned))
-        for on in stages:
-            for name in on.stage.inputs_of("tree"):
-                layout.add(Temporary("", p.Given(on.stage.name, name)), on.places)
-        if not in_place:
-            layout.add(RESULT, range(len(plan.paths)))
-            for on in stages:
-                for name in on.slots:
-                    layout.add(Temporary("", p.Slot(on.stage.name, name)), on.places)
-
-        homes = {
-            p.Scalar(on.stage.name, held.name, "held"): self._homes(on, held)
-            for on in stages
-            for held in on.held
-            if held.keys
-        }
-        changed = {key._replace(role="next"): places for key, places in homes.items()}
-        changed = {key: places for key, places in changed.items() if key in self._scalars.examples}
-        return Program(
-            plan=plan,
-            layout=layout,
-            scalars=self._backend,
-            kernels=self._kernels,
-            listening=[on for on in stages if on.listens],
-            calls_users=any(on.called for on in stages),
-            patterned=patterned,
-            by_rows={i: in_place and self._adds(i) for i in by_rows},
-            positioned=self._positioned,
-            parts=self._parts,
-            load=self._backend.loader(homes),
-            instructions=instructions,
-            batches=batches,
-            last=last,
-            unfused=unfused,
-            # For wrap, users' code runs before the state is written, and addresses may change.
-            store=(self._backend if ending in ("step", "update") else eager).storer(changed),
-            changed=list(changed.values()),
-            stored=[place for places in changed.values() for place in places],
-            written=self._written,
-            ending=ending,
-            self_contained=self._self_contained,
-            work=Recent(16),
-        )
+            tasks.append(node)
+        tasks.append(scalars.work(n))
+    arranged = in_batches(plan, [task for task in tasks if task is not None], pass_(ending, None))
+    home = scalars.home(plan.device, by_torch)
+    changed = [*home.changed, *(host.home.changed if host else ())]
+    return Program(
+        graph=graph,
+        layout=layout,
+        ending=ending,
+        differentiable=differentiable,
+        scalars=home,
+        host=host,
+        kernels=kernels,
+        foreach=Foreach(plan.device),
+        tasks=arranged.tasks,
+        batches=arranged.batches,
+        last=arranged.last,
+        calls=arranged.calls,
+        patterned=patterned,
+        by_rows=by_rows,
+        positioned=set(positioned),
+        written=queries.written_slots(graph),
+        stored=[place for _, places in changed for place in places],
+    )

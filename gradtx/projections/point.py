@@ -62,7 +62,8 @@ class Point:
         extra = [path for path, leaf in flat.items() if path not in self._flat and leaf is not None]
         if missing or extra:
             problems = [f"lacks {listing(missing)}"] if missing else []
-            problems += [f"has {listing(extra)} as well"] if extra else []
+            if extra:
+                problems.append(f"has {listing(extra)} as well")
             raise ValueError(
                 f"{self.name}: {what} must have the paths of the tree, but it "
                 + " and ".join(problems)

@@ -10,12 +10,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradtx.core.rules.maths import Sum
 from gradtx.core.tensors.device import tensor_on
 from gradtx.core.tensors.form import is_sharded
-from gradtx.core.tensors.shards import lanes_of
 from gradtx.core.torch_private import is_transformed
-from gradtx.routing.stage import Stage
 
 
 def is_distributed() -> bool:
@@ -30,27 +27,6 @@ def overlap(first: Any, second: Any) -> bool:
     """Whether two of this rank's process groups have another rank in common."""
     ranks = set(dist.get_process_group_ranks(first))
     return len(ranks.intersection(dist.get_process_group_ranks(second))) > 1
-
-
-def refuse_double_counting(stages: Sequence[Stage], params: Sequence[Tensor]) -> None:
-    """Raise if a stage adds up over ranks that are known to have the same leaves."""
-    if torch.compiler.is_compiling():  # Work across ranks is refused there anyway.
-        return
-    for stage in [stage for stage in stages if stage.peers is not None]:
-        for other in stages:
-            if other.replicas is not None and overlap(stage.peers, other.replicas):
-                raise ValueError(
-                    f"{stage.name} and {other.name} have the same ranks as process_group, but for "
-                    "the first those must have different leaves, and for the second the same. "
-                    f"Under DDP leave it out of {stage.name}; under ZeroRedundancyOptimizer or "
-                    f"pipeline parallelism, out of {other.name}"
-                )
-        spanned = {lane.group for i in stage.members for lane in lanes_of(params[i])}
-        if any(overlap(stage.peers, group) for group in spanned):
-            raise ValueError(
-                f"{stage.name} has a process_group that its DTensor leaves are spread over, so "
-                "each would count several times; leave it out, as DTensors count whole anyway"
-            )
 
 
 def refuse_transforms(tensors: Sequence[Tensor]) -> None:
@@ -83,8 +59,3 @@ def over_shards(params: Sequence[Any], values: Tensor, by_max: bool) -> Tensor:
         sharded = tensor_on(values.device, flags, torch.bool)
         values = torch.where(sharded, all_reduce(values, group, by_max), values)
     return values
-
-
-def over_group(stage: Stage, values: Tensor, stat: Sum) -> Tensor:
-    """Combine the totals of ranks that hold different leaves, if the rule has a process group."""
-    return values if stage.peers is None else all_reduce(values, stage.peers, stat.by_max)

@@ -1,12 +1,8 @@
-"""Chains that differ only in some numbers share one template, and so its plans and kernels.
-
-So `adam(lr)` may be built anew for each step, with another number or tensor.
-"""
+"""A chain's hyperparameters are inputs of its programs, so `adam(lr)` may be built at each step."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -14,66 +10,45 @@ from gradtx.core.hyper import Spec
 from gradtx.core.record import Record, plain_data
 from gradtx.core.rules.base import BaseRule
 from gradtx.routing.route import Routable
-from gradtx.routing.stage import Stage
-from gradtx.step.plan import Override
 
 
-class _Blank(float):
-    """Stands in a template for one of its chain's values. Rules see a number that is not 0."""
+class HyperInput(float):
+    """Stands for one of a chain's numbers. Rules see a number that is not 0."""
 
     place: int
 
 
-class Template(NamedTuple):
-    tx: Routable
-    #: It is equal for chains with equal templates.
-    key: Hashable
-    #: What the chain has for each blank.
-    values: tuple[float | Tensor, ...]
-
-
-def _hyperparameter(value: Any, spec: Spec, values: list[float | Tensor]) -> Any:
+def _hyperparameter(value: Any, spec: Spec, numbers: list[float | Tensor]) -> Any:
     if type(value) is tuple:
-        return tuple([_hyperparameter(part, spec, values) for part in value])
+        return tuple([_hyperparameter(part, spec, numbers) for part in value])
     # A rule cannot go by the number itself where a parameter group could replace it.
     if not (isinstance(value, Tensor) or (spec.group and type(value) is float and value != 0)):
         return value
-    blank = _Blank(0.5)
-    blank.place = len(values)
-    values.append(value)
-    return blank
+    stand_in = HyperInput(0.5)
+    stand_in.place = len(numbers)
+    numbers.append(value)
+    return stand_in
 
 
-def _blanked(item: Any, values: list[float | Tensor]) -> Any:
+def _with_inputs(item: Any, numbers: list[float | Tensor]) -> Any:
     if type(item) is tuple:
-        return tuple([_blanked(part, values) for part in item])
+        return tuple([_with_inputs(part, numbers) for part in item])
     if type(item) is dict:
-        return {key: _blanked(part, values) for key, part in item.items()}
+        return {key: _with_inputs(part, numbers) for key, part in item.items()}
     if not isinstance(item, Record):
         return item
     twin, specs = object.__new__(type(item)), item._specs if isinstance(item, BaseRule) else {}
     for name, field in item._fields.items():
         value = getattr(item, name) if field.compare else None
-        spec = specs.get(name)
-        twin.__dict__[name] = (
-            _hyperparameter(value, spec, values) if spec else _blanked(value, values)
-        )
+        if name in specs:
+            twin.__dict__[name] = _hyperparameter(value, specs[name], numbers)
+        else:
+            twin.__dict__[name] = _with_inputs(value, numbers)
     return twin
 
 
-def template_of(tx: Routable) -> Template | None:
-    """None unless the chain is plain data but for its blanks."""
-    values: list[float | Tensor] = []
-    twin = _blanked(tx, values)
-    key = plain_data(twin)
-    return None if key is None else Template(twin, key, tuple(values))
-
-
-def blanks_of(stages: Sequence[Stage]) -> dict[Override, int]:
-    """Each blank hyperparameter of a template's stages, with its place among the values."""
-    return {
-        Override(stage.name, name, (0,) * len(stage.members)): value.place
-        for stage in stages
-        for name, value in stage.hypers.items()
-        if isinstance(value, _Blank)
-    }
+def without_numbers(tx: Routable) -> tuple[Routable, tuple[float | Tensor, ...]] | None:
+    """The chain with a `HyperInput` for each of its numbers, and those. None for a user's code."""
+    numbers: list[float | Tensor] = []
+    twin = _with_inputs(tx, numbers)
+    return None if plain_data(twin) is None else (twin, tuple(numbers))

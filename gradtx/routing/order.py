@@ -2,11 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
 from gradtx.core.declarations import AFTER_RATE
+from gradtx.core.tensors.shards import mesh_dims_of
+from gradtx.ranks.collectives import overlap
 from gradtx.routing.stage import Stage
 
 # A stage in one of these roles may follow another that counts on the step being final.
 _KEEPS_STEP = ("final", "fallback", "neutral")
+
+
+class _Shared(NamedTuple):
+    leaf: int
+    stage: Stage
 
 
 class Order:
@@ -65,15 +78,15 @@ class Order:
 
     def _check_examples(self, stage: Stage) -> None:
         """Whether per-example gradients reach their stage, and get their noise once a step."""
-        if stage.per_example and (met := _meetings(stage, self._first)):
-            earlier = met[0][1]
+        if stage.per_example and (met := _first_shared(stage, self._first)):
+            earlier = met.stage
             way_out = f"it goes before {earlier.name}"
             if earlier.accumulates:
                 way_out = f"it must come first inside one {earlier.name}, outside any mask or gate"
             raise ValueError(f"{stage.name} takes per-example gradients, so {way_out}")
-        if not (met := _meetings(stage, self._noising)):
+        if not (met := _first_shared(stage, self._noising)):
             return
-        private = met[0][1]
+        private = met.stage
         stage.barred = {k: private.name for k, at in stage.taps.items() if at <= private.index}
         if stage.accumulates:
             raise ValueError(
@@ -83,7 +96,8 @@ class Order:
 
     def _check_incoming(self, stage: Stage) -> None:
         """Whether what comes in is what the stage takes."""
-        for _, earlier in _meetings(stage, self._reshaping) if stage.role == "replace" else ():
+        if stage.role == "replace" and (met := _first_shared(stage, self._reshaping)):
+            earlier = met.stage
             raise ValueError(
                 f"{earlier.name} comes before {stage.name}, which replaces the gradient, so its "
                 f"work would be lost; move it inside {stage.name}'s optimizer"
@@ -91,14 +105,17 @@ class Order:
         if stage.role == "fallback":
             gate = stage.taps.get("grad")
             self._sealed = {i: one for i, one in self._sealed.items() if one.index != gate}
-        harmless = stage.watches or stage.role == "neutral"
-        for i, earlier in [] if harmless else _meetings(stage, self._mastering):
+        if stage.watches or stage.role == "neutral":
+            return
+        if met := _first_shared(stage, self._mastering):
+            i, earlier = met
             raise ValueError(
                 f"{stage.name} comes after {earlier.name} for {self._paths[i]!r}, so it would get "
                 f"steps that have been rounded; put {earlier.name} last, once, and outside wrappers"
             )
         # An update of zero leaves a master as it is.
-        for i, earlier in [] if harmless or stage.keeps_master else _meetings(stage, self._sealed):
+        if not stage.keeps_master and (met := _first_shared(stage, self._sealed)):
+            i, earlier = met
             raise ValueError(
                 f"{stage.name} comes after {earlier.name} for {self._paths[i]!r}, so it would step "
                 f"on the zeros that {earlier.name} emits when idle; move it inside {earlier.name}"
@@ -107,10 +124,11 @@ class Order:
     def _check_final(self, stage: Stage) -> None:
         if stage.role in _KEEPS_STEP or stage.idle or stage.watches:
             return
-        final = _meetings(stage, self._averaging)
-        if stage.role not in (*AFTER_RATE, "rate", "penalty"):
-            final += _meetings(stage, self._constraining)
-        for i, earlier in final:
+        met = _first_shared(stage, self._averaging)
+        if met is None and stage.role not in (*AFTER_RATE, "rate", "penalty"):
+            met = _first_shared(stage, self._constraining)
+        if met:
+            i, earlier = met
             raise ValueError(
                 f"{stage.name} would change the step of {self._paths[i]!r} after {earlier.name} "
                 f"has taken it as final; move it before {earlier.name}, or inside it"
@@ -118,7 +136,8 @@ class Order:
 
     def _check_against_rates(self, stage: Stage) -> None:
         role = stage.role
-        for i, rate in _meetings(stage, self.rates) if role in ("rate", "penalty") else ():
+        if role in ("rate", "penalty") and (met := _first_shared(stage, self.rates)):
+            i, rate = met
             if role == "rate":
                 raise ValueError(
                     f"{self._paths[i]!r} has two learning rates, from {rate.name} and "
@@ -129,18 +148,41 @@ class Order:
                 "the wrong way; move it before the learning rate (for decay that the rate does "
                 "not scale, pass after_lr=True)"
             )
-        for i, earlier in _meetings(stage, self._finishing) if role == "rate" else ():
+        if role == "rate" and (met := _first_shared(stage, self._finishing)):
+            i, earlier = met
             raise ValueError(
                 f"{earlier.name} works on finished updates, but {stage.name} comes after it for "
                 f"{self._paths[i]!r}; move it after the learning rate"
             )
-        for i in [i for i in stage.members if i not in self.rates] if "rate" in stage.needs else ():
+        if "rate" in stage.needs and (unrated := [i for i in stage.members if i not in self.rates]):
             raise ValueError(
-                f"{stage.name} needs the learning rate of {self._paths[i]!r}; move it after the "
-                "stage that has it"
+                f"{stage.name} needs the learning rate of {self._paths[unrated[0]]!r}; move it "
+                "after the stage that has it"
             )
 
 
-def _meetings(stage: Stage, earlier: dict[int, Stage]) -> list[tuple[int, Stage]]:
-    """Each of a stage's leaves that has an entry in `earlier`, with that entry."""
-    return [(i, earlier[i]) for i in stage.chosen if i in earlier] if earlier else []
+def _first_shared(stage: Stage, earlier: dict[int, Stage]) -> _Shared | None:
+    """The first of a stage's leaves that has an entry in `earlier`, with that entry."""
+    shared = [i for i in stage.chosen if i in earlier] if earlier else []
+    return _Shared(shared[0], earlier[shared[0]]) if shared else None
+
+
+def refuse_double_counting(stages: Sequence[Stage], params: Sequence[Tensor]) -> None:
+    """Raise if a stage adds up over ranks that are known to have the same leaves."""
+    if torch.compiler.is_compiling():  # Work across ranks is refused there anyway.
+        return
+    for stage in [stage for stage in stages if stage.peers is not None]:
+        for other in stages:
+            if other.replicas is not None and overlap(stage.peers, other.replicas):
+                raise ValueError(
+                    f"{stage.name} and {other.name} have the same ranks as process_group, but for "
+                    "the first those must have different leaves, and for the second the same. "
+                    f"Under DDP leave it out of {stage.name}; under ZeroRedundancyOptimizer or "
+                    f"pipeline parallelism, out of {other.name}"
+                )
+        spanned = {dim.group for i in stage.members for dim in mesh_dims_of(params[i])}
+        if any(overlap(stage.peers, group) for group in spanned):
+            raise ValueError(
+                f"{stage.name} has a process_group that its DTensor leaves are spread over, so "
+                "each would count several times; leave it out, as DTensors count whole anyway"
+            )

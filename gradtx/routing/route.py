@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable, Mapping
+from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from gradtx.core.rules.base import BaseRule, defines
@@ -17,16 +19,19 @@ from gradtx.core.select import (
     label,
     select,
 )
+from gradtx.core.tensors.device import CPU
+from gradtx.core.tensors.form import LeafForm
 from gradtx.core.trees.leaves import Leaves, is_trainable, listing, real_leaves_only
 from gradtx.core.trees.nameless import note_if_by_name
-from gradtx.ranks.collectives import refuse_double_counting
-from gradtx.routing.order import Order
-from gradtx.routing.stage import Scope, Stage, declared
+from gradtx.routing.order import Order, refuse_double_counting
+from gradtx.routing.stage import Constant, Scope, Stage, declared
 
 T = TypeVar("T")
 
 #: In a stage's taps, in place of an index: which elements a sparse gradient stores.
 PATTERN = -2
+#: A stage without leaves is asked about this one.
+EXAMPLE_PATH, EXAMPLE_FORM = "weight", LeafForm(torch.Size([2, 2]), torch.bfloat16, CPU, None)
 
 
 class Routable(Protocol):
@@ -144,12 +149,11 @@ class Route:
         for field, clean in rule._cleaners:
             if clean is clean_selector and field not in ("mask", *layouts):
                 picked = set(select(getattr(rule, field), leaves, stage.chosen))
-                stage.constants[field] = [i in picked for i in members]
+                stage.constants[field] = Constant([i in picked for i in members], torch.bool)
             elif clean is clean_selectors:
                 picks = [set(select(one, leaves, stage.chosen)) for one in getattr(rule, field)]
-                stage.constants[field] = [
-                    [*[i in picked for picked in picks], True].index(True) for i in members
-                ]
+                firsts = [[*[i in picked for picked in picks], True].index(True) for i in members]
+                stage.constants[field] = Constant([*firsts], torch.int64)
         if not defines(rule, "constants"):
             return
         if leaves.nameless and members:
@@ -162,9 +166,12 @@ class Route:
                     f"{stage.name} needs plain numbers under the same names for every leaf; for "
                     f"{leaves.paths[i]!r} it got {dict(own)}"
                 )
-            for name, value in own.items():
-                number = value if isinstance(value, bool) else float(value)
-                stage.constants.setdefault(name, []).append(number)
+        if not members:  # Its scalar work still runs, and needs the names.
+            with suppress(Exception):  # It may know only the model's own paths.
+                found = [rule.constants(EXAMPLE_PATH, EXAMPLE_FORM.example())]
+        for name, first in (found[0] if found else {}).items():
+            dtype = torch.bool if isinstance(first, bool) else torch.float64
+            stage.constants[name] = Constant([own[name] for own in found[: len(members)]], dtype)
 
     def _find_layouts(self, stage: Stage) -> None:
         """How each member is read as matrices, and cut into blocks of rows."""

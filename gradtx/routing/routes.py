@@ -1,57 +1,36 @@
-"""Routes that have been worked out before. Each keeps its plans and programs: see `derived`."""
+"""Routes that have been worked out before. Each keeps its programs."""
 
 from __future__ import annotations
 
 import copy
-from collections.abc import Callable, Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable
+from typing import Any
 
+from gradtx.core.cache import Cache
 from gradtx.core.record import plain_data
 from gradtx.core.trees.leaves import Leaves
 from gradtx.routing.route import Routable, Route
 
-T = TypeVar("T")
+
+class Kept:
+    """What is kept for a chain: its routes, and the bindings of `tx.update`."""
+
+    def __init__(self) -> None:
+        self.routes: Cache[Route] = Cache(8)
+        self.bindings: Cache[list[Any]] = Cache(16)
 
 
-class Recent(Generic[T]):
-    """The values of the newest few keys."""
-
-    def __init__(self, most: int) -> None:
-        self._most = most
-        self._values: dict[Hashable, T] = {}
-
-    def get(self, key: Hashable, make: Callable[[], T]) -> T:
-        """The value for `key`, made if there is none."""
-        value = self._values.get(key)
-        return self.put(key, make()) if value is None else value
-
-    def find(self, key: Hashable) -> T | None:
-        return self._values.get(key)
-
-    def put(self, key: Hashable, value: T) -> T:
-        self._values[key] = value
-        for oldest in list(self._values)[: -self._most]:
-            self._values.pop(oldest, None)
-        return value
+_shared: Cache[Kept] = Cache(32)
 
 
-_shared: Recent[Recent[Route]] = Recent(16)
-
-
-def routes_for(tx: Routable) -> Recent[Route]:
-    """Where a chain keeps its routes. Equal chains of plain data share the place.
-
-    Any other has its own, so that its tensors and closures go when it does.
-    """
+def kept_for(tx: Routable) -> Kept:
+    """Equal chains of plain data share theirs. Any other's goes with it, and so do its tensors."""
     key = plain_data(tx)
-    return Recent(8) if key is None else _shared.get(key, lambda: Recent(8))
+    return Kept() if key is None else _shared.get(key, Kept)
 
 
 def routed(
-    tx: Routable,
-    leaves: Leaves,
-    routes: Recent[Route],
-    around: Callable[[Routable], Routable] | None = None,
+    tx: Routable, kept: Kept, leaves: Leaves, around: Callable[[Routable], Routable] | None = None
 ) -> Route:
     """The route of `tx`, or of `around(tx)`, over `leaves`."""
 
@@ -60,8 +39,9 @@ def routed(
         return Route(twin if around is None else around(twin), leaves).holding([])
 
     key = around, leaves.key()
-    route = routes.get(key, afresh)
+    route = kept.routes.get(key, afresh)
     if route.leaves.inspected and not leaves.inspected:  # A function may answer otherwise now.
         again = afresh()
-        route = route if again.outcome() == route.outcome() else routes.put(key, again)
+        if again.outcome() != route.outcome():
+            kept.routes.put(key, route := again)
     return route.holding(leaves.tensors)

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Hashable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any, get_args
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
+import optree
 import torch
+from torch import Tensor
 
+from gradtx.core.cache import cached_property
 from gradtx.core.declarations import Input, Need, Role
 from gradtx.core.hyper import Seed, Spec, is_scheduled, is_zero
-from gradtx.core.record import is_vouched
+from gradtx.core.record import Record, is_vouched, plain_data
 from gradtx.core.rules.base import BaseMatrixRule, BaseRule, BaseTreeRule, defines
-from gradtx.core.rules.matrices import Matrices
+from gradtx.core.rules.matrices import Matrices, clean_blocks
 from gradtx.core.rules.view import Lookup, View
+from gradtx.core.select import clean_labels, clean_selector, clean_selectors
 from gradtx.core.trees.leaves import listing
 
 if TYPE_CHECKING:
@@ -37,10 +41,22 @@ def _has_built_in_maths(rule: BaseRule) -> bool:
     return any([is_vouched(cls) for cls in with_maths])
 
 
+def _has_methods(cls: type) -> bool:
+    own = [item for name, item in vars(cls).items() if not name.startswith("__")]
+    return any([callable(item) or hasattr(item, "__get__") for item in own])
+
+
 def _as_input(declaration: Input | float | None) -> Input:
     if isinstance(declaration, Input):
         return declaration
     return Input() if declaration is None else Input(declaration)
+
+
+class Constant(NamedTuple):
+    """A number for each of a stage's leaves."""
+
+    values: list[float | int | bool]
+    dtype: torch.dtype
 
 
 class Scope:
@@ -66,7 +82,7 @@ class Scope:
 
 
 class Stage:
-    """One rule at one place in a chain. Once routing is over, only `unread` changes."""
+    """One rule at one place in a chain."""
 
     def __init__(self, name: str, index: int, rule: BaseRule, scope: Scope, opens: bool) -> None:
         self.name, self.index, self.rule, self.opens = name, index, rule, opens
@@ -87,13 +103,19 @@ class Stage:
         #: It works on leaves without a gradient too: by its nature, or after a stage that does.
         self.missing_is_zero = False
         #: Numbers that routing has found, each with a value for every member.
-        self.constants: dict[str, list[float | int | bool]] = {}
+        self.constants: dict[str, Constant] = {}
         #: For each field of blocks, their sizes in the leaves that have any.
         self.blocks: dict[str, dict[int, tuple[int, ...]]] = {}
         #: If the rule works on matrices, how it reads each member.
         self.matrices: dict[int, Matrices] = {}
         #: If it is idle: the selectors that would need names that its leaves lack, were it to run.
         self.wanting_names: list[str] = []
+        #: The slots that start as a plain number, once `slots` has been asked.
+        self.filled_slots: set[str] = set()
+        #: The calls of its methods that have been seen to overwrite nothing.
+        self.tried: set[Hashable] = set()
+        #: What has been found out about its methods, if they are traced only once.
+        self.traces: dict[Hashable, Any] = {}
         self._read_declarations()
         self._read_hyperparameters()
         self._lay_out_state(scope.storage if self.has_slots and not self.keeps_master else None)
@@ -127,14 +149,18 @@ class Stage:
         self.matrix_rule = rule if isinstance(rule, BaseMatrixRule) else None
         self.row_slots = dict(rule.row_slots()) if isinstance(rule, BaseMatrixRule) else {}
         self.has_slots = defines(rule, "slots") or bool(self.row_slots)
-        self.measures = defines(rule, "measure") or defines(rule, "measure_again")
+        #: The methods that it has for statistics.
+        self.measures: tuple[str, ...] = ("measure",) if defines(rule, "measure") else ()
+        if defines(rule, "measure_again"):
+            self.measures = "measure", "measure_again"
         self.keeps_master = defines(rule, "master_param")
         #: It leaves the updates as they are, so it has no map.
         own_kind = isinstance(rule, (BaseTreeRule, BaseMatrixRule))
         self.watches = not (self.opens or own_kind or defines(rule, "apply"))
         #: `x.param` has 0 for an infinite weight, which would make a built-in rule's update NaN.
         changes_updates = not (self.watches or self.opens or self.keeps_master)
-        self.sees_finite_weights = changes_updates and _has_built_in_maths(rule)
+        self.has_built_in_maths = _has_built_in_maths(rule)
+        self.sees_finite_weights = changes_updates and self.has_built_in_maths
         #: It gives a leaf without a gradient an update, or only moves that leaf's state on.
         takes_missing = declared(rule, "missing_is_zero") and not self.watches
         self.fills_missing = takes_missing and self.role != "final"
@@ -147,14 +173,16 @@ class Stage:
         self.peers: ProcessGroup | None = None if shares else group
         self.vouched = is_vouched(type(rule))
 
-        for what, given, known in (
-            ("role", [] if self.role is None else [self.role], get_args(Role)),
-            ("need", self.needs, get_args(Need)),
-        ):
-            for word in [word for word in given if word not in known]:
-                raise ValueError(f"{self.name} has the {what} {word!r}; use {listing(known, 20)}")
+        if self.role is not None:
+            self._refuse_unknown("role", self.role, get_args(Role))
+        for need in self.needs:
+            self._refuse_unknown("need", need, get_args(Need))
         if self.role == "rate" and "lr" not in rule._specs:
             raise ValueError(f"{self.name} has the role 'rate', but no field lr; subclass Descent")
+
+    def _refuse_unknown(self, what: str, word: str, known: Sequence[str]) -> None:
+        if word not in known:
+            raise ValueError(f"{self.name} has the {what} {word!r}; use {listing(known, 20)}")
 
     def _read_hyperparameters(self) -> None:
         #: The hyperparameters as given, with a tuple's parts as `betas.0`, `betas.1`.
@@ -226,6 +254,31 @@ class Stage:
                 break
         return False
 
+    def _held_objects(self) -> list[Any]:
+        """What the rule's methods can reach through `self`, besides hyperparameters and data."""
+        rule, selectors = self.rule, (clean_selector, clean_selectors, clean_labels, clean_blocks)
+        routed = {*rule._specs, *[name for name, clean in rule._cleaners if clean in selectors]}
+        fields: Any = [getattr(rule, name) for name in rule._fields if name not in routed]
+        items = [x for x in optree.tree_leaves(fields) if callable(x) or isinstance(x, Tensor)]
+        return [item for item in items if plain_data(item) is None]
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether all its maths is vouched for, and reads no function or tensor from outside."""
+        return self.vouched and not self._held_objects()
+
+    @cached_property
+    def trace_once(self) -> bool:
+        """Whether its methods do the same at every step. New methods need a new declaration."""
+        for cls in type(self.rule).__mro__:
+            if is_vouched(cls) or cls in (Record, object):
+                continue
+            if "trace_once" in vars(cls):
+                return bool(declared(self.rule, "trace_once"))
+            if _has_methods(cls):
+                return False
+        return not any(map(callable, self._held_objects()))
+
     @property
     def takes_sparse(self) -> bool:
         return self.rule.sparse or self.touched_rows_only
@@ -269,6 +322,11 @@ class Stage:
     def spec(self, name: str) -> Spec:
         """What the hyperparameter `name`, or the tuple that it is part of, may hold."""
         return self.rule._specs[name.partition(".")[0]]
+
+    def shares_array(self, name: str) -> bool:
+        """Whether a shared value is a tensor with axes."""
+        first = self.shared.get(name)
+        return isinstance(first, Tensor) and first.ndim > 0
 
     def is_scalar(self, key: str, per_leaf: bool) -> bool:
         """Whether an entry of its state is part of the scalar work, rather than of its own."""

@@ -1,4 +1,4 @@
-"""The stages of a step that do not fuse. They run a batch of leaves at a time.
+"""A step's opaque calls. They run a batch of leaves at a time.
 
 Those that nothing later measures are put off to the end, and each batch is then written as soon
 as it is done. So the step's temporaries are those of one batch.
@@ -6,144 +6,180 @@ as it is done. So the step's temporaries are those of one batch.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from gradtx.core.tensors.form import working
 from gradtx.core.trees.leaves import listing
-from gradtx.program.layout import Temporary, result_of
 from gradtx.program.passes import Pass
-from gradtx.program.program import Batch, OnWholeLeaves
-from gradtx.run.step import Step
-from gradtx.run.tracing import fed_to
+from gradtx.program.program import DirectCall, LeafBatch
+from gradtx.recording.temporaries import Temporary, fed_to, result_of
+from gradtx.routing.stage import Stage
+from gradtx.run.step_table import StepTable
 from gradtx.step import plan as p
-from gradtx.step.whole import apply as whole
+from gradtx.step.whole.apply import apply
 from gradtx.step.whole.frame import Frame
-from gradtx.step.whole.reduce import reduce
+from gradtx.step.whole.measure import measure
 
-#: Tensors of the state, each with its next value, by their leaf's path or None.
-Changes = dict[str | None, list[tuple[Tensor, Tensor]]]
+#: Places in the flat state, each with its next value, by their leaf or None.
+Changes = dict[int | None, list[tuple[int, Tensor]]]
 
 
-class Unfused:
-    """Runs them for one step, and holds their next state until it is written."""
+class CallHistory:
+    """What earlier steps on one model have shown."""
 
-    def __init__(self, step: Step) -> None:
-        self._step, self._program = step, step.program
+    def __init__(self) -> None:
+        #: The leaves that opaque calls have been seen to take.
+        self.proven: set[int] = set()
+        #: Whether a method has run under vmap, on leaves of one kind.
+        self.stacks: dict[Hashable, bool] = {}
+
+
+class DirectCalls:
+    """Makes them for one step, and holds their next state until it is written."""
+
+    def __init__(self, step: StepTable, history: CallHistory) -> None:
+        program = self._program = step.program
+        self._step, self._history, self._leaves_of = step, history, step.selection.leaves_of
         self._changes: Changes = {}
-        self._batches = [batch for batch in step.program.batches if step.leaves_of(batch.last)]
-        program, params, state = step.program, step.bound.params, step.state
-        read = [*[one.step.on for one in program.unfused], *program.plan.masters.values()]
+        self._batches = [batch for batch in program.batches if self._leaves_of(batch.last)]
+        self._index = {path: i for i, path in enumerate(program.plan.paths)}
+        read = [*[one.call.on for one in program.calls], *program.plan.masters.values()]
         stages = dict.fromkeys([on.stage.name for on in read])
-        held = {name: program.layout.state.nested(state, name) for name in stages}
-        arguments = program.plan, params, held, step.table.scalars, step.inputs, step.known
-        self._frame = Frame(*arguments, stacks=True, pure=False)
+        self._frame = Frame(
+            program.plan,
+            step.bound.params,
+            {name: program.layout.state.nested(step.state, name) for name in stages},
+            step,
+            program.graph.arrays,
+            step.arguments.inputs,
+            step.numbers,
+            history.stacks,
+            pure=program.ending == "update",
+        )
 
-    def _fed(self, instruction: OnWholeLeaves, feed: Pass) -> Sequence[int]:
-        """Work out a stage's input for the leaves of a pass, and put it in the frame."""
-        step, streams, on = self._step, self._frame.streams, instruction.step.on
+    def _fed(self, direct: DirectCall, feed: Pass) -> Sequence[int]:
+        """Work out a call's input for the leaves of a pass, and put it in the frame."""
+        step, streams, on = self._step, self._frame.streams, direct.call.on
         tensors, place = step.table.tensors, self._program.layout.place
-        leaves = step.leaves_of(feed)
-        for given in [o for o in on.operands.values() if isinstance(o, p.Given)]:
-            streams[given] = {i: tensors[place(Temporary("", given), i)] for i in leaves}
+        leaves = self._leaves_of(feed)
+        for key in on.tensors.values():
+            if isinstance(key, p.TreeInput):
+                streams[key] = {i: tensors[place(Temporary("", key), i)] for i in leaves}
         if on.stage.per_example:  # No pass can run on gradients with an axis of examples.
             raw = {i: tensors[place(p.GRADIENT, i)] for i in leaves}
             wide = {i: None if grad is None else working(grad) for i, grad in raw.items()}
             streams[p.Updates(on.stage.index)] = wide
             return leaves
         step.work(feed)(step.table)
-        for operand in dict.fromkeys(fed_to(instruction.step)):
-            key = Temporary(on.stage.name, operand)
-            streams[operand] = {i: step.take(key, i) for i in leaves}
+        for key in fed_to(direct.call):
+            streams[key] = {i: step.take(Temporary(on.stage.name, key), i) for i in leaves}
         return leaves
 
-    def _done(self, instruction: OnWholeLeaves) -> None:
-        """After a stage has run on a batch."""
+    def _done(self, direct: DirectCall) -> None:
+        """After a method has run on a batch."""
         self._frame.streams.clear()
-        stage = instruction.step.on.stage
-        if not stage.vouched or stage.tree_rule:
+        stage = direct.call.on.stage
+        if stage.tree_rule or not stage.is_built_in:
             self._step.check_memory()
 
-    def _each_fed(self, instruction: OnWholeLeaves) -> Iterator[Sequence[int]]:
-        for feed in filter(self._step.leaves_of, instruction.feeds.values()):
-            yield self._fed(instruction, feed)
-            self._done(instruction)
+    def _each_fed(self, direct: DirectCall) -> Iterator[Sequence[int]]:
+        for feed in filter(self._leaves_of, direct.feeds.values()):
+            yield self._fed(direct, feed)
+            self._done(direct)
 
-    def _map(self, instruction: OnWholeLeaves, feed: Pass, changes: Changes) -> list[int]:
+    def _apply(self, direct: DirectCall, feed: Pass, changes: Changes) -> list[int]:
         """Returns the leaves that have got an update."""
-        step = instruction.step
-        assert isinstance(step, p.Map)
-        updates, changed = whole.apply(self._frame, step, self._fed(instruction, feed))
-        self._done(instruction)
-        key, fresh = result_of(step), step.extent == "matrices" and step.on.stage.vouched
+        call, stage = direct.call, direct.call.on.stage
+        updates, changed = apply(self._frame, call, self._fed(direct, feed))
+        self._done(direct)
+        if not stage.vouched and not call.on_matrices:
+            self._frame.check_use(call.on)
         for i, update in updates.items():
-            self._step.keep(key, i, update, fresh)
-        self._note(self._frame.state[step.on.stage.name], changed, changes)
+            self._step.keep(result_of(call), i, update, fresh=call.on_matrices and stage.vouched)
+        self._note(stage, changed, changes)
         return list(updates)
 
-    def _note(self, old: Mapping[str, Any], new: Mapping[str, Any], changes: Changes) -> None:
+    def _note(self, stage: Stage, new: Mapping[str, Any], changes: Changes) -> None:
+        step, layout = self._step, self._program.layout.state
         for key, entry in new.items():
-            own = entry if isinstance(entry, dict) else {None: entry}
-            for path, value in own.items():
-                home = old[key] if path is None else old[key][path]
-                if value is not home:
-                    shared = self._step.setup.binding.overwrites(value)
-                    changes.setdefault(path, []).append((home, value.clone() if shared else value))
+            own = (
+                {self._index[k]: t for k, t in entry.items()}
+                if type(entry) is dict
+                else {None: entry}
+            )
+            for i, value in own.items():
+                place = layout.place_of(stage.name, key, i)
+                if value is not step.state[place]:
+                    value = value.clone() if step.memory.overwrites(value) else value
+                    changes.setdefault(i, []).append((place, value))
 
-    def run(self, instruction: OnWholeLeaves) -> None:
+    def run(self, direct: DirectCall) -> None:
         """One that is not put off. It writes nothing."""
-        step = instruction.step
-        if self._frame.is_shut(step.on):
+        call = direct.call
+        if self._frame.is_shut(call.on):
             return
-        if isinstance(step, p.Map):
-            for feed in filter(self._step.leaves_of, instruction.feeds.values()):
-                self._map(instruction, feed, self._changes)
+        if not call.measures:
+            for feed in filter(self._leaves_of, direct.feeds.values()):
+                self._apply(direct, feed, self._changes)
             return
-        found = reduce(self._frame, step, self._each_fed(instruction))
-        for name, (_, parts) in found.items():
-            self._step.table.scalars[p.Scalar(step.on.stage.name, name, "part")] = parts
+        parts = dict(zip(direct.opaque.statistics, direct.parts, strict=True))
+        for name, (_, found) in measure(self._frame, call, self._each_fed(direct)).items():
+            if name not in parts:
+                raise ValueError(
+                    f"{call!r} returns {name!r}, which it did not for leaves of ones; return the "
+                    "same statistics at every step"
+                )
+            self._step.table.scalars[parts[name]] = found
 
-    def _computed(self, batch: Batch) -> Changes:
+    def _computed(self, batch: LeafBatch) -> Changes:
         changes: Changes = {}
-        for instruction, feed in batch.maps:
-            if not self._frame.is_shut(instruction.step.on):
-                self._step.setup.proven.update(self._map(instruction, feed, changes))
+        for direct, feed in batch.calls:
+            if not self._frame.is_shut(direct.call.on):
+                self._history.proven.update(self._apply(direct, feed, changes))
         return changes
 
-    def _drop_results(self, batch: Batch) -> None:
-        for instruction, feed in batch.maps:
-            assert isinstance(instruction.step, p.Map)
-            key = result_of(instruction.step)
+    def _drop_results(self, batch: LeafBatch) -> None:
+        for direct, feed in batch.calls:
             for i in feed.leaves:
-                self._step.take(key, i)
+                self._step.take(result_of(direct.call), i)
+
+    def _try(self, batch: LeafBatch) -> None:
+        self._computed(batch)
+        self._drop_results(batch)
 
     def check_batches(self) -> None:
         """Do, before the first write, all that could find a fault in a later batch.
 
         The passes are compiled. A user's rule is tried on each leaf that it has not yet had.
         """
-        step = self._step
+        step, present = self._step, self._step.taken.present
         for n, batch in enumerate(self._batches):
-            running = [
-                (one, feed) for one, feed in batch.maps if not self._frame.is_shut(one.step.on)
-            ]
+            running = [pair for pair in batch.calls if not self._frame.is_shut(pair[0].call.on)]
             for pass_ in [batch.last, *[feed for _, feed in running]]:
                 step.work(pass_)
-            untried = [
-                i
-                for one, feed in running
-                if n and not one.step.on.stage.vouched
-                for i in feed.leaves
-                if i not in step.setup.proven and step.grads[i] is not None
-            ]
-            if untried:
-                self._computed(batch)
-                self._drop_results(batch)
+            users = [feed for direct, feed in running if not direct.call.on.stage.vouched]
+            leaves = {i for feed in users for i in feed.leaves if present[i]}
+            if n > 0 and not leaves <= self._history.proven:
+                self._try(batch)
+
+    def has_tried(self, stage: Stage) -> bool:
+        """Let a stage's `apply` have all its leaves now. Whether any has a gradient."""
+        for batch in self._batches:
+            self._try(batch)
+        return bool(self._frame.applied.get(stage.name)) or stage.tree_rule is not None
+
+    def changes(self) -> list[tuple[int, Tensor]]:
+        return [change for own in self._changes.values() for change in own]
+
+    def _write(self, changes: Sequence[tuple[int, Tensor]]) -> None:
+        for place, value in changes:
+            self._step.state[place].copy_(value)
 
     def write_batches(self) -> None:
-        """Finish the leaves of the stages that were put off."""
+        """Finish the leaves of the calls that were put off."""
         step, paths, batches = self._step, self._program.plan.paths, self._batches
         stepped: list[int] = []
         try:
@@ -151,14 +187,12 @@ class Unfused:
                 changes, last = self._computed(batch), step.work(batch.last)
                 step.mark_written(last.written)
                 written = set(last.written)
-                stepped += [
-                    i for i in batch.last.leaves if i in written or step.grads[i] is not None
-                ]
-                for path in [paths[i] for i in batch.last.leaves]:
-                    _write([*changes.pop(path, ()), *self._changes.pop(path, ())])
+                stepped += [i for i in batch.last.leaves if i in written or step.taken.present[i]]
+                for i in batch.last.leaves:
+                    self._write([*changes.pop(i, ()), *self._changes.pop(i, ())])
                 last(step.table)
                 # One batch late, or malloc would give back all its pages and fault them in again.
-                if n:
+                if n > 0:
                     self._drop_results(batches[n - 1])
         except BaseException as error:
             if not stepped:
@@ -177,20 +211,16 @@ class Unfused:
 
     def _write_tallies(self, leaves: Sequence[int]) -> None:
         """Keep the counts of some leaves in step with their slots."""
-        scalars, layout = self._step.table.scalars, self._program.layout.state
-        for on in self._program.plan.stages.values():
-            for held in [held for held in on.held if held.per == "leaf"]:
-                key = p.Scalar(on.stage.name, held.name, "next")
-                homes = layout.tensors_of(self._step.bound.state, on, held)
-                places = [on.places[i] for i in leaves if i in on.places and key in scalars]
-                _write([(homes[place], scalars[key][place]) for place in places])
+        step, layout = self._step, self._program.layout.state
+        for name, on in self._program.plan.stages.items():
+            for tally in on.stage.tallies:
+                key, own = p.Scalar(name, tally, "next"), [i for i in leaves if i in on.places]
+                if key in step:
+                    values = step[key]
+                    self._write(
+                        [(layout.place_of(name, tally, i), values[on.places[i]]) for i in own]
+                    )
 
     def write_changes(self) -> None:
         """Write the rest of the state of these stages."""
-        for pairs in self._changes.values():
-            _write(pairs)
-
-
-def _write(pairs: Sequence[tuple[Tensor, Tensor]]) -> None:
-    for old, new in pairs:
-        old.copy_(new)
+        self._write(self.changes())

@@ -1,27 +1,28 @@
-"""One step in progress: a program's instructions, run on a table of tensors."""
+"""The executor: one step of a program, whether it is in place, pure, for `wrap` or in backward."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, empty_like
 
 from gradtx.core.tensors.form import from_local, pattern_of, to_local, working, working_dtype
 from gradtx.core.torch_private import copy_each
-from gradtx.program.layout import PATTERN, POSITIONS, RESULT, Temporary
-from gradtx.program.passes import Pass
-from gradtx.program.program import Exchange, OnWholeLeaves, Stretch
-from gradtx.run.calls import Unfused
-from gradtx.run.portions import Parts
+from gradtx.graph.nodes import Value
+from gradtx.program.program import DirectCall, Measuring, ScalarWork
+from gradtx.recording.temporaries import PATTERN, POSITIONS, RESULT, Temporary
+from gradtx.run.calls import CallHistory, DirectCalls
 from gradtx.run.sparse import Touched
-from gradtx.run.step import Step
-from gradtx.step import direct as interpreter
-from gradtx.step.arguments import trees_for
-from gradtx.step.plan import Map, Reduce
-from gradtx.step.scalars import StageScalars
-from gradtx.step.whole.scales import Loan, repaid
+from gradtx.run.step_table import StepTable
+from gradtx.run.work import Bucket
+from gradtx.step import plan as p
+from gradtx.step.whole.scales import LocalSlot, SharedScales, written_back
+
+#: The leaves' tensors for each input that is a tree.
+Trees = Mapping[p.TreeInput, Mapping[int, Tensor]]
+#: What a bucket hands on: the scalars of the state, and the parts of the statistics so far.
+HandedOn = Mapping[Value, Tensor]
 
 
 class Transformed(NamedTuple):
@@ -34,133 +35,148 @@ class Transformed(NamedTuple):
 
 
 class Run:
-    """On construction it computes all but the last pass and its batches, and writes nothing."""
+    """On construction it computes all but the last pass and its batches, and writes nothing.
 
-    def __init__(self, step: Step, earlier: Parts) -> None:
-        self._step, self._sight = step, step.sight
-        program, table = self._program, self.table = step.program, step.table
+    Then call `write_in_place`, `transformed` or `results`, as the program's ending says.
+    """
+
+    def __init__(
+        self,
+        step: StepTable,
+        trees: Trees,
+        shared_scales: Sequence[SharedScales],
+        history: CallHistory,
+        bucket: Bucket | None,
+        earlier: HandedOn,
+    ) -> None:
+        self.step, self._bucket, self.handed_on = step, bucket, dict(earlier)
+        program, table = self._program, self._table = step.program, step.table
         #: For each place that has only some rows of a tensor: which, and the tensor.
         self._cut: dict[int, tuple[Touched, Tensor]] = {}
-        #: In a portion, the leaves' parts of the statistics so far.
-        self.parts = earlier
-        if program.listening or program.patterned:
-            self._take_inputs()
+        if trees or program.patterned:
+            self._take_trees(trees)
         if step.taken.rows:
             self._cut_to_rows()
-        self._loans = self._take_loans() if step.setup.binding.debts else []
-        program.load(table)
-        self._unfused = unfused = Unfused(step) if program.unfused else None
-        for instruction in program.instructions:
-            if type(instruction) is Stretch:
-                instruction.run(table)
-            elif isinstance(instruction, Pass):
-                step.work(instruction)(table)
-            elif isinstance(instruction, Exchange):
-                scalars = StageScalars(program.plan, instruction.on, table.scalars)
-                scalars.total(instruction.stats, step.bound.params)
-            elif unfused is not None and not isinstance(instruction, Stretch):
-                unfused.run(instruction)
-            if step.setup.portion is not None and isinstance(instruction, (Pass, OnWholeLeaves)):
-                self._add_earlier_parts(instruction.step)
+        self._local_slots = self._take_local_slots(shared_scales) if shared_scales else []
+        self._start_scalars()
+        self.calls = calls = DirectCalls(step, history) if program.calls else None
+        for task in program.tasks:
+            if isinstance(task, ScalarWork):
+                task.run(table)
+            elif isinstance(task, Measuring):
+                step.work(task.pass_)(table)
+            elif isinstance(task, DirectCall):
+                assert calls is not None
+                calls.run(task)
+            else:
+                values = step.on_device(task.reads[0])
+                table.scalars[task.results[0]] = task.op.collective(values, step.bound.params)
+            if bucket is not None and isinstance(task, (Measuring, DirectCall)):
+                self._add_earlier_parts(task.parts)
         self._last = step.work(program.last)
-        if unfused is not None:
-            unfused.check_batches()
+        if calls is not None:
+            calls.check_batches()
 
-    def _add_earlier_parts(self, step: Reduce | Map | None) -> None:
-        """Each leaf is in one portion, and has zeros in the others."""
-        if isinstance(step, Reduce):
-            scalars, keys = self.table.scalars, self._program.parts
-            own = keys.get((step.on.stage.name, step.method), ())
-            found = {key: scalars[key] + self.parts.get(key, 0) for key in own}
-            scalars.update(found)
-            self.parts = {**self.parts, **found}
+    def _start_scalars(self) -> None:
+        """Give each home its inputs and state, and let the host do its work."""
+        step, host, earlier = self.step, self._program.host, self.handed_on
+        for home, table in step.homes:
+            scalars = table.scalars
+            for key, value in step.arguments.given.items():
+                if key in home.inputs:
+                    scalars.put(home.inputs[key], value)
+            if host is not None and home is not host.home:
+                for sent in host.sent:
+                    scalars.put(sent, scalars.numbers(sent))  # type: ignore[arg-type]
+            if earlier and home.held and home.held[0][0] in earlier:
+                for held, _ in home.held:
+                    scalars.put(held, earlier[held])
+            else:
+                home.load(table)
+            if host is not None and home is host.home:
+                host.work.run(table)
+        if self._bucket is not None:
+            for home, table in step.homes:
+                earlier.update({held: table.scalars[held] for held, _ in home.held})
 
-    def _take_inputs(self) -> None:
-        step, program = self._step, self._program
-        params, state, _ = step.bound
-        given = {} if self._sight is None else dict(self._sight.given)
-        for on in program.listening if self._sight is None else ():
-            name = on.stage.name
-            shared = {name: program.layout.state.nested(state, name, per_leaf=False)}
-            given |= interpreter.given(program.plan, on, shared, step.inputs)
-        for key, value in given.items():
-            self.table.scalars.put(key, value)
-        for on in program.listening:
-            trees = trees_for(program.plan, on.stage, step.inputs, params, step.grads)
-            for operand, tree in trees.items():
-                for i, tensor in tree.items():
-                    step.keep(Temporary("", operand), i, tensor)
-        if program.calls_users:
-            step.check_memory()
+    def _add_earlier_parts(self, parts: Sequence[Value]) -> None:
+        """Each leaf is in one bucket, and has zeros in the others."""
+        for part in parts:
+            total = self._table.scalars[part] + self.handed_on.get(part, 0)
+            self._table.scalars[part] = self.handed_on[part] = total
+
+    def _take_trees(self, trees: Trees) -> None:
+        step, program = self.step, self._program
+        params, grads = step.bound.params, step.arguments.grads
+        for key, tree in trees.items():
+            for i, tensor in tree.items():
+                step.keep(Temporary("", key), i, tensor)
         for i in program.patterned:
             if i in step.taken.rows:
                 pattern = step.taken.rows[i].pattern(working_dtype(params[i].dtype))
                 step.put(program.layout.place(PATTERN, i), pattern)
-            elif (grad := step.grads[i]) is not None and grad.is_sparse:
+            elif (grad := grads[i]) is not None and grad.is_sparse:
                 step.keep(PATTERN, i, working(pattern_of(grad, params[i])))
 
     def _cut_to_rows(self) -> None:
-        step, layout = self._step, self._program.layout
+        step, layout, tensors = self.step, self._program.layout, self._table.tensors
         for i, touched in step.taken.rows.items():
             for place in layout.places_of(i):
-                self._cut[place] = touched, self.table.tensors[place]
-                step.put(place, touched.gathered(place, self.table.tensors[place]))
+                self._cut[place] = touched, tensors[place]
+                step.put(place, touched.gathered(place, tensors[place]))
             if i in self._program.positioned:
                 step.put(layout.place(POSITIONS, i), touched.positions())
 
-    def _take_loans(self) -> list[Loan]:
-        step, plan, layout = self._step, self._program.plan, self._program.layout
-        state, loans = list(step.state), []
-        for debt in [debt for debt in step.setup.binding.debts if debt.slot.stage in plan.stages]:
-            stored = [state[layout.state.place(s, debt.leaf)] for s in (debt.slot, debt.scales)]
-            loans.append(Loan(plan, debt, *stored))
-            state[layout.state.place(debt.lent, debt.leaf)] = loans[-1].tensor
-            step.put(layout.place(debt.lent, debt.leaf), to_local(loans[-1].tensor))
+    def _take_local_slots(self, shared: Sequence[SharedScales]) -> list[LocalSlot]:
+        step, plan, layout = self.step, self._program.plan, self._program.layout
+        state, slots = list(step.state), []
+        for one in shared:
+            if one.slot.stage in plan.stages:
+                stored = [state[layout.state.place(s, one.leaf)] for s in (one.slot, one.scales)]
+                slots.append(LocalSlot(plan, one, *stored))
+                state[layout.state.place(one.replaced, one.leaf)] = slots[-1].tensor
+                step.put(layout.place(one.replaced, one.leaf), to_local(slots[-1].tensor))
         step.state = state
-        return loans
+        return slots
 
-    def _repay(self) -> None:
-        state, place = self._step.bound.state, self._program.layout.state.place
-        for slot, i, values in repaid(self._program.plan, self._loans, self.table.scalars):
+    def _write_local_slots(self) -> None:
+        state, place = self.step.bound.state, self._program.layout.state.place
+        for slot, i, values in written_back(self._program.plan, self._local_slots, self.step):
             to_local(state[place(slot, i)]).copy_(values)
 
     def _write_rows(self, places: Iterable[int]) -> None:
         for place in self._cut.keys() & places:
             touched, whole = self._cut[place]
-            touched.scatter(self.table.tensors[place], whole)
-        for touched in self._step.taken.rows.values():
+            touched.scatter(self._table.tensors[place], whole)
+        for touched in self.step.taken.rows.values():
             touched.give_back()
 
     def _write_scalars_and_changes(self) -> None:
-        if self._unfused is not None:
-            self._unfused.write_changes()
-        portion = self._step.setup.portion
-        if portion is not None and not portion.is_last:
-            return
-        self._step.mark_written(self._program.stored)
-        self._program.store(self.table)
-        if self._sight is not None:
-            state = self._step.bound.state
-            self._sight.remember(partial(self._program.layout.state.tensors_of, state))
+        if self.calls is not None:
+            self.calls.write_changes()
+        if self._bucket is None or self._bucket.is_last:
+            self.step.mark_written(self._program.stored)
+            for home, table in self.step.homes:
+                home.store(table)
 
     def write_in_place(self) -> None:
         """Overwrite the parameters and the state."""
         last = self._last
-        if self._unfused is not None:
-            self._unfused.write_batches()
-        self._step.mark_written(last.written)
+        if self.calls is not None:
+            self.calls.write_batches()
+        self.step.mark_written(last.written)
         # The long call goes last: an interrupt during it is raised when all has been written.
         self._write_scalars_and_changes()
-        last(self.table)
+        last(self._table)
         if self._cut:
             self._write_rows(last.written)
-        if self._loans:
-            self._repay()
+        if self._local_slots:
+            self._write_local_slots()
 
     def transformed(self) -> Transformed:
         """The updates, and a way to write the state later."""
-        step, last, tensors = self._step, self._last, self.table.tensors
-        last(self.table)
+        step, last, tensors = self.step, self._last, self._table.tensors
+        last(self._table)
         updates: list[Tensor | None] = []
         for i, param in enumerate(step.bound.params):
             update = step.take(RESULT, i)
@@ -171,9 +187,37 @@ class Run:
 
         def commit() -> None:
             self._write_scalars_and_changes()
-            homes = last.replaced
-            copy_each([tensors[home] for home in homes.values()], [tensors[n] for n in homes])
-            self._write_rows(homes.values())
-            self._repay()
+            homes = [home for _, home in last.replaced]
+            copy_each([tensors[home] for home in homes], [tensors[new] for new, _ in last.replaced])
+            self._write_rows(homes)
+            self._write_local_slots()
 
         return Transformed(updates, last.held_back, commit)
+
+    def results(self) -> tuple[list[Tensor | None], list[Tensor]]:
+        """The updates and the next flat state. Nothing that the step was given changes."""
+        program, (tensors, addresses, _) = self._program, self._table
+        self._last(self._table)
+        for made, replaced in self._last.replaced:
+            tensors[replaced] = tensors[made]
+        leaves = program.layout.leaves
+        if self.calls is not None:
+            for place, tensor in self.calls.changes():
+                tensors[leaves + place] = tensor
+        for home, table in self.step.homes:
+            for value, places in home.changed:
+                old = tensors[places[0]]
+                if program.differentiable:
+                    new = table.scalars[value].clone()  # It may be a constant, or the caller's.
+                    parts = new.unbind() if new.ndim > old.ndim else [new]
+                elif len(places) > 1:  # Views of one tensor take half as long to make.
+                    parts = old.new_empty(len(places), *old.shape).unbind()
+                else:
+                    parts = [empty_like(old)]
+                for place, part in zip(places, parts, strict=True):
+                    tensors[place] = part
+                    addresses[place] = 0 if program.differentiable else part.data_ptr()
+            if not program.differentiable:
+                home.store(table)
+        end = leaves + program.layout.state.size
+        return tensors[end + leaves : end + 2 * leaves], tensors[leaves:end]

@@ -4,40 +4,33 @@ from __future__ import annotations
 
 from array import array
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import compress, repeat
 from operator import is_not
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from gradtx.core.tensors import memory
-from gradtx.core.tensors.form import dense_gradient, is_sharded, to_local
-from gradtx.run.memory import Binding, Bound, LeafMemory
-from gradtx.run.portions import Portion
-from gradtx.run.snapshot import Snapshot
+from gradtx.core.tensors.form import dense_gradient, to_local
+from gradtx.core.torch_private import FormGuard, form_guard
+from gradtx.program.layout import LeafLayout
+from gradtx.routing.route import Route
+from gradtx.routing.stage import Stage
+from gradtx.run.memory import Memory, needs_converting
 from gradtx.run.sparse import Room, Touched, has_rows, room_for, rows_of
-from gradtx.step.plan import GRADIENT, Plan
+from gradtx.step.arguments import check_gradients
 
 
-def _needs_converting(grad: Tensor) -> bool:
-    return grad.is_complex() or is_sharded(grad) or grad.layout is not torch.strided
+@dataclass(frozen=True, eq=False)
+class GradientForms:
+    """For each leaf, the form of the last gradient that it had. Those have passed the checks."""
 
-
-def with_gradient(leaf: LeafMemory, param: Tensor, grad: Tensor | None) -> LeafMemory:
-    """What is known of a leaf's memory, with its gradient's. `param` is local."""
-    if grad is None:
-        return leaf
-    reason = None if _needs_converting(grad) else memory.obstacle(grad, param)
-    obstacles = leaf.obstacles if reason is None else (*leaf.obstacles, (GRADIENT, reason))
-    dtype = grad.dtype.to_real() if grad.is_complex() else grad.dtype
-    return leaf._replace(obstacles=obstacles, gradient=dtype, sparse=grad.is_sparse)
-
-
-def with_rows(leaf: LeafMemory, room: int) -> LeafMemory:
-    """The same for a leaf of which only some rows are copied out."""
-    shape = room, *leaf.shape[1:]
-    return LeafMemory(shape, tuple(range(len(shape))), (), (), leaf.gradient, True, True)
+    described: Sequence[object]
+    layouts: Sequence[LeafLayout]
+    extents: Sequence[int]
+    #: The leaves whose gradients are not real tensors in plain memory.
+    special: frozenset[int]
 
 
 class Taken(NamedTuple):
@@ -45,90 +38,135 @@ class Taken(NamedTuple):
 
     tensors: list[Any]
     addresses: array[int]
+    #: For each leaf, whether it has one.
+    present: bytes
+    forms: GradientForms
     #: The leaves that go by rows. Their gradients are those rows alone.
     rows: Mapping[int, Touched] = {}
 
+    def layout_of(self, i: int) -> LeafLayout:
+        """That of a leaf with a gradient."""
+        if i not in self.rows:
+            return self.forms.layouts[i]
+        shape = tuple(self.rows[i].values.shape)
+        dtype = self.forms.layouts[i].gradient
+        return LeafLayout(i, shape, tuple(range(len(shape))), (), (), dtype, True, True)
 
-class GradientForms:
-    """Which leaves had gradients, and in what form. They must have passed `check_gradients`.
 
-    Args:
-        by_rows: The leaves that go by rows if their gradients are sparse, as in `Program`.
-        varies: Earlier steps have had gradients of other forms or numbers of rows.
-    """
+def _spread(numbers: list[int], present: bytes) -> array[int]:
+    """With 0 for each leaf that has no gradient."""
+    if len(numbers) == len(present):
+        return array("q", numbers)
+    given = iter(numbers)
+    return array("q", [next(given) if has_one else 0 for has_one in present])
 
-    def __init__(
+
+class Gradients:
+    """Those of one binding. Threads may share it, unless leaves go by rows."""
+
+    def __init__(self, route: Route, stages: list[Stage], memory: Memory) -> None:
+        self._route, self._stages, self._memory = route, stages, memory
+        count = len(memory.leaves)
+        forms = GradientForms([None] * count, memory.leaves, [0] * count, frozenset())
+        #: With a quick test for each leaf's form. They are replaced together.
+        self._known = forms, [form_guard(None)] * count
+        #: Their leaves' gradients must also have the same number of examples.
+        self._per_example = any([stage.per_example for stage in stages])
+        self._rooms: dict[int, Room] = {}
+
+    def _learn(
+        self, params: Sequence[Tensor], local: Sequence[Tensor], grads: Sequence[Any]
+    ) -> GradientForms:
+        """Check the gradients that are unlike their leaves' last."""
+        forms, guards = self._known[0], list(self._known[1])
+        unlike = [i for i, g in enumerate(grads) if g is not None and not guards[i].check(g)]
+        new = {i: self._memory.describe(grads[i]) for i in unlike}
+        new = {i: form for i, form in new.items() if form != forms.described[i]}
+        if new or self._per_example:
+            check_gradients(self._route.holding(list(params)), self._stages, grads)
+        if new:
+            described, layouts = list(forms.described), list(forms.layouts)
+            extents, special = list(forms.extents), set(forms.special - new.keys())
+            for i, form in new.items():
+                self._refuse_freed(i, grads[i])
+                described[i], layouts[i] = form, self._memory.with_gradient(i, local[i], grads[i])
+                if needs_converting(grads[i]) or not memory.has_memory(grads[i]):
+                    special.add(i)
+                else:
+                    extents[i] = memory.extent(grads[i])
+            forms = GradientForms(described, layouts, extents, frozenset(special))
+        for i in unlike:
+            guards[i] = form_guard([grads[i]])
+        self._known = forms, guards
+        return forms
+
+    def _refuse_freed(self, i: int, grad: Tensor) -> None:
+        if self._memory.has_addresses and memory.is_freed(grad):
+            raise ValueError(
+                f"the storage of the gradient of {self._route.leaves.paths[i]!r} has been freed; "
+                "set it to None"
+            )
+
+    def take(
         self,
-        plan: Plan,
-        binding: Binding,
-        bound: Bound,
+        params: Sequence[Tensor],
+        local: Sequence[Tensor],
         grads: Sequence[Tensor | None],
         by_rows: Mapping[int, bool],
-        varies: bool,
-        portion: Portion | None,
-    ) -> None:
-        self._binding, self._paths = binding, plan.paths
-        given = {i: grad for i, grad in enumerate(grads) if grad is not None}
-        for i in [i for i, grad in given.items() if memory.is_freed(grad)]:
-            raise ValueError(
-                f"the storage of the gradient of {plan.paths[i]!r} has been freed; set it to None"
-            )
-        filled = {i for on in plan.stages.values() if on.stage.missing_is_zero for i in on.places}
-        binding.refuse_faults(given.keys() | filled, plan.frozen)
-        self.present = bytes(map(is_not, grads, repeat(None)))
-        sparse = {i: grad for i, grad in given.items() if i in by_rows and has_rows(grad)}
-        self._rooms = {
-            i: Room(room_for(len(rows_of(grad, by_rows[i])[0]), varies), by_rows[i])
-            for i, grad in sparse.items()
-        }
-        leaves = enumerate(map(with_gradient, binding.leaves, bound.local, grads))
-        self.leaves = tuple(
-            [with_rows(x, self._rooms[i].size) if i in sparse else x for i, x in leaves]
-        )
-        if portion is not None:
-            self.leaves = tuple(
-                [x._replace(elsewhere=i not in portion.leaves) for i, x in enumerate(self.leaves)]
-            )
-        self._snapshot = Snapshot(list(given.values()), moving=True)
-        self._converted = [i for i, g in given.items() if _needs_converting(g) and i not in sparse]
-        self._plain = [i for i, grad in given.items() if memory.has_memory(grad)]
-        #: Every leaf has a gradient that can be read as it is, from the start of its storage.
-        self._simple = len(self._plain) == len(grads) and not (
-            self._converted or any(map(Tensor.storage_offset, given.values()))
-        )
-
-    def take(self, bound: Bound, grads: Sequence[Tensor | None]) -> Taken | None:
-        """The gradients as passes read them, or None unless the same leaves have the same forms."""
+    ) -> Taken:
+        """The gradients as passes read them. `by_rows` is as in `Program`."""
+        forms, guards = self._known
         tensors: list[Any] = list(grads)
-        starts: list[int] = []
-        if bytes(map(is_not, grads, repeat(None))) != self.present or not self._snapshot.matches(
-            list(compress(tensors, self.present)), starts
-        ):
-            return None
-        binding = self._binding
-        aliased = not binding.storages.isdisjoint(starts)
-        if self._simple and not aliased:
-            return Taken(tensors, array("q", starts))
-        for i in [i for i in self._plain if binding.overwrites(tensors[i])] if aliased else ():
-            tensors[i] = tensors[i].clone()  # As when one leaf is another's gradient.
-        rows = {}
-        for i, room in self._rooms.items():
-            if (touched := room.take(tensors[i])) is None:
-                return None
-            rows[i], tensors[i] = touched, touched.values
-        for i in self._converted:
-            local = to_local(dense_gradient(tensors[i], bound.params[i]))
-            what = f"the gradient of {self._paths[i]!r}"
-            tensors[i] = binding.conformed(local, bound.local[i], what)
-        addresses, made = array("q", bytes(8 * len(tensors))), [*self._converted, *rows]
-        for i in self._plain + [i for i in made if memory.has_memory(tensors[i])]:
-            addresses[i] = tensors[i].data_ptr()
-        return Taken(tensors, addresses, rows)
+        present = bytes(map(is_not, tensors, repeat(None)))
+        given = list(compress(tensors, present))
+        if self._per_example or not all(map(FormGuard.check, compress(guards, present), given)):
+            forms = self._learn(params, local, tensors)
+        if not forms.special:
+            extents = list(compress(forms.extents, present))
+            if (addresses := self._memory.locate_gradients(given, extents)) is not None:
+                return Taken(tensors, _spread(addresses, present), present, forms)
 
-    def still_fit(self, grads: Sequence[Tensor | None], taken: Taken) -> bool:
-        """Whether what was taken from these gradients is still in the same memory."""
-        given: list[Any] = list(compress(grads, self.present))
-        tensors, addresses, _ = taken
-        return self._snapshot.matches(given) and all(
-            tensors[i].data_ptr() == addresses[i] for i in self._plain if tensors[i].numel()
+        rows = {}
+        for i in compress(range(len(tensors)), present):
+            grad = tensors[i]
+            if i in by_rows and has_rows(grad):
+                rows[i] = self._touched(i, grad, by_rows[i])
+                tensors[i] = rows[i].values
+            elif needs_converting(grad):
+                what = f"the gradient of {self._route.leaves.paths[i]!r}"
+                dense = to_local(dense_gradient(grad, params[i]))
+                tensors[i] = self._memory.conformed(dense, local[i], what)
+            else:
+                self._refuse_freed(i, grad)
+                if self._memory.overwrites(grad):  # As when one leaf is another's gradient.
+                    tensors[i] = grad.clone()
+        return Taken(tensors, self._addresses(tensors), present, forms, rows)
+
+    def _addresses(self, tensors: Sequence[Tensor | None]) -> array[int]:
+        if not self._memory.has_addresses:
+            return array("q", bytes(8 * len(tensors)))
+        return array(
+            "q", [t.data_ptr() if t is not None and memory.has_memory(t) else 0 for t in tensors]
         )
+
+    def _touched(self, i: int, grad: Tensor, adds: bool) -> Touched:
+        rows, values = rows_of(grad, repeats=adds)
+        room = self._rooms.get(i)
+        if room is None or not room.suits(len(rows), adds):
+            room = self._rooms[i] = Room(room_for(len(rows), varies=room is not None), adds)
+        return Touched(room, rows, values)
+
+    def are_unchanged(self, grads: Sequence[Tensor | None], taken: Taken) -> bool:
+        """Whether what was taken from these gradients is still in the same memory."""
+        forms, guards = self._known
+        for i in compress(range(len(grads)), taken.present):
+            grad: Any = grads[i]
+            if not (forms is taken.forms and guards[i].check(grad)):
+                if self._memory.describe(grad) != taken.forms.described[i]:
+                    return False
+            tensor = taken.tensors[i]
+            if taken.addresses[i] and (
+                tensor.data_ptr() != taken.addresses[i] or memory.is_freed(tensor)
+            ):
+                return False
+        return True

@@ -1,61 +1,50 @@
-"""A binding ties a plan to the memory of one model's parameters and state. It holds no tensor."""
+"""Where one model's parameters and state lie in memory. A kernel trusts these addresses."""
 
 from __future__ import annotations
 
 from array import array
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from operator import add, le
 
 import torch
-from torch import Tensor
+from torch import Tensor, UntypedStorage
 
+from gradtx.core.cache import Cache
 from gradtx.core.tensors import memory
 from gradtx.core.tensors.form import is_blank, is_sharded, to_local
 from gradtx.core.tensors.storage import SCALE
-from gradtx.core.trees.leaves import Leaves
-from gradtx.program.layout import StateLayout
-from gradtx.run.snapshot import Snapshot
+from gradtx.program.layout import LeafLayout, StateLayout
+from gradtx.run.snapshot import (
+    Describe,
+    Forms,
+    Snapshot,
+    addresses_to_read,
+    form_in_memory,
+    outward_form,
+)
 from gradtx.run.writable import unwritable
-from gradtx.step.plan import PARAM, Operand, Slot
-from gradtx.step.whole.scales import Debt
+from gradtx.step.plan import GRADIENT, PARAM, Slot
+
+#: The parameters and then the state, real and local; and their addresses.
+Located = tuple[list[Tensor], "array[int]"]
 
 
-class LeafMemory(NamedTuple):
-    """All that a pass needs to know of how one leaf's tensors lie in memory."""
-
-    #: The shape of this rank's part.
-    shape: tuple[int, ...]
-    #: Its axes, from the outermost in memory to the innermost.
-    axes: tuple[int, ...]
-    #: The slots whose elements are all one number in memory.
-    repeated: tuple[Slot, ...] = ()
-    #: The tensors that a kernel cannot walk, each with the reason.
-    obstacles: tuple[tuple[Operand, str], ...] = ()
-    #: The real dtype of its gradient, if it has one; and whether that was sparse.
-    gradient: torch.dtype | None = None
-    sparse: bool = False
-    #: The table has only the rows that the gradient has, so `shape` is that of the room for them.
-    by_rows: bool = False
-    #: The int8 slots in whose place the table has their values: see `plan.loans`.
-    lent: tuple[Slot, ...] = ()
-    #: It is in another portion of the step, so no pass touches it.
-    elsewhere: bool = False
-
-    @property
-    def row_major(self) -> bool:
-        return self.axes == tuple(range(len(self.axes)))
+def needs_converting(grad: Tensor) -> bool:
+    return grad.is_complex() or is_sharded(grad) or grad.layout is not torch.strided
 
 
-def leaf_memory(
+def leaf_layouts(
     params: Sequence[Tensor], layout: StateLayout, state: Sequence[Tensor]
-) -> list[LeafMemory]:
+) -> list[LeafLayout]:
     """Of local tensors. Without `state`, it is taken to lie as a fresh one would."""
     leaves = []
-    for param in params:
+    for i, param in enumerate(params):
         reason = memory.obstacle(param, param)
         obstacles = () if reason is None else ((PARAM, reason),)
-        leaves.append(LeafMemory(tuple(param.shape), memory.axes_of(param), (), obstacles))
-    for column in layout.columns if state else ():
+        leaves.append(LeafLayout(i, tuple(param.shape), memory.axes_of(param), (), obstacles))
+    if not state:
+        return leaves
+    for column in layout.columns:
         if column.is_scalar or not column.stage.rule.elementwise:
             continue
         slot = Slot(column.stage.name, column.key)
@@ -68,85 +57,59 @@ def leaf_memory(
     return leaves
 
 
-class Bound(NamedTuple):
-    """The parameters and state of one step, held while it runs."""
-
-    params: Sequence[Tensor]
-    state: Sequence[Tensor]
-    #: Both, real and local.
-    local: list[Tensor]
+def with_gradient(leaf: LeafLayout, param: Tensor, grad: Tensor) -> LeafLayout:
+    """What is known of a leaf's memory, with its gradient's. `param` is local."""
+    reason = None if needs_converting(grad) else memory.obstacle(grad, param)
+    obstacles = leaf.obstacles if reason is None else (*leaf.obstacles, (GRADIENT, reason))
+    return leaf._replace(obstacles=obstacles, gradient=grad.dtype.to_real(), sparse=grad.is_sparse)
 
 
-class Binding:
-    """Where some parameters and their state were, and what was found out about that memory."""
+class Memory:
+    """That of tensors which only torch's own operations read, as under `grad` and `vmap`.
+
+    No kind of `Memory` holds a tensor.
+    """
+
+    describe: Describe = staticmethod(outward_form)
+    has_addresses = False
 
     def __init__(
-        self,
-        leaves: Leaves,
-        layout: StateLayout,
-        state: Sequence[Tensor],
-        in_place: bool,
-        debts: Sequence[Debt],
+        self, params: Sequence[Tensor], layout: StateLayout, state: Sequence[Tensor]
     ) -> None:
-        params, tensors = leaves.tensors, [*leaves.tensors, *state]
-        self._paths = leaves.paths
-        #: The places of the tensors whose real, local numbers are another tensor's.
-        self._indirect = [
-            n
-            for n, t in enumerate(tensors)
-            if (t.is_complex() or is_sharded(t)) and not t.is_conj()
-        ]
-        self._outer = Snapshot([tensors[n] for n in self._indirect])
-        local = self.localized(params, state).local
-        self._snapshot = Snapshot(local)
-        self.sharded = any(is_sharded(tensors[n]) for n in self._indirect)
+        self._forms = Forms([*params, *state], self.describe)
+        self._no_addresses = array("q", bytes(8 * (len(params) + len(state))))
+        self.leaves = self._layouts(params, layout, state)
 
-        plain = {n for n, tensor in enumerate(local) if memory.has_memory(tensor)}
-        addresses = array("q", [t.data_ptr() if n in plain else 0 for n, t in enumerate(local)])
-        self.param_addresses = addresses[: len(params)]
-        self.state_addresses = addresses[len(params) :]
-        #: The addresses of their storages. What a step reads must not be in one of them.
-        self.storages = {local[n].untyped_storage().data_ptr() for n in plain} - {0}
-        self.leaves = leaf_memory(local[: len(params)], layout, local[len(params) :])
-        self.debts = debts
-        for slot, i, _ in [debt for debt in debts if debt.fit == "cut"]:
-            self.leaves[i] = self.leaves[i]._replace(lent=(*self.leaves[i].lent, slot))
-        self._freed = {i for i in range(len(params)) if memory.is_freed(local[i])}
-        stepped = list(enumerate(params)) if in_place else []
-        self._unwritable = {i: why for i, param in stepped if (why := unwritable(param))}
-        self.made_for_inference = [i for i, param in stepped if param.is_inference()]
+    def _layouts(
+        self, params: Sequence[Tensor], layout: StateLayout, state: Sequence[Tensor]
+    ) -> list[LeafLayout]:
+        return [LeafLayout(i, tuple(t.shape), tuple(range(t.ndim))) for i, t in enumerate(params)]
 
-    def localized(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Bound:
+    def locate(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Located | None:
+        """The tensors of a step, if they lie as the first did, and else None."""
         tensors = [*params, *state]
-        for n in self._indirect:
-            tensors[n] = to_local(tensors[n])
-        return Bound(params, state, tensors)
+        return (tensors, self._no_addresses) if self._forms.match(tensors) else None
 
-    def bind(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Bound | None:
-        """The tensors of a step, if they are in the same memory as the first, and else None."""
-        if len(params) != len(self.param_addresses) or len(state) != len(self.state_addresses):
-            return None
-        if self._indirect:
-            tensors = [*params, *state]
-            if not self._outer.matches([tensors[n] for n in self._indirect]):
-                return None
-        bound = self.localized(params, state)
-        return bound if self._snapshot.matches(bound.local) else None
+    def is_unchanged(self, params: Sequence[Tensor], state: Sequence[Tensor], was: Located) -> bool:
+        """Whether the tensors of a step are still where they were when it began."""
+        now = self.locate(params, state)
+        return now is not None and now[1] == was[1]
 
-    def refuse_faults(self, read: Collection[int], frozen: Collection[int]) -> None:
-        """Raise if one of these leaves cannot be stepped."""
-        for i in [i for i in self._freed if i in read]:
-            raise ValueError(
-                f"the storage of {self._paths[i]!r} has been freed, so it cannot be stepped; "
-                "restore it first, or give it no gradient"
-            )
-        for i in [i for i in self._unwritable if i in read and i not in frozen]:
-            raise ValueError(
-                f"{self._paths[i]!r} cannot be stepped in place: it {self._unwritable[i]}"
-            )
+    def with_gradient(self, i: int, param: Tensor, grad: Tensor) -> LeafLayout:
+        return self.leaves[i]._replace(gradient=grad.dtype)
+
+    def locate_gradients(self, grads: Sequence[Tensor], extents: Sequence[int]) -> list[int] | None:
+        """The addresses of plain tensors. None if one has been freed, or would be overwritten."""
+        return [0] * len(grads)
+
+    def overwrites(self, tensor: Tensor) -> bool:
+        """Whether a step may change this tensor."""
+        return False
 
     def conformed(self, tensor: Tensor, like: Tensor, what: str) -> Tensor:
         """`tensor` or a copy, which a kernel can walk in step with `like` and won't overwrite."""
+        if not self.has_addresses:
+            return tensor
         if tensor.shape != like.shape or memory.is_freed(tensor):
             raise ValueError(
                 f"{what} does not have the memory of a tensor of shape {tuple(like.shape)}"
@@ -155,7 +118,137 @@ class Binding:
             return memory.plain_copy(tensor, like)
         return tensor
 
+
+class ReadMemory(Memory):
+    """That of the plain, real tensors which `tx.update` reads. They are new at each step."""
+
+    describe = staticmethod(form_in_memory)
+    has_addresses = True
+
+    def _layouts(
+        self, params: Sequence[Tensor], layout: StateLayout, state: Sequence[Tensor]
+    ) -> list[LeafLayout]:
+        return leaf_layouts(params, layout, state)
+
+    def locate(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Located | None:
+        tensors = [*params, *state]
+        addresses = addresses_to_read(tensors) if self._forms.match(tensors) else None
+        return None if addresses is None else (tensors, array("q", addresses))
+
+    def with_gradient(self, i: int, param: Tensor, grad: Tensor) -> LeafLayout:
+        return with_gradient(self.leaves[i], param, grad)
+
+    def locate_gradients(self, grads: Sequence[Tensor], extents: Sequence[int]) -> list[int] | None:
+        return addresses_to_read(grads)
+
+
+class WrittenMemory(ReadMemory):
+    """That of a state which steps overwrite, and with `in_place` of parameters that they do."""
+
+    def __init__(
+        self, params: Sequence[Tensor], layout: StateLayout, state: Sequence[Tensor], in_place: bool
+    ) -> None:
+        tensors = [*params, *state]
+        self._ids = list(map(id, tensors))
+        #: The places of the tensors whose real, local numbers are another tensor's.
+        self._indirect = [
+            n
+            for n, t in enumerate(tensors)
+            if (t.is_complex() or is_sharded(t)) and not t.is_conj()
+        ]
+        self._outer = Snapshot([tensors[n] for n in self._indirect])
+        self.sharded = any(is_sharded(tensors[n]) for n in self._indirect)
+        local = self._local(tensors)
+        self._snapshot = Snapshot(local)
+        self._subsets: Cache[list[Snapshot]] = Cache(64)
+        self.leaves = leaf_layouts(local[: len(params)], layout, local[len(params) :])
+
+        plain = [tensor if memory.has_memory(tensor) else None for tensor in local]
+        self._addresses = array("q", [0 if t is None else t.data_ptr() for t in plain])
+        self._extents = array("q", [0 if t is None else memory.extent(t) for t in plain])
+        self._starts = [0 if t is None else t.untyped_storage().data_ptr() for t in plain]
+        #: The addresses of their storages. What a step reads must not be in one of them.
+        self._storages = set(self._starts) - {0}
+
+        #: The leaves that cannot be read, or written, or written outside inference mode.
+        self.freed = [i for i in range(len(params)) if memory.is_freed(local[i])]
+        stepped = list(enumerate(params)) if in_place else []
+        self.unwritable = {i: why for i, param in stepped if (why := unwritable(param))}
+        self.made_for_inference = [i for i, param in stepped if param.is_inference()]
+
+    def _local(self, tensors: list[Tensor]) -> list[Tensor]:
+        for n in self._indirect:
+            tensors[n] = to_local(tensors[n])
+        return tensors
+
+    def _moved(self, tensors: list[Tensor]) -> list[int] | None:
+        """As `Snapshot.moved`. It makes the tensors local."""
+        if len(tensors) != len(self._ids):
+            return None
+        if self._indirect and self._outer.moved([tensors[n] for n in self._indirect]) != []:
+            return None
+        return self._snapshot.moved(self._local(tensors))
+
+    def locate(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> Located | None:
+        tensors = [*params, *state]
+        moved = self._moved(tensors)
+        if moved is None or (moved and not self._follow(tensors, moved)):
+            return None
+        return tensors, self._addresses
+
+    def is_unchanged(self, params: Sequence[Tensor], state: Sequence[Tensor], was: Located) -> bool:
+        return self._moved([*params, *state]) == [] and self._addresses == was[1]
+
+    def are_unchanged(self, was: Located, places: tuple[int, ...]) -> bool:
+        """The same for only some of the tensors."""
+        if self._addresses is not was[1]:
+            return False
+        tensors = [was[0][n] for n in places]
+        quick = self._subsets.get(places, list)
+        if quick and quick[0].moved(tensors) == []:
+            return True
+        for n, tensor in zip(places, tensors, strict=True):
+            if not self._snapshot.has_form(n, tensor) or memory.is_freed(tensor):
+                return False
+            if memory.has_memory(tensor) and tensor.data_ptr() != self._addresses[n]:
+                return False
+        quick[:] = [Snapshot(tensors)]
+        return True
+
+    def _follow(self, tensors: Sequence[Tensor], moved: Sequence[int]) -> bool:
+        """Patch the addresses of tensors that have new memory, as after `p.data = ...`."""
+        addresses = self._addresses[:]
+        for n in moved:
+            tensor = tensors[n]
+            addresses[n] = tensor.data_ptr()
+            if id(tensor) != self._ids[n] or memory.is_freed(tensor) or self.freed:
+                return False
+        if _overlap(addresses, self._extents):
+            return False
+        for n in moved:
+            self._starts[n] = tensors[n].untyped_storage().data_ptr()
+        self._addresses, self._storages = addresses, set(self._starts) - {0}
+        self._snapshot.update(tensors, moved)
+        self._subsets = Cache(64)
+        return True
+
+    def locate_gradients(self, grads: Sequence[Tensor], extents: Sequence[int]) -> list[int] | None:
+        addresses, storages = (
+            list(map(Tensor.data_ptr, grads)),
+            list(map(Tensor.untyped_storage, grads)),
+        )
+        starts = list(map(UntypedStorage.data_ptr, storages))
+        ends = map(add, starts, map(UntypedStorage.nbytes, storages))
+        fit = all(map(le, map(add, addresses, extents), ends))
+        return addresses if fit and self._storages.isdisjoint(starts) else None
+
     def overwrites(self, tensor: Tensor) -> bool:
-        """Whether a step may change this tensor."""
         tensor = to_local(tensor)
-        return memory.has_memory(tensor) and tensor.untyped_storage().data_ptr() in self.storages
+        return memory.has_memory(tensor) and tensor.untyped_storage().data_ptr() in self._storages
+
+
+def _overlap(addresses: array[int], extents: array[int]) -> bool:
+    """Whether the stretch from any tensor's first byte to its last meets another's."""
+    starts, sizes = (torch.frombuffer(words, dtype=torch.int64) for words in (addresses, extents))
+    starts, order = starts[sizes > 0].sort()
+    return bool(((starts + sizes[sizes > 0][order])[:-1] > starts[1:]).any())

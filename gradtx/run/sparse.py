@@ -7,48 +7,15 @@ in the table. The passes run on them as on any leaf, and the rows that changed a
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable
-from functools import cached_property
+from collections.abc import Hashable
 
 import torch
 from torch import Tensor
 
+from gradtx.core.cache import cached_property
 from gradtx.core.tensors.form import to_local
 from gradtx.core.torch_private import entries_of
-from gradtx.graph.nodes import Tape
 from gradtx.step import plan as p
-
-
-def can_go_by_rows(plan: p.Plan, unfused: Collection[str]) -> frozenset[int]:
-    """The leaves whose stages all fuse, and leave the rows without a gradient as they are."""
-    leaves = {i for i, form in enumerate(plan.forms) if form.shard is None and 0 not in form.shape}
-    for on in plan.stages.values():
-        stage = on.stage
-        fits = stage.touched_rows_only and stage.name not in unfused and not stage.missing_is_zero
-        if not fits or stage.storage is torch.int8 or stage.inputs_of("tree"):
-            leaves -= on.places.keys()
-            continue
-        for forms in on.slots.values():
-            leaves -= {
-                i
-                for i in on.places
-                if plan.paths[i] in forms and forms[plan.paths[i]][0] != plan.forms[i].real_shape
-            }
-    return frozenset(leaves)
-
-
-def only_scales(tape: Tape) -> bool:
-    """Whether a tape does no more than to multiply the gradient by scalars."""
-    if any([port.span != "scalar" and port.key != p.GRADIENT for port in tape.inputs]):
-        return False
-    scaled = tape.dependents([port.value for port in tape.inputs if port.key == p.GRADIENT])
-    for call in tape.calls:
-        uses = [value in scaled for value in call.reads]
-        divides = call.name == "div" and uses[0] and not call.kwargs
-        linear = (call.name in ("mul", "neg", "clone") or divides) and sum(uses) == 1
-        if any(uses) and not linear:
-            return False
-    return True
 
 
 def rows_of(grad: Tensor, repeats: bool) -> tuple[Tensor, Tensor]:
@@ -84,16 +51,8 @@ class Room:
         #: The tensors that no step in progress is using.
         self.spare: dict[Hashable, Tensor] = {}
 
-    def take(self, grad: Tensor) -> Touched | None:
-        """None if this room does not suit the gradient."""
-        if not has_rows(grad):
-            return None
-        rows, values = rows_of(grad, repeats=self.adds)
-        return (
-            Touched(self, rows, values)
-            if len(rows) <= self.size <= 8 * room_for(len(rows))
-            else None
-        )
+    def suits(self, rows: int, adds: bool) -> bool:
+        return adds == self.adds and rows <= self.size <= 8 * room_for(rows)
 
 
 class Touched:
@@ -141,7 +100,7 @@ class Touched:
         write(0, self.rows, part[: self.used])
 
     def pattern(self, dtype: torch.dtype) -> Tensor:
-        return self._filled(p.STORED, dtype, 1)
+        return self._filled(p.PATTERN, dtype, 1)
 
     def positions(self) -> Tensor:
         """Each element's index in the whole leaf."""

@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor
 
 from gradtx.core.tensors import memory
+from gradtx.core.tensors.device import CPU, moved, to_host
 from gradtx.core.tensors.form import copy_of, is_blank, is_sharded, to_local
 from gradtx.core.trees.leaves import is_trainable, stepped_twice
+from gradtx.graph.tracer import building
 from gradtx.program.layout import Column, StateLayout
+from gradtx.program.program import Program
 from gradtx.routing.route import Route
 from gradtx.state.placement import moves
 from gradtx.state.schema import State
@@ -71,13 +75,11 @@ def _dense_copy(tensor: Tensor, param: Tensor | None, device: torch.device) -> T
     return tensor.detach().contiguous().to(device)
 
 
-def make_writable(
-    route: Route, layout: StateLayout, state: State, written: Collection[Slot], in_place: bool
-) -> None:
+def make_writable(route: Route, layout: StateLayout, state: State, in_place: bool) -> None:
     """Refuse overlaps of parameters stepped `in_place`. Replace the state that is in the way.
 
     That is a tensor that shares memory with another, cannot be written, or is on the wrong device.
-    Nothing else is ever moved. A slot that is not `written` may be one number in memory.
+    A slot that is one number in memory stays so until a program writes it: see `replacements`.
     """
     leaves, tensors = route.leaves, layout.flatten(state)
     shared = _overlapping(route, [to_local(tensor) for tensor in tensors], in_place)
@@ -86,7 +88,6 @@ def make_writable(
     copies: list[tuple[dict[str, Tensor], str, Tensor]] = []
     for column in layout.columns:
         held, scalar = state[column.stage.name], column.is_scalar
-        read_only = Slot(column.stage.name, column.key) not in written
         home, keys = (
             (held, [column.key]) if column.paths is None else (held[column.key], column.paths)
         )
@@ -99,9 +100,7 @@ def make_writable(
             if scalar:
                 scattered = not tensor.is_contiguous()
             else:
-                scattered = memory.repeats_itself(to_local(tensor)) and not (
-                    read_only and is_blank(tensor)
-                )
+                scattered = memory.repeats_itself(to_local(tensor)) and not is_blank(tensor)
             lazy = tensor.is_inference() or tensor.is_conj() or tensor.is_neg()
             if scattered:
                 copies.append((home, key, _dense_copy(tensor, param, device)))
@@ -109,3 +108,37 @@ def make_writable(
                 copies.append((home, key, copy_of(tensor, device)))
     for home, key, tensor in copies:
         home[key] = tensor
+
+
+def _moved_together(tensors: list[Tensor], device: torch.device) -> list[Tensor]:
+    """Scalars of one form. From a device, one wait serves them all."""
+    stacked = torch.stack([moved(tensor, tensors[0].device) for tensor in tensors])
+    arrived = to_host(stacked) if device == CPU else moved(stacked, device)
+    return [part.clone() for part in arrived.unbind()]
+
+
+def replacements(
+    program: Program, params: Sequence[Tensor], state: Sequence[Tensor]
+) -> dict[int, Tensor]:
+    """By place, copies of the state's tensors that a program cannot take as they are.
+
+    Those are scalars that are not in their home, and slots to overwrite that take no memory.
+    """
+    found: dict[int, Tensor] = {}
+    with nullcontext() if program.differentiable else building():
+        for home in program.homes:
+            for _, table_places in (*home.held, *home.changed):
+                places = [place - len(params) for place in table_places]
+                away = [n for n in places if state[n].device != home.device and n not in found]
+                if away:
+                    copies = _moved_together([state[n] for n in away], home.device)
+                    found.update(zip(away, copies, strict=True))
+        if program.ending == "update":
+            return found
+        for column in program.layout.state.columns:
+            if Slot(column.stage.name, column.key) in program.written or column.stage.tree_rule:
+                for n, place in enumerate(column.places):
+                    tensor, param = state[place], params[column.leaves[n]] if column.paths else None
+                    if memory.is_plain(tensor) and is_blank(tensor):
+                        found[place] = _dense_copy(tensor, param, tensor.device)
+    return found

@@ -25,7 +25,7 @@ from gradtx.routing.route import Route
 from gradtx.routing.stage import Stage, declared, key_of, rule_name, words
 from gradtx.state.placement import device_for
 from gradtx.state.rows import NoSuchRow, Rows, with_rows
-from gradtx.state.schema import State, adaptives, form_of, template
+from gradtx.state.schema import State, adaptives, form_of, forms_of_state
 from gradtx.state.slots import Form, placed_as_slot
 from gradtx.state.upgrade import upgraded
 
@@ -50,8 +50,9 @@ class _Old:
         self.shared = {key: entry for key, entry in held.items() if not isinstance(entry, dict)}
         self.leaves: dict[str, dict[str, Any]] = {}
         for key, entry in held.items():
-            for path, value in entry.items() if isinstance(entry, dict) else ():
-                self.leaves.setdefault(path, {})[key] = value
+            if isinstance(entry, dict):
+                for path, value in entry.items():
+                    self.leaves.setdefault(path, {})[key] = value
         #: The keys that have been looked at, each with its leaf's path or None.
         self.seen: set[tuple[str, str | None]] = set()
 
@@ -142,7 +143,8 @@ class Carry:
         sources, state = self._sources(stages), {}
         for stage in stages:
             held = self._stage(stage, sources)
-            state.update({stage.name: held} if held else {})
+            if held:
+                state[stage.name] = held
         for old in self._old:
             entries: list[tuple[str, str | None]] = [
                 (key, None) for key in old.shared if not self._rules[old.rule].is_schedules(key)
@@ -157,7 +159,7 @@ class Carry:
         """For each stage and leaf, the old stage of the same rule that had the leaf."""
         new: dict[tuple[str, str], list[Stage]] = {}
         for stage in stages:
-            entries = template(self._route, stage).values()
+            entries = forms_of_state(self._route, stage).values()
             for path in {path for forms in entries if isinstance(forms, dict) for path in forms}:
                 new.setdefault((rule_name(stage.name), path), []).append(stage)
         sources: dict[tuple[Stage, str], _Old] = {}
@@ -171,7 +173,7 @@ class Carry:
         return sources
 
     def _stage(self, stage: Stage, sources: Mapping[tuple[Stage, str], _Old]) -> dict[str, Any]:
-        forms, paths = template(self._route, stage), self._route.leaves.paths
+        forms, paths = forms_of_state(self._route, stage), self._route.leaves.paths
         per_leaf = {name: form for name, form in forms.items() if isinstance(form, dict)}
         rule = self._rules[rule_name(stage.name)]
         rule.hypers = set(stage.hypers)
@@ -184,12 +186,13 @@ class Carry:
 
         held: dict[str, Any] = {}
         donors: Counter[_Old] = Counter()
-        for i in stage.members if not was_off else ():
+        for i in stage.members:
             path, source = paths[i], sources.get((stage, paths[i]))
-            if path in self._stepped and path not in self._afresh:
+            if not was_off and path in self._stepped and path not in self._afresh:
                 own = {name: form[path] for name, form in per_leaf.items() if path in form}
                 taken = self._leaf(stage, i, own, source)
-                donors.update([source] if source and taken else [])
+                if source and taken:
+                    donors[source] += 1
                 for name, tensor in taken.items():
                     held.setdefault(name, {})[path] = tensor
 
@@ -228,7 +231,8 @@ class Carry:
             fits = fits and bool(parts)
         if beyond and fits:  # Otherwise the rule may have laid its slots out along another axis.
             raise beyond[0]
-        self.misfits += [] if fits else [(stage, path)]
+        if not fits:
+            self.misfits.append((stage, path))
         slots = [name for name in names if name not in stage.tallies]
         return taken if fits and (not slots or any(name in taken for name in slots)) else {}
 
@@ -236,7 +240,10 @@ class Carry:
         self, stage: Stage, label: str | None, memory: list[str], kin: _Olds, was_off: bool
     ) -> dict[str, Tensor]:
         """The values that a stage keeps for one label. `memory` has the keys of its plateaus."""
-        forms, namesakes = template(self._route, stage), self._rules[rule_name(stage.name)].all
+        forms, namesakes = (
+            forms_of_state(self._route, stage),
+            self._rules[rule_name(stage.name)].all,
+        )
         scheduling = memory if stage.shows_step else [key_of("step", label), *memory]
         keys = [key_of(name, label) for name in stage.shared] + memory
         if stage.tree_rule:
@@ -263,7 +270,8 @@ class Carry:
                 parts = self._fitted(
                     stage, key, None, found.old.shared[found.key], None, forms, what
                 )
-                held |= {key: parts[""]} if parts else {}
+                if parts:
+                    held[key] = parts[""]
             elif not (key in scheduling or was_off or (stage.tree_rule and not self._stepped)):
                 self._differences.missing.append(what)
         return held
@@ -326,7 +334,7 @@ class Carry:
             if not (fits and (wide or value.dtype is dtype or self._converts)):
                 self._differences.mismatched.append(
                     f"{what} is {value.dtype} of shape {tuple(value.shape)}, but should be {dtype} "
-                    f"of shape {shape}" + " (it can be converted)" * fits
+                    f"of shape {shape}" + (" (it can be converted)" if fits else "")
                 )
             if values is None or not fits:
                 return {}
@@ -337,7 +345,8 @@ class Carry:
             and (is_sharded(parts[""]) or is_sharded(leaves.tensors[i]))
         ):
             parts[""] = placed_as_slot(stage, i, name, parts[""], leaves.tensors[i])
-            parts |= {SCALE: placed_scales(parts[SCALE], parts[""])} if SCALE in parts else {}
+            if SCALE in parts:
+                parts[SCALE] = placed_scales(parts[SCALE], parts[""])
         if not self._copy and i is not None:
             return parts
         return {suffix: copy_of(part, device) for suffix, part in parts.items()}

@@ -26,7 +26,7 @@ class Text(str):
         return str(self)
 
 
-class Table(Text):
+class TextTable(Text):
     """Text that a notebook shows as an HTML table."""
 
     html: str
@@ -71,7 +71,7 @@ def describe(
     max_names: int,
     stages: list[Stage] | None = None,
     replaced: Replaced | None = None,
-) -> Table:
+) -> TextTable:
     """One row for each set of leaves that the chain treats alike."""
     leaves = route.leaves
     stages = route.running(()) if stages is None else stages
@@ -103,7 +103,8 @@ def describe(
     rows = []
     for treatment, members in alike.items():
         names = [" = ".join(leaves.names[i]) or "(the tensor)" for i in members[:max_names]]
-        names += [f"... and {len(members) - max_names} more"] * (len(members) > max_names)
+        if len(members) > max_names:
+            names.append(f"... and {len(members) - max_names} more")
         wrapped = [textwrap.fill(text, 32, break_long_words=False) for text in treatment]
         rows.append(["\n".join(names), *wrapped, *counts(members)])
     rows.append(["total", *[""] * len(columns), *counts(range(len(leaves)))])
@@ -112,7 +113,7 @@ def describe(
         "colalign": ["left"] * 5 + ["right"] * 3,
         "disable_numparse": True,
     }
-    table = Table(tabulate(rows, **options))
+    table = TextTable(tabulate(rows, **options))
     html = tabulate(rows, tablefmt="html", **options).replace(">\n", ">")
     table.html = f'<div style="white-space: pre-line">{html}</div>'
     return table

@@ -44,7 +44,8 @@ def heard(route: Route) -> list[str]:
         events += stage.events
         for given in stage.hypers.values():
             for value in given.values() if isinstance(given, dict) else [given]:
-                events += list(value.events) if isinstance(value, Adaptive) else []
+                if isinstance(value, Adaptive):
+                    events += list(value.events)
     return events
 
 
@@ -66,7 +67,8 @@ def observe(route: Route, state: State, events: dict[str, Any], shrink: bool = F
             continue
         held = new[stage.name]
         mine = {event: events[event] for event in stage.events if event in events}
-        for key, entry in stage.rule.hear(held, mine).items() if mine else ():
+        changed = stage.rule.hear(held, mine) if mine else {}
+        for key, entry in changed.items():
             if isinstance(entry, dict):
                 empty = blank if shrink else torch.zeros_like
                 entry = {p: empty(held[key][p]) if t is None else t for p, t in entry.items()}
@@ -97,4 +99,6 @@ def metrics(route: Route, state: State) -> dict[str, Tensor]:
                     repeat += 1
                     key = f"{name}_{repeat}{suffix}"
                 found[key] = held[key_of(scalar, group)].clone()
-    return found
+    # A rate may live on the CPU while a norm is on the device, but users stack and reduce them.
+    devices = [value.device for value in found.values() if not value.is_cpu]
+    return {key: moved(value, devices[0]) for key, value in found.items()} if devices else found

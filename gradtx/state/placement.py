@@ -23,7 +23,7 @@ def device_for(
     return scalar_device(device) if dtype is torch.float64 else device
 
 
-class Move(NamedTuple):
+class Misplaced(NamedTuple):
     """A tensor of a state that is not where it belongs."""
 
     stage: str
@@ -37,7 +37,7 @@ class Move(NamedTuple):
         return (held, self.key) if self.path is None else (held[self.key], self.path)
 
 
-def _moves(leaves: Leaves, stage: Stage, held: dict[str, Any]) -> Iterator[Move]:
+def _moves(leaves: Leaves, stage: Stage, held: dict[str, Any]) -> Iterator[Misplaced]:
     leaves_moved = False
     for key, entry in [item for item in held.items() if isinstance(item[1], dict)]:
         tally = key in stage.tallies
@@ -47,8 +47,8 @@ def _moves(leaves: Leaves, stage: Stage, held: dict[str, Any]) -> Iterator[Move]
             if tensor is not None and tensor.device != usual:
                 device = device_for(leaves, stage, key, i, tensor.dtype)
                 if tensor.device != device:
-                    leaves_moved = True
-                    yield Move(stage.name, key, leaves.paths[i], device)
+                    leaves_moved = leaves_moved or not tally
+                    yield Misplaced(stage.name, key, leaves.paths[i], device)
     for key, tensor in [item for item in held.items() if not isinstance(item[1], dict)]:
         device = device_for(leaves, stage, key, None, tensor.dtype)
         if tensor.device == device:
@@ -57,12 +57,18 @@ def _moves(leaves: Leaves, stage: Stage, held: dict[str, Any]) -> Iterator[Move]
             tensor.device == leaves.forms[i].device for i in stage.members
         )
         if leaves_moved or not (stage.tree_rule and stage.tree_rule.places_state and chosen):
-            yield Move(stage.name, key, None, device)
+            yield Misplaced(stage.name, key, None, device)
 
 
-def moves(leaves: Leaves, stages: Sequence[Stage], state: State) -> list[Move]:
-    """The tensors of a checked state that must move."""
-    return [move for stage in stages for move in _moves(leaves, stage, state.get(stage.name, {}))]
+def moves(leaves: Leaves, stages: Sequence[Stage], state: State) -> list[Misplaced]:
+    """The tensors of a checked state that must move. A step itself moves scalars from the CPU."""
+    found = []
+    for stage in stages:
+        for move in _moves(leaves, stage, state.get(stage.name, {})):
+            home, key = move.place_in(state)
+            if not (stage.is_scalar(move.key, move.path is not None) and home[key].is_cpu):
+                found.append(move)
+    return found
 
 
 def placed(leaves: Leaves, stages: Sequence[Stage], state: State) -> State:

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+import optree
 import torch
 from torch import Tensor
 
-from gradtx.core.hyper import Adaptive, as_scalar, is_fixed, value_at
+from gradtx.core.hyper import Adaptive, Tunable, as_scalar, is_fixed, value_at
 from gradtx.core.rules.base import BaseTreeRule
-from gradtx.core.tensors.device import moved
+from gradtx.core.tensors.device import CPU, moved
 from gradtx.core.tensors.form import to_local
 from gradtx.core.trees.leaves import Flat, Leaves, listing, refuse_sparse
 from gradtx.routing.nested import starting
@@ -71,10 +72,35 @@ def resolve(
     return value_at(value, step)
 
 
+def _needs_device(value: object) -> bool:
+    """Whether a hyperparameter has a tensor on a device anywhere inside it."""
+    if isinstance(value, Tunable):
+        fields: Any = [getattr(value, name) for name in value._fields]
+        return any(map(_needs_device, optree.tree_leaves(fields)))
+    return isinstance(value, Tensor) and not value.is_cpu
+
+
+def resolve_without_wait(
+    stage: Stage, name: str, group: str | None, held: dict[str, Any], device: torch.device
+) -> Tensor:
+    """The same, on the CPU if the step is there and the hyperparameter needs no device."""
+    value, step = stage.hyper(name, group), held.get(key_of("step", group))
+    if device == CPU or _needs_device(value) or (step is not None and not step.is_cpu):
+        return resolve(stage, name, group, held, device)
+    if isinstance(value, Adaptive) or not callable(value):
+        return resolve(stage, name, group, held, CPU)
+    try:
+        found = value(as_scalar(step, CPU) + stage.spec(name).ahead)
+    except RuntimeError:  # A user's function may mix the step with a device's tensors.
+        return resolve(stage, name, group, held, device)
+    return as_scalar(found, CPU if not isinstance(found, Tensor) or found.is_cpu else device)
+
+
 def initial_shared(stage: Stage, leaves: Leaves) -> dict[str, Any]:
     """The part of a stage's first state that belongs to no leaf."""
-    for i in () if stage.hidden or not leaves.tensors else stage.members:
-        refuse_sparse(leaves.paths[i], leaves.tensors[i])
+    if leaves.tensors and not stage.hidden:
+        for i in stage.members:
+            refuse_sparse(leaves.paths[i], leaves.tensors[i])
     held = {
         key_of(name, group): _start(first, leaves)
         for name, first in stage.shared.items()
@@ -83,9 +109,10 @@ def initial_shared(stage: Stage, leaves: Leaves) -> dict[str, Any]:
     for _, adaptive, keys in adaptives(stage, stage.labels):
         held.update({keys[k]: _start(first, leaves) for k, first in adaptive.start().items()})
     for name in stage.reports.values():
-        for group in stage.labels if name in stage.hypers else ():
-            first = resolve(stage, name, group, held, leaves.device)
-            held[key_of(name, group)] = _start(first.detach(), leaves)
+        if name in stage.hypers:
+            for group in stage.labels:
+                first = resolve(stage, name, group, held, leaves.device)
+                held[key_of(name, group)] = _start(first.detach(), leaves)
     return held
 
 
@@ -140,14 +167,16 @@ def initial_per_leaf(
         params = {leaves.paths[i]: _weights(route, stage, i, others or {}) for i in members}
         with starting(route, stage):
             return initial_of_tree(stage.tree_rule, params)
-    for name, first in stage.tallies.items() if members else ():
-        start = _start(first, leaves)
-        held[name] = {leaves.paths[i]: start.clone() for i in members}
-    for i in members if stage.has_slots else ():
-        path = leaves.paths[i]
-        weights = _weights(route, stage, i, others or {})
-        for name, tensor in initial_slots(stage, i, weights).items():
-            held.setdefault(name, {})[path] = tensor
+    if members:
+        for name, first in stage.tallies.items():
+            start = _start(first, leaves)
+            held[name] = {leaves.paths[i]: start.clone() for i in members}
+    if stage.has_slots:
+        for i in members:
+            path = leaves.paths[i]
+            weights = _weights(route, stage, i, others or {})
+            for name, tensor in initial_slots(stage, i, weights).items():
+                held.setdefault(name, {})[path] = tensor
     return held
 
 
@@ -180,7 +209,7 @@ def expected(route: Route, stage: Stage) -> dict[str, Any]:
     return route.derived(("state forms", stage.name), lambda: _forms(route, stage))
 
 
-def template(route: Route, stage: Stage) -> dict[str, Any]:
+def forms_of_state(route: Route, stage: Stage) -> dict[str, Any]:
     """As `expected`, and also for a stage that takes whole trees, whose `start` it runs."""
 
     def forms() -> dict[str, Any]:
@@ -198,7 +227,7 @@ def completed(route: Route, stages: Sequence[Stage], partial: State) -> State:
     """The state of some stages, with first values for whatever `partial` lacks."""
     state, paths = {}, route.leaves.paths
     for stage in stages:
-        forms, have = template(route, stage), partial.get(stage.name, {})
+        forms, have = forms_of_state(route, stage), partial.get(stage.name, {})
         per_leaf = {name: form for name, form in forms.items() if isinstance(form, dict)}
         lacking = {p for name, form in per_leaf.items() for p in form.keys() - have.get(name, ())}
         members, first = [i for i in stage.members if paths[i] in lacking], {}
@@ -210,7 +239,8 @@ def completed(route: Route, stages: Sequence[Stage], partial: State) -> State:
         for name, form in per_leaf.items():
             found = first.get(name, {}) | have.get(name, {})
             held[name] = {path: found[path] for path in form}
-        state.update({stage.name: held} if held else {})
+        if held:
+            state[stage.name] = held
     return state
 
 

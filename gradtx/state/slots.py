@@ -12,6 +12,7 @@ from torch import Tensor
 from gradtx.core.declarations import Along
 from gradtx.core.hyper import is_zero
 from gradtx.core.rules.maths import finite_part
+from gradtx.core.rules.matrices import Matrices
 from gradtx.core.tensors.form import (
     LeafForm,
     is_sharded,
@@ -23,7 +24,7 @@ from gradtx.core.tensors.form import (
 )
 from gradtx.core.tensors.noise import positions
 from gradtx.core.tensors.scales import placed_scales
-from gradtx.core.tensors.shards import as_slot_of, lanes_of, own_part, slot_splits
+from gradtx.core.tensors.shards import as_slot_of, mesh_dims_of, own_part, slot_splits
 from gradtx.core.tensors.storage import (
     SCALE,
     blocks_for,
@@ -32,9 +33,11 @@ from gradtx.core.tensors.storage import (
     to_bfloat16,
     to_int8,
 )
-from gradtx.core.torch_private import Spy, is_transformed
+from gradtx.core.torch_private import is_transformed
+from gradtx.graph.methods import Argument, MethodTracer
+from gradtx.graph.nodes import Kind
+from gradtx.graph.tracer import example
 from gradtx.routing.stage import Stage
-from gradtx.step.watch import name_of, tensors_in
 
 #: A tensor's shape and dtype.
 Form: TypeAlias = "tuple[tuple[int, ...], torch.dtype]"
@@ -53,7 +56,9 @@ def _firsts(stage: Stage, i: int, param: Tensor) -> Firsts:
     for name, first in stage.row_slots.items():
         if name in firsts:
             raise ValueError(f"{stage.name} has {name!r} in slots() and row_slots(); rename one")
-        firsts[name] = param.new_full(stage.matrices[i].row_shape(param.shape), first)
+        firsts[name] = param.new_full(
+            stage.matrices.get(i, Matrices(0)).row_shape(param.shape), first
+        )
     stage.refuse_namesakes(firsts)
     return firsts
 
@@ -63,7 +68,9 @@ def _storage_of(stage: Stage, name: str) -> torch.dtype | None:
 
 
 def _valueless(leaf: LeafForm) -> Tensor:
-    return torch.empty(leaf.real_shape, dtype=working_dtype(leaf.dtype), device="meta")
+    """Zeros that take no memory. A meta tensor would not mix with a rule's own tensors."""
+    zero = torch.zeros((), dtype=working_dtype(leaf.dtype), device=leaf.device)
+    return zero.expand(leaf.real_shape)
 
 
 def slots_for(stage: Stage, i: int, leaf: LeafForm) -> Slots:
@@ -74,6 +81,8 @@ def slots_for(stage: Stage, i: int, leaf: LeafForm) -> Slots:
         return Slots(forms, along)
     shape, dtype, probe = leaf.real_shape, working_dtype(leaf.dtype), _valueless(leaf)
     for name, first in _firsts(stage, i, probe).items():
+        if not isinstance(first, Tensor):
+            stage.filled_slots.add(name)
         if isinstance(first, Along):
             if not -len(shape) <= first.axis < len(shape):
                 raise ValueError(f"{stage.name}: {name!r} is {first}, but a leaf has shape {shape}")
@@ -118,36 +127,36 @@ def _stored(
     return parts | {SCALE: per_block(parts[SCALE])}
 
 
-class _Probed(NamedTuple):
-    """What a rule's `slots` does with a leaf that has no values."""
+def _reads_values(stage: Stage, i: int, probe: Tensor) -> bool:
+    """Whether `slots` computes with its leaf's values. A slot may also be the leaf itself."""
+    tracer = MethodTracer(pointwise=False)
+    form = Argument(Kind.ELEMENT, probe.dtype, tuple(probe.shape))
+    leaf = tracer.argument("param", form, example((), probe.dtype).expand(probe.shape))
 
-    leaf: Tensor
-    firsts: Firsts
-    #: Whether it computes with the leaf's values. A slot may also be the leaf itself.
-    reads: bool
+    def call() -> tuple[dict[str, Tensor], dict[str, Any]]:
+        _firsts(stage, i, leaf)
+        return {}, {}
+
+    trace = tracer.traced(call)
+    readers = [node for node in trace.graph.nodes if tracer.value_of(leaf) in node.reads]
+    return trace.obstacle is not None or not all([n.name.endswith("_like") for n in readers])
 
 
-def _probed(stage: Stage, i: int, param: Tensor) -> _Probed:
-    probe, read = _valueless(leaf_form(param)), []
-
-    def noting(op: Any, args: Any, kwargs: Any) -> Any:
-        shape_only = name_of(op).startswith("new_") or name_of(op).endswith("_like")
-        read.append(not shape_only and any([tensor is probe for tensor in tensors_in(args)]))
-        return op(*args, **kwargs)
-
-    if torch.compiler.is_compiling():
-        return _Probed(probe, _firsts(stage, i, probe), False)
-    with Spy(noting):
-        firsts = _firsts(stage, i, probe)
-    return _Probed(probe, firsts, any(read))
+def _needs_values(stage: Stage, i: int, probe: Tensor, firsts: Firsts) -> bool:
+    computed = [first for first in firsts.values() if isinstance(first, Tensor)]
+    if all([first is probe for first in computed]):
+        return False
+    return is_transformed() or _reads_values(stage, i, probe)
 
 
 def _shown(stage: Stage, i: int, param: Tensor) -> Tensor:
     """What `slots` gets. A float32 copy of a large 16-bit leaf could be a run's peak of memory."""
     if param.dtype.itemsize == 2 and not is_transformed() and param.is_contiguous():
-        probe, firsts, reads = _probed(stage, i, param)
-        if not (reads or any([first is probe for first in firsts.values()])):
-            return param.new_zeros((), dtype=probe.dtype).expand(param.shape)
+        probe = _valueless(leaf_form(param))
+        firsts = _firsts(stage, i, probe)
+        copies = any([first is probe for first in firsts.values()])
+        if not (copies or _needs_values(stage, i, probe, firsts)):
+            return probe
     return working(param)
 
 
@@ -165,7 +174,8 @@ def initial_slots(stage: Stage, i: int, param: Tensor) -> dict[str, Tensor]:
 
 def _initial_shards(stage: Stage, i: int, param: Any, local: Tensor) -> dict[str, Tensor]:
     """The rule sees the whole leaf's shape. It is gathered only if the rule reads its values."""
-    probe, firsts, reads = _probed(stage, i, param)
+    probe = _valueless(leaf_form(param))
+    firsts = _firsts(stage, i, probe)
     plain = {name: local if first is probe else first for name, first in firsts.items()}
     plain = {k: v for k, v in plain.items() if v is local or not isinstance(v, (Tensor, Along))}
     slots: dict[str, dict[str, Tensor]] = {}
@@ -176,7 +186,7 @@ def _initial_shards(stage: Stage, i: int, param: Any, local: Tensor) -> dict[str
             size = (blocks_for(probe.numel()),)
             parts[SCALE] = local.new_full(size, abs(first), dtype=torch.float32)
     if len(plain) < len(firsts):
-        whole = working(param.full_tensor()) if reads else local.new_zeros(()).expand_as(probe)
+        whole = working(param.full_tensor()) if _needs_values(stage, i, probe, firsts) else probe
         for name, first in _firsts(stage, i, whole).items():
             if name not in plain:
                 parts = slots[name] = _stored(_storage_of(stage, name), first, whole)
@@ -188,11 +198,11 @@ def _initial_shards(stage: Stage, i: int, param: Any, local: Tensor) -> dict[str
 
 def _cut(stage: Stage, i: int, name: str, whole: Tensor, param: Tensor) -> Tensor:
     """A whole slot of a sharded leaf, as this rank keeps it."""
-    form, lanes = leaf_form(param), lanes_of(param)
+    form, dims = leaf_form(param), mesh_dims_of(param)
     splits = slot_splits(
-        lanes, whole.shape, form.real_shape, slots_for(stage, i, form).along.get(name)
+        dims, whole.shape, form.real_shape, slots_for(stage, i, form).along.get(name)
     )
-    local = own_part(whole, lanes, splits).clone(memory_format=torch.contiguous_format)
+    local = own_part(whole, dims, splits).clone(memory_format=torch.contiguous_format)
     if whole.shape == param.shape:
         return sharded_like(local, param)
     return as_slot_of(param, local, whole.shape, splits)

@@ -14,11 +14,13 @@ from gradtx.core.rules.objective import VALUE_FN
 from gradtx.core.spelling import keyword_hints
 from gradtx.core.tensors.device import CPU, moved, scalar_device
 from gradtx.core.tensors.form import is_sharded, placed_like, to_local, working_dtype
-from gradtx.core.trees.leaves import Leaves, is_trainable, listing, refuse_sparse
+from gradtx.core.tensors.memory import is_freed
+from gradtx.core.torch_private import is_transformed
+from gradtx.core.trees.leaves import Leaves, flatten, is_trainable, listing, refuse_sparse
 from gradtx.core.trees.weights import by_path
 from gradtx.routing.route import Route
 from gradtx.routing.stage import Stage
-from gradtx.step.plan import Given, Plan, Scalar
+from gradtx.step.plan import Plan, Scalar, TreeInput
 
 
 def _traits(tensor: Tensor) -> tuple[object, ...]:
@@ -76,13 +78,30 @@ def check_gradients(route: Route, stages: list[Stage], grads: Sequence[Tensor | 
                 f"the gradient of {path!r} is a {type(grad).__name__} on {grad.device}, but the "
                 f"parameter is a {type(param).__name__} on {param.device}; move the gradient"
             )
-        for stage in stages if grad.layout != torch.strided else ():
+        if grad.layout == torch.strided:
+            continue
+        for stage in stages:
             if i in stage.members and not stage.takes_sparse:
                 raise TypeError(
                     f"the gradient of {path!r} is sparse, which {stage.name} does not take; build "
                     "the embedding with sparse=False, or use partition() to send it past that "
                     "stage, to sparse_adam, or to adagrad or sgd without decay"
                 )
+
+
+def refuse_freed(leaves: Leaves, state: Any, grads: Sequence[Tensor | None] | None = None) -> None:
+    """Raise if torch would read past the end of a storage. With `grads`, of the leaves with one."""
+    if is_transformed():
+        return
+    read = {f"the state's {path!r}": tensor for path, tensor in flatten(state, "state")[0].items()}
+    for i, (path, param) in enumerate(zip(leaves.paths, leaves.tensors, strict=True)):
+        if grads is None or grads[i] is not None:
+            read[repr(path)] = param
+        if grads is not None and grads[i] is not None:
+            read[f"the gradient of {path!r}"] = grads[i]
+    for what, tensor in read.items():
+        if is_freed(tensor.to_local() if is_sharded(tensor) else tensor):
+            raise ValueError(f"the storage of {what} has been freed; restore it first")
 
 
 def taken(route: Route) -> frozenset[str]:
@@ -98,8 +117,9 @@ def taken(route: Route) -> frozenset[str]:
 def check_inputs(route: Route, inputs: Mapping[str, Any]) -> str | tuple[str, ...] | None:
     """Raise if no stage uses one of the inputs. Returns the branches that `only=` names."""
     names = taken(route)
-    for name in [name for name in inputs if name not in names and OTHER_INPUTS not in names]:
-        takes = listing(sorted(names)) or "no inputs"
+    unknown = [name for name in inputs if name not in names]
+    if unknown and OTHER_INPUTS not in names:
+        name, takes = unknown[0], listing(sorted(names)) or "no inputs"
         raise TypeError(
             f"no stage uses the input {name!r}; this chain takes {takes}"
             + keyword_hints([name], names)
@@ -149,7 +169,8 @@ def objects_for(plan: Plan, stage: Stage, inputs: Mapping[str, Any]) -> dict[str
     found = {k: inputs.get(k, stage.inputs[k].default) for k in stage.inputs_of("object")}
     if OTHER_INPUTS in found:
         named = {name for on in plan.stages.values() for name in on.stage.inputs}
-        named |= set() if plan.included is None else {"only"}
+        if plan.included is not None:
+            named.add("only")
         found[OTHER_INPUTS] = {k: value for k, value in inputs.items() if k not in named}
     return found
 
@@ -160,7 +181,7 @@ def trees_for(
     inputs: Mapping[str, Any],
     params: Sequence[Tensor],
     grads: Sequence[Tensor | None],
-) -> dict[Given, dict[int, Tensor]]:
+) -> dict[TreeInput, dict[int, Tensor]]:
     """A stage's inputs that are trees, as rules see them, for the leaves that it may work on."""
     trees = {}
     for name in stage.inputs_of("tree"):
@@ -169,7 +190,7 @@ def trees_for(
         tree, paths = _given(stage, name, inputs), [plan.paths[i] for i in members]
         single = isinstance(tree, (int, float)) or (isinstance(tree, Tensor) and not tree.ndim)
         found = dict.fromkeys(paths, tree) if single else by_path(tree, paths, f"the input {name}")
-        trees[Given(stage.name, name)] = {
+        trees[TreeInput(stage.name, name)] = {
             i: _like_leaf(found[path], params[i], f"the input {name} of {path!r}")
             for i, path in zip(members, paths, strict=True)
         }

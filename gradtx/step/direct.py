@@ -1,12 +1,12 @@
-"""Runs a Plan plainly: step by step, on whole leaves, out of place.
+"""Running a step directly: one stage after another, on the real tensors, out of place.
 
-It serves `tx.update` under grad, vmap and compile. The engine is tested against it.
+These are ordinary torch operations, so `grad`, `vmap` and `torch.compile` can follow them. The
+tests compare every program with this.
 """
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -14,105 +14,75 @@ from torch import Tensor
 
 from gradtx.core.hyper import as_scalar
 from gradtx.core.rules.maths import Sum
-from gradtx.core.tensors.device import moved, tensor_on
+from gradtx.core.tensors.device import CPU, is_capturing, moved, tensor_on
 from gradtx.core.tensors.form import dense_gradient, from_local, pattern_of, sharded_like, working
-from gradtx.core.torch_private import is_transformed
+from gradtx.core.torch_private import is_transformed, under_mode
 from gradtx.state.schema import State, copy_containers
 from gradtx.step import plan as p
 from gradtx.step.arguments import numbers_for, trees_for
-from gradtx.step.checks import on_trial, warn_of_waste
-from gradtx.step.example import probe
-from gradtx.step.leaf import part_key
-from gradtx.step.scalars import ScalarValues, StageScalars, held_value, per_label
+from gradtx.step.checks import OverwriteGuard
+from gradtx.step.definition import StepDefinition
+from gradtx.step.example import statistics_of
+from gradtx.step.modes import PerLeafValues
+from gradtx.step.scalars import Collective, ScalarResults, StageScalars, per_label, stored_value
 from gradtx.step.whole.apply import apply
 from gradtx.step.whole.batches import batches_of
 from gradtx.step.whole.frame import Frame, PerLeaf
-from gradtx.step.whole.reduce import reduce
-from gradtx.step.whole.scales import Loan, debts_of, repaid
+from gradtx.step.whole.measure import measure
+from gradtx.step.whole.scales import LocalSlot, shared_scales, written_back
 
 
-def _home(state: State, on: p.StagePlan, held: p.Held) -> dict[str, Tensor]:
+def _home(state: State, on: p.StagePlan, stored: p.StoredScalar) -> dict[str, Tensor]:
     own = state.get(on.stage.name, {})
-    return own.get(held.name, {}) if held.per == "leaf" else own
+    return own.get(stored.name, {}) if stored.per == "leaf" else own
 
 
-def tensors_of(state: State, on: p.StagePlan, held: p.Held) -> list[Tensor]:
-    """The tensors in which a state keeps a scalar."""
-    home = _home(state, on, held)
-    return [home[key] for key in held.keys]
-
-
-def load(plan: p.Plan, on: p.StagePlan, state: State) -> ScalarValues:
+def load(on: p.StagePlan, state: State, device: torch.device) -> dict[p.Scalar, Tensor]:
     """A stage's tallies and shared values."""
-    stage, scalars = on.stage, {}
-    for held in on.held:
-        value = held_value(stage, held, tensors_of(state, on, held), plan.device)
-        scalars[p.Scalar(stage.name, held.name, "held")] = value
+    scalars = {}
+    for stored in on.stored:
+        tensors = [_home(state, on, stored)[key] for key in stored.keys]
+        value = stored_value(on.stage, stored, tensors, device)
+        scalars[p.Scalar(on.stage.name, stored.name, "held")] = value
     return scalars
-
-
-def given(
-    plan: p.Plan, on: p.StagePlan, state: State, inputs: Mapping[str, Any]
-) -> dict[p.Scalar, float | Tensor]:
-    """The scalars of a stage that come from Python: inputs, tensors and users' schedules."""
-    stage, values = on.stage, numbers_for(on.stage, inputs)
-    for name in on.called:
-        value = per_label(stage, name, state.get(stage.name, {}), plan.device)
-        values[p.Scalar(stage.name, name, "given")] = value
-    return values
-
-
-def _store(on: p.StagePlan, scalars: ScalarValues, state: State) -> None:
-    for held in on.held:
-        value = scalars.get(p.Scalar(on.stage.name, held.name, "next"))
-        if value is None:
-            continue
-        home = _home(state, on, held)
-        if held.per == "stage" and held.name in on.stage.reports.values():
-            value = value.clone()  # A reported hyperparameter may be the caller's own tensor.
-        for key, part in zip(
-            held.keys, [value] if held.per == "stage" else value.unbind(), strict=True
-        ):
-            home[key] = _like(part, home[key])
 
 
 def _like(value: Tensor, old: Tensor) -> Tensor:
     """`value`, batched and strided as `old` is, so that a compiled step need not compile again."""
+    if not torch.compiler.is_compiling():
+        return value
     # The compiler would drop a clone or an added zero, and return a view.
-    return torch.where(old == 0, value, value) if torch.compiler.is_compiling() else value
+    return torch.where(moved(old, value.device) == 0, value, value)
 
 
-def _known(
-    scalars: ScalarValues, sources: Sequence[Tensor | None], foreseen: p.Known | None
-) -> p.Known:
-    def known(scalar: p.Scalar) -> Sequence[float] | None:
-        if is_transformed() or scalar not in scalars:
+def _host_numbers(
+    scalars: Mapping[p.Scalar, Tensor], sources: Sequence[Tensor | None]
+) -> p.HostNumbers:
+    def numbers_of(scalar: p.Scalar) -> Sequence[float] | None:
+        value = scalars.get(scalar)
+        if is_transformed() or type(value) is not Tensor or not value.is_cpu:
             return None
-        value, numbers = scalars[scalar], None if foreseen is None else foreseen(scalar)
-        if value.is_cpu and type(value) is Tensor:
-            numbers = value.reshape(-1).tolist()
-        if scalar.role == "flag" and numbers and not all(numbers) and torch.is_grad_enabled():
+        numbers = value.reshape(-1).tolist()
+        if scalar.phase == "flag" and not all(numbers) and torch.is_grad_enabled():
             # What a shut gate emits must stay in the graph of all that it could have depended on.
             tensors = [*scalars.values(), *[t for t in sources if t is not None]]
             return None if any([tensor.requires_grad for tensor in tensors]) else numbers
         return numbers
 
-    return known
+    return numbers_of
 
 
-def _with_loans(plan: p.Plan, state: State) -> tuple[State, list[Loan]]:
-    debts, loans = list(debts_of(plan, state)), []
-    lent = copy_containers(state) if debts else state
-    for debt in debts:
-        held, path = state[debt.slot.stage], plan.paths[debt.leaf]
-        loans.append(Loan(plan, debt, held[debt.slot.name][path], held[debt.scales.name][path]))
-        lent[debt.slot.stage][debt.lent.name][path] = loans[-1].tensor
-    return lent, loans
+def _with_local_slots(plan: p.Plan, state: State) -> tuple[State, list[LocalSlot]]:
+    shared, slots = shared_scales(plan, state), []
+    local = copy_containers(state) if shared else state
+    for one in shared:
+        held, path = state[one.slot.stage], plan.paths[one.leaf]
+        slots.append(LocalSlot(plan, one, held[one.slot.name][path], held[one.scales.name][path]))
+        local[one.slot.stage][one.replaced.name][path] = slots[-1].tensor
+    return local, slots
 
 
-class _Update:
-    """One pure update in progress."""
-
+class _DirectStep(StepDefinition):
     def __init__(
         self,
         plan: p.Plan,
@@ -120,103 +90,146 @@ class _Update:
         grads: Sequence[Tensor | None],
         state: State,
         inputs: Mapping[str, Any],
-        foreseen: p.Known | None,
     ) -> None:
-        self._plan, pairs = plan, list(zip(grads, params, strict=True))
+        super().__init__(plan)
+        pairs = list(zip(grads, params, strict=True))
         #: Each leaf's update so far, and the next state so far.
         self.updates = [None if g is None else working(dense_gradient(g, t)) for g, t in pairs]
-        state, self._loans = _with_loans(plan, state)
+        state, self._local_slots = _with_local_slots(plan, state)
         self.state = copy_containers(state)
-        self._scalars: ScalarValues = {}
-        self._stats: dict[str, Sum] = {}
-        trees: dict[p.Given, dict[int, Tensor]] = {}
+        trees: dict[p.TreeInput, dict[int, Tensor]] = {}
         for on in plan.stages.values():
             trees.update(trees_for(plan, on.stage, inputs, params, grads))
         sources = [*params, *grads, *[t for tree in trees.values() for t in tree.values()]]
-        known = _known(self._scalars, sources, foreseen)
-        self._frame = Frame(plan, params, state, self._scalars, inputs, known)
+        known = _host_numbers(self.scalars, sources)
+        self._frame = Frame(plan, params, state, self.scalars, self.arrays, inputs, known)
         self._frame.streams.update(trees.items())
         self._frame.streams[p.APPLIED] = self.updates
+        #: Whether counts may live on the CPU, though the leaves are on a device.
+        self._uses_host = not (plan.device == CPU or is_transformed() or is_capturing(plan.device))
         if any([g is None for g in grads]):
-            flags = [g is not None for g in grads]
-            self._scalars[p.present("")] = tensor_on(plan.device, flags, torch.bool)
-        read = [operand for on in plan.stages.values() for operand in on.operands.values()]
-        if any([operand is p.STORED for operand in read]):
-            self._frame.streams[p.STORED] = [
-                None if g is None else pattern_of(g, t) for g, t in pairs
-            ]
-        self._taps = sorted({o.before for o in read if isinstance(o, p.Updates)})
+            flags, device = [g is not None for g in grads], CPU if self._uses_host else plan.device
+            self.scalars[p.present("")] = tensor_on(device, flags, torch.bool)
+        read = [key for on in plan.stages.values() for key in on.tensors.values()]
+        if any([key is p.PATTERN for key in read]):
+            patterns = [None if g is None else pattern_of(g, t) for g, t in pairs]
+            self._frame.streams[p.PATTERN] = patterns
+        self._taps = sorted({key.before for key in read if isinstance(key, p.Updates)})
 
-    def run(self, step: p.PlanStep) -> None:
-        if isinstance(step, p.Commit):
-            for on in self._plan.stages.values():
-                _store(on, self._scalars, self.state)
-            if self._loans:
-                self._repay()
-        elif isinstance(step, p.Reduce):
-            self._reduce(step)
-        elif isinstance(step, p.Map):
-            self._map(step)
-        else:
-            if step.action == "prepare":
-                self._enter(step.on)
-            stage = step.on.stage
-            scalars = StageScalars(
-                self._plan, step.on, self._scalars, partial(on_trial, stage, None)
-            )
-            scalars.run(step, self._stats, self._frame.params)
-            if step.action == "derive" and stage.watches:
-                warn_of_waste(self._plan, step.on, self._scalars)
+    def _device_for(self, on: p.StagePlan, given: Mapping[p.Scalar, Any]) -> torch.device:
+        """The CPU, if a stage's scalars follow from nothing that is on the device."""
+        stage = on.stage
+        if not self._uses_host or stage.measures or on.called or not stage.is_built_in:
+            return self.plan.device
+        flags = [p.live(stage.level), p.present(stage.level)]
+        read = [value for key, value in self.scalars.items() if key in flags or key.name == "lr"]
+        tensors = [value for value in (*read, *given.values()) if isinstance(value, Tensor)]
+        return CPU if all([tensor.is_cpu for tensor in tensors]) else self.plan.device
 
-    def _repay(self) -> None:
-        plan = self._plan
-        for loan in self._loans:
-            debt, path = loan.debt, plan.paths[loan.debt.leaf]
-            home = self.state[debt.slot.stage][debt.lent.name]
-            loan.tensor, home[path] = home[path], loan.levels if debt.fit == "cut" else loan.scales
-        for (stage, name), i, values in repaid(plan, self._loans, self._scalars):
-            home = self.state[stage][name]
-            home[plan.paths[i]] = sharded_like(values, home[plan.paths[i]])
-
-    def _enter(self, on: p.StagePlan) -> None:
-        """Fetch what a stage reads, and keep the updates so far if a later stage taps them."""
-        plan, frame, index = self._plan, self._frame, on.stage.index
-        frame.streams[p.Updates(index)] = self.updates
-        while self._taps and self._taps[0] <= index:
+    def enter(self, on: p.StagePlan) -> torch.device:
+        frame, stage = self._frame, on.stage
+        frame.streams[p.Updates(stage.index)] = self.updates
+        while self._taps and self._taps[0] <= stage.index:  # A later stage reads these updates.
             frame.streams[p.Updates(self._taps.pop(0))] = list(self.updates)
-        self._scalars.update(load(plan, on, frame.state))
-        for scalar, value in given(plan, on, frame.state, frame.inputs).items():
-            tensor = value if isinstance(value, Tensor) else as_scalar(value, plan.device)
-            self._scalars[scalar] = moved(tensor, plan.device)
+        given = numbers_for(stage, frame.inputs)
+        device = self._device_for(on, given)
+        self.scalars.update(load(on, frame.state, device))
+        for name in on.called:
+            value = per_label(stage, name, frame.state.get(stage.name, {}), device)
+            given[p.Scalar(stage.name, name, "given")] = value
+        for key, number in given.items():
+            is_tensor = isinstance(number, Tensor)
+            self.scalars[key] = moved(number, device) if is_tensor else as_scalar(number, device)  # type: ignore[arg-type]
+        return device
+
+    def call_on_scalars(self, work: StageScalars, method: str) -> ScalarResults:
+        stage = work.on.stage
+        if stage.vouched:  # Its only arrays are those that it declares.
+            values = work.evaluate(method, work.lookup)
+            return ScalarResults(values, [name for name in values if not stage.shares_array(name)])
+        guard, per_leaf = OverwriteGuard(stage, method, None), PerLeafValues()
+
+        def lookup(name: str) -> Any:
+            found = guard.given(f"x.{name}", work.lookup(name))
+            if isinstance(found, Tensor):
+                return per_leaf.mark(found) if work.is_per_leaf(name, found) else found
+            return None if found is None else lambda value: total(found(value))
+
+        def total(value: Tensor) -> Tensor:
+            return per_leaf.mark(value) if value.ndim else value
+
+        values = under_mode(per_leaf, work.evaluate, method, lookup)
+        guard.check()
+        return ScalarResults(
+            values, [k for k, value in values.items() if per_leaf.is_marked(value)]
+        )
 
     def _batches(self, on: p.StagePlan) -> Sequence[Sequence[int]]:
         """All results are kept anyway, so only what goes between ranks is bounded."""
-        stage, forms = on.stage, self._plan.forms
+        stage, forms = on.stage, self.plan.forms
         shared = stage.replicas is not None or any([forms[i].ranks > 1 for i in stage.members])
         if not shared or stage.tree_rule or torch.compiler.is_compiling():
             return [stage.members]
-        return batches_of(self._plan, stage.members)
+        return batches_of(self.plan, stage.members)
 
-    def _reduce(self, step: p.Reduce) -> None:
-        plan, on = self._plan, step.on
-        found = reduce(self._frame, step, self._batches(on))
-        if not found:
+    def measure(self, call: p.MethodCall) -> Mapping[str, Sum]:
+        plan, on = self.plan, call.on
+        found = measure(self._frame, call, self._batches(on))
+        measured = [i for i in on.places if self.updates[i] is not None]
+        if len(measured) < len(on.places) or not found:  # The others may have further statistics.
             nothing = torch.zeros(len(on.places), dtype=torch.float64, device=plan.device)
-            stats = probe(plan, step, self._scalars).items()
-            found = {name: (stat, nothing) for name, stat in stats if not stat.is_along_axes}
-        self._stats = {name: stat for name, (stat, _) in found.items()}
+            for name, stat in statistics_of(plan, call, self.scalars, self.arrays).items():
+                if name not in found and not stat.is_along_axes:
+                    found[name] = stat, nothing
         for name, (_, parts) in found.items():
-            self._scalars[part_key(on.stage, name, self._scalars)] = parts
+            self.add_parts(call, name, parts)
+        return {name: stat for name, (stat, _) in found.items()}
 
-    def _map(self, step: p.Map) -> None:
-        for members in self._batches(step.on):
-            results, changed = apply(self._frame, step, members)
+    def across_ranks(self, on: p.StagePlan, collective: Collective, values: Tensor) -> Tensor:
+        return collective(values, self._frame.params)
+
+    def apply(self, call: p.MethodCall) -> None:
+        stage = call.on.stage
+        for members in self._batches(call.on):
+            results, changed = apply(self._frame, call, members)
             for i, result in results.items():
-                if self.updates[i] is not None or not step.on.stage.follows_missing:
+                if self.updates[i] is not None or not stage.follows_missing:
                     self.updates[i] = result
             for name, entry in changed.items():
-                held = self.state[step.on.stage.name]
+                held = self.state[stage.name]
                 held[name] = {**held[name], **entry} if isinstance(entry, dict) else entry
+
+    def leave(self, on: p.StagePlan) -> None:
+        stage = on.stage
+        if not stage.vouched:
+            self._frame.check_use(on)
+        for stored in on.stored:
+            self._store(on, stored)
+
+    def _store(self, on: p.StagePlan, stored: p.StoredScalar) -> None:
+        key, home = p.Scalar(on.stage.name, stored.name, "next"), _home(self.state, on, stored)
+        held = self.scalars[p.Scalar(on.stage.name, stored.name, "held")]
+        if key not in self.scalars and all([home[k].device == held.device for k in stored.keys]):
+            return
+        value = self.scalars.get(key, held)
+        if stored.per == "stage" and stored.name in on.stage.reports.values():
+            value = value.clone()  # A reported hyperparameter may be the caller's own tensor.
+        parts = [value] if stored.per == "stage" else value.unbind()
+        for name, part in zip(stored.keys, parts, strict=True):
+            home[name] = _like(part, home[name])
+
+    def write_back_slots(self) -> None:
+        plan = self.plan
+        for local in self._local_slots:
+            one, path = local.shared, plan.paths[local.shared.leaf]
+            home = self.state[one.slot.stage][one.replaced.name]
+            local.tensor, home[path] = (
+                home[path],
+                local.levels if one.fit == "cut" else local.scales,
+            )
+        for (stage, name), i, values in written_back(plan, self._local_slots, self.scalars):
+            home = self.state[stage][name]
+            home[plan.paths[i]] = sharded_like(values, home[plan.paths[i]])
 
 
 def update(
@@ -225,17 +238,13 @@ def update(
     grads: Sequence[Tensor | None],
     state: State,
     inputs: Mapping[str, Any],
-    foreseen: p.Known | None = None,
 ) -> tuple[PerLeaf, State]:
-    """Each leaf's update, and the next state. The arguments must have been checked.
-
-    `foreseen` has what the host knows of scalars that are on another device.
-    """
-    progress = _Update(plan, params, plan.stepped(grads), state, inputs, foreseen)
-    for step in plan.steps:
-        progress.run(step)
+    """Each leaf's update, and the next state. The arguments must have been checked."""
+    step = _DirectStep(plan, params, plan.stepped(grads), state, inputs)
+    step.run()
+    step.write_back_slots()
     updates = [
         None if u is None or i in plan.frozen else from_local(u, params[i])
-        for i, u in enumerate(progress.updates)
+        for i, u in enumerate(step.updates)
     ]
-    return updates, progress.state
+    return updates, step.state

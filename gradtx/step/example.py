@@ -1,79 +1,76 @@
-"""Finds what a stage measures, on made-up leaves: a step may have no gradient at all."""
+"""The statistics that a stage takes, where no leaf shows them: a step may have no gradient."""
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Mapping
+from collections.abc import Collection, Hashable, Mapping
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
 
 from gradtx.core.rules.maths import Sum
-from gradtx.core.rules.view import ABSENT
-from gradtx.routing.stage import Stage
+from gradtx.graph.methods import Argument
+from gradtx.graph.nodes import Kind
+from gradtx.routing.route import EXAMPLE_FORM, EXAMPLE_PATH
+from gradtx.state.slots import slots_for
 from gradtx.step import plan as p
-from gradtx.step.leaf import check_statistics, operand_dtype
-from gradtx.step.scalars import named
-
-_probed: WeakKeyDictionary[Stage, dict[str, dict[str, Sum]]] = WeakKeyDictionary()
+from gradtx.step.leaf import Leaf
+from gradtx.step.traces import made_up, without_values
 
 
-def without_values(stat: Sum) -> Sum:
-    """What kind of statistic this is."""
-    if torch.compiler.is_compiling():  # It cannot follow a copy, and keeps nothing anyway.
-        return stat
-    kind = copy.copy(stat)
-    del kind.values
-    return kind
+def example_leaf(
+    plan: p.Plan, call: p.MethodCall, scalars: Mapping[p.Scalar, Tensor], arrays: Collection[Any]
+) -> tuple[Leaf, p.MethodCall]:
+    """A made-up leaf for a stage that has none, and the call as it would be for that."""
+    index, on = len(plan.paths), call.on
+    slots = slots_for(on.stage, index, EXAMPLE_FORM)
+    on = on._replace(
+        slots={name: {EXAMPLE_PATH: form} for name, form in slots.forms.items()},
+        along={(name, EXAMPLE_PATH): axis for name, axis in slots.along.items()},
+    )
+    plan = plan._replace(paths=(*plan.paths, EXAMPLE_PATH), forms=(*plan.forms, EXAMPLE_FORM))
+    return Leaf(plan, index, scalars, arrays), p.MethodCall(on, call.method)
 
 
-def probe(plan: p.Plan, step: p.Reduce, scalars: Mapping[p.Scalar, Tensor]) -> dict[str, Sum]:
-    """The kind of each statistic of one `Reduce`."""
-    known = {} if torch.compiler.is_compiling() else _probed.setdefault(step.on.stage, {})
-    if step.method not in known:
-        stats: dict[str, Sum] = {}
-        for shape in _shapes(plan, step.on.stage):
-            stats.update(_measured(plan, step, scalars, shape))
-        known[step.method] = stats
-    return known[step.method]
-
-
-def _shapes(plan: p.Plan, stage: Stage) -> list[tuple[int, ...]]:
-    shapes: list[tuple[int, ...]] = []  # Not a set: under torch.compile, sizes can't be hashed.
-    for i in stage.members:
-        shape = plan.forms[i].real_shape
-        if stage.vouched and stage.rule.elementwise:  # Any size will do, so spare the memory.
-            shape = (2,) * len(shape)
-        shapes += [] if shape in shapes else [shape]
-    return shapes or [(2, 2)]
-
-
-def _measured(
-    plan: p.Plan, step: p.Reduce, scalars: Mapping[p.Scalar, Tensor], shape: tuple[int, ...]
+def statistics_of(
+    plan: p.Plan, call: p.MethodCall, scalars: Mapping[p.Scalar, Tensor], arrays: Collection[Any]
 ) -> dict[str, Sum]:
-    on, stage = step.on, step.on.stage
-    leaf = torch.ones((), dtype=torch.float64, device=plan.device).expand(shape)
-    slots = stage.rule.slots(leaf)
-    tensors = {name: first if isinstance(first, Tensor) else leaf for name, first in slots.items()}
+    """What `measure` or `measure_again` returns for leaves of ones, of each shape that it has."""
+    stage, key = call.on.stage, ("statistics", call.method)
+    is_kept = not torch.compiler.is_compiling() and stage.trace_once
+    if is_kept and key in stage.traces:
+        return stage.traces[key]  # type: ignore[no-any-return]
+    stats: dict[str, Sum] = {}
+    shapes: list[tuple[int, ...]] = []  # Not a set: under torch.compile, sizes cannot be hashed.
+    for i in stage.members:
+        if plan.forms[i].real_shape not in shapes:
+            shapes.append(plan.forms[i].real_shape)
+            stats.update(_measured(Leaf(plan, i, scalars, arrays), call))
+    if not stage.members:
+        stats = _measured(*example_leaf(plan, call, scalars, arrays))
+    if is_kept:
+        stage.traces[key] = stats
+    return stats
 
-    def lookup(name: str) -> Any:
-        if name in tensors:
-            return tensors[name]
-        scalar = named(scalars, stage.name, name, step.roles)
-        if scalar is not None:
-            return leaf.new_ones((), dtype=operand_dtype(scalar, scalars[scalar].dtype, leaf.dtype))
-        if name in ("normal", "uniform"):
-            return lambda draw=0: leaf
-        if name == "path":
-            return plan.paths[stage.members[0]] if stage.members else ""
-        return leaf if name in on.operands else ABSENT if name in stage.blocks else None
 
-    stats = first = stage.rule.measure(leaf, stage.view(lookup))
-    check_statistics(stage, first)
-    if step.method == "measure_again":
-        tensors.update({name: leaf for name, stat in first.items() if stat.is_along_axes})
-        stats = stage.rule.measure_again(leaf, stage.view(lookup))
-        check_statistics(stage, stats)
-    return {name: without_values(stat) for name, stat in stats.items()}
+def _measured(leaf: Leaf, call: p.MethodCall) -> dict[str, Sum]:
+    stage = call.on.stage
+    any_size_will_do = stage.vouched and stage.rule.elementwise
+    along_axes: list[str] = []
+
+    def ones(key: Hashable, form: Argument) -> Tensor:
+        shape = [min(n, 2) for n in form.shape] if any_size_will_do else form.shape
+        return torch.ones((), dtype=form.dtype, device=leaf.plan.device).expand(shape)
+
+    g = ones(None, Argument(Kind.ELEMENT, leaf.dtype, leaf.form.real_shape))
+
+    def evaluate(call: p.MethodCall) -> Mapping[str, Sum]:
+        def lookup(name: str) -> Any:
+            return g if name in along_axes else made_up(leaf, call, ones, lambda fact: None, name)
+
+        return leaf.evaluate(call, g, lookup).statistics
+
+    if call.method == "measure_again":
+        first = evaluate(p.MethodCall(call.on, "measure"))
+        along_axes += [name for name, stat in first.items() if stat.is_along_axes]
+    return {name: without_values(stat) for name, stat in evaluate(call).items()}

@@ -1,4 +1,4 @@
-"""Lowering: a route becomes a Plan. The order of a step's work is decided here, and only here."""
+"""Making the plan of a route."""
 
 from __future__ import annotations
 
@@ -9,7 +9,6 @@ import torch
 
 from gradtx.core.hyper import is_fixed
 from gradtx.core.record import plain_data
-from gradtx.core.rules.base import defines
 from gradtx.routing.route import PATTERN, Route
 from gradtx.routing.stage import Stage, key_of
 from gradtx.state.schema import adaptives, expected, vector_axes
@@ -45,27 +44,12 @@ def _lower(
 ) -> p.Plan:
     leaves, overridden = route.leaves, {(o.stage, o.name): o for o in overrides}
     planned: dict[str, p.StagePlan] = {}
-    steps: list[p.PlanStep] = []
     for stage in stages:
-        if included is not None and included.isdisjoint(stage.members):
-            continue
-        on = planned[stage.name] = _stage_plan(route, stage, planned, included, overridden)
-        extent = _extent(stage)
-        steps.append(p.Scalars(on, "prepare"))
-        if stage.measures:
-            shared = stage.peers is not None or any([leaves.forms[i].shard for i in stage.members])
-            total = p.Scalars(on, "exchange" if shared else "total")
-            first = p.Reduce(on, "elements" if extent == "blocks" else extent)
-            steps += [first, total]
-            if defines(stage.rule, "measure_again"):
-                steps += [p.Reduce(on, first.extent, "measure_again"), total]
-        steps.append(p.Scalars(on, "derive"))
-        if stage.name in previews and _source(stage.hypers["lr"]) == "traced":
-            steps.append(p.Scalars(on, "preview"))
-        steps += [] if stage.watches else [p.Map(on, extent)]
-        steps += [] if stage.matrix_rule is None else [p.Map(on, "matrices")]
+        if included is None or not included.isdisjoint(stage.members):
+            previewed = stage.name in previews and _source(stage.hypers["lr"]) == "traced"
+            arguments = route, stage, planned, included, overridden, previewed
+            planned[stage.name] = _stage_plan(*arguments)
     return p.Plan(
-        (*steps, p.Commit()),
         planned,
         tuple(leaves.paths),
         tuple(leaves.forms),
@@ -75,13 +59,8 @@ def _lower(
         None if included is None else frozenset(included),
         route.rates,
         {i: on for on in planned.values() if on.stage.keeps_master for i in on.places},
+        leaves.has_params,
     )
-
-
-def _extent(stage: Stage) -> p.Extent:
-    if not stage.rule.elementwise:
-        return "tree" if stage.tree_rule else "leaves"
-    return "blocks" if stage.storage is torch.int8 else "elements"
 
 
 def _source(given: Any) -> Literal["traced", "called"]:
@@ -95,14 +74,14 @@ def _hyperparameter(name: str, given: Any, override: p.Override | None) -> p.Hyp
     return p.Hyperparameter(name, None if replaced else _source(given), override)
 
 
-def _held(route: Route, stage: Stage) -> tuple[p.Held, ...]:
+def _held(route: Route, stage: Stage) -> tuple[p.StoredScalar, ...]:
     paths = tuple([route.leaves.paths[i] for i in stage.members])
-    held = [p.Held(name, paths, "leaf") for name in stage.tallies]
+    held = [p.StoredScalar(name, paths, "leaf") for name in stage.tallies]
     for name in stage.shared:
         keys = tuple([key_of(name, label) for label in stage.labels])
-        held.append(p.Held(name, keys, "label" if stage.labelled else "stage"))
+        held.append(p.StoredScalar(name, keys, "label" if stage.labelled else "stage"))
     for _, _, memory in adaptives(stage, stage.labels):
-        held += [p.Held(key, (key,), "stage") for key in memory.values()]
+        held += [p.StoredScalar(key, (key,), "stage") for key in memory.values()]
     return tuple(held)
 
 
@@ -112,13 +91,14 @@ def _stage_plan(
     earlier: Mapping[str, p.StagePlan],
     included: set[int] | None,
     overridden: Mapping[tuple[str, str], p.Override],
+    previews: bool,
 ) -> p.StagePlan:
     forms = {} if stage.tree_rule else expected(route, stage)
     slots = {k: v for k, v in forms.items() if isinstance(v, dict) and k not in stage.tallies}
-    operands: dict[str, p.Operand] = {"param": p.PARAM, "position": p.POSITION}
-    operands |= {name: p.Given(stage.name, name) for name in stage.inputs_of("tree")}
+    tensors: dict[str, p.LeafTensor] = {"param": p.PARAM, "position": p.POSITION}
+    tensors |= {name: p.TreeInput(stage.name, name) for name in stage.inputs_of("tree")}
     for name, index in stage.taps.items():
-        operands[name] = p.STORED if index == PATTERN else p.Updates(index)
+        tensors[name] = p.PATTERN if index == PATTERN else p.Updates(index)
 
     labelled: list[list[int]] = [[] for _ in stage.labels]
     firsts: list[int | None] = [None] * len(stage.labels)
@@ -136,7 +116,7 @@ def _stage_plan(
         stage,
         tuple([_hyperparameter(k, v, overridden.get((stage.name, k))) for k, v in hypers]),
         _held(route, stage),
-        operands,
+        tensors,
         slots,
         vector_axes(route, stage),
         {i: place for place, i in enumerate(stage.members)},
@@ -145,4 +125,6 @@ def _stage_plan(
         tuple(firsts),
         works,
         p.active(stage.name) if stage.opens else works,
+        stage.peers is not None or any([route.leaves.forms[i].shard for i in stage.members]),
+        previews,
     )

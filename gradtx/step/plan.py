@@ -1,4 +1,4 @@
-"""A Plan: the steps of one update of one chain on leaves of known forms. It holds no leaf."""
+"""A plan: all that is known of a step before its tensors are. It holds no leaf."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from gradtx.routing.stage import Stage
 from gradtx.state.slots import Form
 
 #: Where in a step a scalar stands. Each scalar is set once.
-Role: TypeAlias = Literal[
+Phase: TypeAlias = Literal[
     "held",  # A tally or shared value, as the state has it.
     "given",  # An input, or a hyperparameter that Python evaluates.
     "group",  # A hyperparameter's value in each parameter group that sets it.
@@ -22,26 +22,25 @@ Role: TypeAlias = Literal[
     "part",  # Each leaf's part of a statistic.
     "measured",  # A statistic.
     "derived",  # What `derive` returned.
-    "lifted",  # Arithmetic on scalars alone, taken out of `measure` or `apply`.
     "flag",  # See `live`, `present` and `active`.
     "next",  # A tally or shared value, as the next state will have it.
     "preview",  # A hyperparameter's value at the next step.
 ]
 
 
-#: The roles under which `x.name` is looked up, once the statistics have been taken.
-AFTER_MEASURE: tuple[Role, ...] = ("derived", "measured", "prepared")
+#: The phases under which `x.name` is looked up, once the statistics have been taken.
+AFTER_MEASURE: tuple[Phase, ...] = ("derived", "measured", "prepared")
 
 
 class Scalar(NamedTuple):
-    """Refers to a 0-d tensor, or to a vector with an entry for each member of a stage."""
+    """Refers to a 0-d tensor, or to a vector with an entry for each leaf of a stage."""
 
     stage: str
     name: str
-    role: Role
+    phase: Phase
 
     def __repr__(self) -> str:
-        return f"{self.stage or 'root'}.{self.name} ({self.role})"
+        return f"{self.stage or 'root'}.{self.name} ({self.phase})"
 
 
 # Each gate has three flags, and so has the chain's root, "". A flag that is not set is true.
@@ -61,7 +60,7 @@ def active(gate: str) -> Scalar:
 
 
 #: Gives a scalar's elements if the host has them without a wait, and else None.
-Known: TypeAlias = "Callable[[Scalar], Sequence[float] | None]"
+HostNumbers: TypeAlias = "Callable[[Scalar], Sequence[float] | None]"
 
 
 class Slot(NamedTuple):
@@ -80,7 +79,7 @@ class Updates(NamedTuple):
     before: int
 
 
-class Given(NamedTuple):
+class TreeInput(NamedTuple):
     """Refers to a leaf's part of a stage's input that is a tree."""
 
     stage: str
@@ -101,13 +100,13 @@ class OfLeaf(NamedTuple):
 
 PARAM, GRADIENT = OfLeaf("param"), OfLeaf("gradient")
 #: Each element's index in row-major order; and 1 where a sparse gradient stores an element.
-POSITION, STORED = OfLeaf("position"), OfLeaf("pattern")
+POSITION, PATTERN = OfLeaf("position"), OfLeaf("pattern")
 #: What a stage's `apply` has returned, on its way to `apply_to_matrices`.
 APPLIED = OfLeaf("applied")
-Operand: TypeAlias = "Slot | Updates | Given | OfLeaf"
+LeafTensor: TypeAlias = "Slot | Updates | TreeInput | OfLeaf"
 
 
-class Held(NamedTuple):
+class StoredScalar(NamedTuple):
     """Where the state keeps a scalar."""
 
     name: str
@@ -138,9 +137,9 @@ class StagePlan(NamedTuple):
 
     stage: Stage
     hyperparameters: tuple[Hyperparameter, ...]
-    held: tuple[Held, ...]
+    stored: tuple[StoredScalar, ...]
     #: What each `x.name` is in `measure` and `apply`, if not a scalar.
-    operands: Mapping[str, Operand]
+    tensors: Mapping[str, LeafTensor]
     #: The shape and dtype of each slot, by the path of each leaf that has it.
     slots: Mapping[str, Mapping[str, Form]]
     #: For each slot and path, the leaf's axis if the slot is a vector along one.
@@ -154,21 +153,14 @@ class StagePlan(NamedTuple):
     #: The flag that says which leaves it works on; and which have an update after it.
     works: Scalar
     passes: Scalar
-
-    def is_per_leaf(self, scalar: Scalar, shape: Sequence[int]) -> bool:
-        """Whether a scalar has an entry for each member, and is not one tensor for them all."""
-        first = None if self.stage.labelled else self.stage.shared.get(scalar.name)
-        is_shared_tensor = isinstance(first, Tensor) and first.ndim > 0
-        return len(shape) > 0 and shape[0] == len(self.places) and not is_shared_tensor
+    #: Its statistics need other ranks.
+    spans_ranks: bool
+    #: It also works out its next learning rate, for the parameter groups to show.
+    previews: bool
 
     def slots_of(self, path: str) -> list[str]:
         """The names of a leaf's slots, as the rule knows them."""
         return [k for k, forms in self.slots.items() if path in forms and not k.endswith(SCALE)]
-
-    @property
-    def listens(self) -> bool:
-        """Whether any of its scalars come from Python."""
-        return bool(self.called or self.stage.inputs)
 
     @property
     def called(self) -> list[str]:
@@ -176,54 +168,41 @@ class StagePlan(NamedTuple):
         return [hyper.name for hyper in self.hyperparameters if hyper.source == "called"]
 
 
-#: What a step must see at once.
-Extent: TypeAlias = Literal["elements", "blocks", "matrices", "leaves", "tree"]
-
-
-class Scalars(NamedTuple):
-    """Arithmetic on a stage's scalars. An "exchange" is a "total" that needs other ranks."""
+class MethodCall(NamedTuple):
+    """One of a rule's methods that run on each leaf, at its place in a step."""
 
     on: StagePlan
-    action: Literal["prepare", "total", "exchange", "derive", "preview"]
-
-
-class Reduce(NamedTuple):
-    """Run `measure` on each leaf, for its part of each statistic."""
-
-    on: StagePlan
-    extent: Extent
-    method: Literal["measure", "measure_again"] = "measure"
+    method: str
 
     @property
-    def roles(self) -> tuple[Role, ...]:
-        """Those of the scalars that its method can read."""
-        return ("prepared",) if self.method == "measure" else ("measured", "prepared")
-
-
-class Map(NamedTuple):
-    """Run `apply` on each leaf, for its update and its next slots."""
-
-    on: StagePlan
-    extent: Extent
+    def key(self) -> tuple[str, str]:
+        return self.on.stage.name, self.method
 
     @property
-    def method(self) -> str:
-        return "apply_to_matrices" if self.extent == "matrices" else "apply"
+    def measures(self) -> bool:
+        return self.method in ("measure", "measure_again")
 
     @property
-    def roles(self) -> tuple[Role, ...]:
-        return AFTER_MEASURE
+    def on_matrices(self) -> bool:
+        return self.method == "apply_to_matrices"
+
+    @property
+    def phases(self) -> tuple[Phase, ...]:
+        """Those of the scalars that it can read."""
+        return _READABLE.get(self.method, AFTER_MEASURE)
+
+    def __repr__(self) -> str:
+        return ".".join(self.key)
 
 
-class Commit(NamedTuple):
-    """Hand over the updates and the next state. Nothing is written before this."""
-
-
-PlanStep: TypeAlias = "Scalars | Reduce | Map | Commit"
+_READABLE: dict[str, tuple[Phase, ...]] = {
+    "master_param": (),
+    "measure": ("prepared",),
+    "measure_again": ("measured", "prepared"),
+}
 
 
 class Plan(NamedTuple):
-    steps: tuple[PlanStep, ...]
     stages: Mapping[str, StagePlan]
     paths: tuple[str, ...]
     forms: tuple[LeafForm, ...]
@@ -237,19 +216,11 @@ class Plan(NamedTuple):
     rates: Mapping[int, Stage]
     #: For the leaves that have a master, the stage that keeps it.
     masters: Mapping[int, StagePlan]
+    #: Without, the leaves are only stand-ins of the parameters' shapes.
+    has_params: bool
 
     def stepped(self, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         """The gradients, without those of the leaves that `only=` leaves out."""
         if self.included is None:
             return grads
         return [g if i in self.included else None for i, g in enumerate(grads)]
-
-    def __repr__(self) -> str:
-        return "\n".join(map(_line, self.steps))
-
-
-def _line(step: PlanStep) -> str:
-    if isinstance(step, Commit):
-        return "commit"
-    detail = step.action if isinstance(step, Scalars) else f"over {step.extent}"
-    return f"{type(step).__name__.lower():8}{step.on.stage.name}: {detail}"

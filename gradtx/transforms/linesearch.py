@@ -26,7 +26,7 @@ from gradtx.kit import (
 from gradtx.transforms.lbfgs import WholeVectorRule, dot
 
 
-class _Point(NamedTuple):
+class _Sample(NamedTuple):
     """A step size, with the loss there and its derivative along the line."""
 
     t: float
@@ -48,9 +48,9 @@ class _Line:
     def value(self, t: float) -> float:
         return float(self._objective.value(self._moved(t)))
 
-    def point(self, t: float) -> _Point:
+    def point(self, t: float) -> _Sample:
         value, grads = self._objective.value_and_grad(self._moved(t))
-        return _Point(t, float(value), float(dot(grads, self._direction)))
+        return _Sample(t, float(value), float(dot(grads, self._direction)))
 
 
 def _excess(amount: float) -> float:
@@ -74,7 +74,7 @@ class _LineSearch(WholeVectorRule):
             "trials": like.new_zeros((), dtype=torch.int64),
         }
 
-    def _search(self, line: _Line, origin: _Point, last: float, x: SimpleNamespace) -> float:
+    def _search(self, line: _Line, origin: _Sample, last: float, x: SimpleNamespace) -> float:
         """The step size, given the last one."""
         raise NotImplementedError
 
@@ -97,7 +97,7 @@ class _LineSearch(WholeVectorRule):
         with torch.no_grad():
             loss = objective.value(params) if loss is None else loss
             value = float(as_scalar(loss, state["step_size"].device, "the loss").detach())
-            origin = _Point(0.0, value, float(dot(x.raw_grad, grads)))
+            origin = _Sample(0.0, value, float(dot(x.raw_grad, grads)))
             line = _Line(objective, params, grads)
             numbers = SimpleNamespace(**{key: float(one.detach()) for key, one in hypers.items()})
             # A search that failed leaves 0, from which no later one could grow.
@@ -130,7 +130,7 @@ class scale_by_backtracking_linesearch(_LineSearch):
     atol: Hyper = hyper(0.0)
     rtol: Hyper = hyper(0.0)
 
-    def _search(self, line: _Line, origin: _Point, last: float, x: SimpleNamespace) -> float:
+    def _search(self, line: _Line, origin: _Sample, last: float, x: SimpleNamespace) -> float:
         t: float = min(x.increase_factor * last, x.max_learning_rate)
         for cuts in range(self.max_backtracking_steps + 1):
             t *= x.decrease_factor if cuts else 1.0
@@ -141,10 +141,10 @@ class scale_by_backtracking_linesearch(_LineSearch):
         return 0.0 if error == math.inf else t
 
 
-def _between(low: _Point, high: _Point, third: _Point) -> float:
+def _between(low: _Sample, high: _Sample, third: _Sample) -> float:
     """The next step size: the minimum of a cubic, or else of a parabola, if it is well inside."""
 
-    def bend(point: _Point) -> float:
+    def bend(point: _Sample) -> float:
         # With d = t - low.t, the model is low.value + low.slope d + (b + a d) d^2. This is b + a d.
         d = point.t - low.t
         return (point.value - low.value - low.slope * d) / (d * d)
@@ -197,7 +197,7 @@ class scale_by_zoom_linesearch(_LineSearch):
     stepsize_precision: Hyper = hyper(1e-5)
     initial_guess_strategy: str = choice("keep", "one")
 
-    def _errors(self, origin: _Point, point: _Point, x: SimpleNamespace) -> tuple[float, float]:
+    def _errors(self, origin: _Sample, point: _Sample, x: SimpleNamespace) -> tuple[float, float]:
         """By how much the point fails each of the two conditions."""
         rise = point.value - origin.value
         decrease = _excess(rise - x.slope_rtol * point.t * origin.slope)
@@ -208,11 +208,11 @@ class scale_by_zoom_linesearch(_LineSearch):
             decrease = math.inf if math.isnan(point.slope) else decrease
         return decrease, _excess(abs(point.slope) - x.curv_rtol * abs(origin.slope))
 
-    def _search(self, line: _Line, origin: _Point, last: float, x: SimpleNamespace) -> float:
+    def _search(self, line: _Line, origin: _Sample, last: float, x: SimpleNamespace) -> float:
         t = last if self.initial_guess_strategy == "keep" else 1.0
         # `low` is the end of the interval with the lower loss; `high` is None until there is one.
         low = third = safe = origin
-        high: _Point | None = None
+        high: _Sample | None = None
         for trial in range(self.max_linesearch_steps):
             point = line.point(
                 min(t, x.max_learning_rate) if high is None else _between(low, high, third)

@@ -161,7 +161,7 @@ class scale_by_muon(MatrixRule):
     def _coefficients(self, step: int, x: View) -> tuple[Any, ...]:
         if isinstance(self.ns_coefficients, str):
             return _polar_express(step)
-        plain = all(isinstance(value, (int, float)) for value in self.ns_coefficients)
+        plain = all(type(value) in (int, float) for value in self.ns_coefficients)
         return self.ns_coefficients if plain else x.ns_coefficients
 
     def _orthogonalized(self, batch: Tensor, x: View) -> Tensor:

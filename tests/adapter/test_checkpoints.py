@@ -36,7 +36,9 @@ def test_a_checkpoint_moves_between_modes(fused):
     train(model, opt, range(4))
     other = gtx.Optimizer(model, masked_adamw(), fused=not fused)
     other.load_state_dict(saved_and_loaded(opt.state_dict()))
-    identical(other.state_dict()["state"], opt.state_dict()["state"])
+    states = other.state_dict()["state"], opt.state_dict()["state"]
+    # The counts go to their device at the first step.
+    torch.testing.assert_close(*states, rtol=0, atol=0, check_device=False)
     close(train(model, other, range(4, 8)), train(twin, torch_adamw(twin), range(8)))
 
 

@@ -41,7 +41,7 @@ class Keep(gtx.Rule):
 
 
 def check_bfloat16_rounding(fused, device=None):
-    """The result is the value or a neighbour of it, and the interpreter picks the same one."""
+    """The result is the value or a neighbour of it, and a direct run picks the same one."""
     rng = torch.Generator("cpu").manual_seed(0)
     powers = torch.randint(-118, 100, (20_000,), generator=rng, device="cpu")
     sizes = (1 + torch.rand(20_000, generator=rng, device="cpu")) * 2.0**powers

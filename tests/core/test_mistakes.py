@@ -192,18 +192,40 @@ def test_a_descent_needs_apply():
         rule_with(gtx.Descent)(0.1).init(tensors(p=0))
 
 
-@every_way
-def test_a_rate_that_is_read_from_self(way):
-    tx = rule_with(gtx.Descent, apply=lambda self, g, x: (-self.lr * g, {}))(0.1)
-    with pytest.warns(UserWarning, match=r"use x\.lr, not self\.lr"):
-        way(tx, tensors(p=1)).step(tensors(p=1))
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("body", [lambda g: g, lambda g: g.mean() + 0 * g], ids=["fused", "whole"])
+def test_a_rate_that_is_read_from_self_cannot_be_changed(body, fused):
+    tx = rule_with(gtx.Descent, apply=lambda self, g, x: (-self.lr * body(g), {}))(0.1)
+    run = Adapter(tx, tensors(p=[1]), fused)
+    close(run.step(tensors(p=[1]))["p"], [0.9])
+    run.opt.param_groups[0]["lr"] = 0.5
+    with pytest.raises(ValueError, match=r"use x\.lr, not self\.lr"):
+        run.step(tensors(p=[1]))
+    close(run.params["p"], [0.9])
 
 
 @every_way
-def test_a_slot_that_is_never_returned(way):
-    mine = rule_with(slots=lambda self, param: {"m": 0.0}, apply=lambda self, g, x: (g + x.m, {}))
-    with pytest.warns(UserWarning, match="never returns 'm'"):
+@pytest.mark.parametrize("returned", [(), ("v",)])
+@pytest.mark.parametrize("body", [lambda g: g, lambda g: g - g.mean()], ids=["fused", "whole"])
+def test_a_slot_that_is_not_returned(way, returned, body):
+    mine = rule_with(
+        slots=lambda self, param: {"m": 0.0, "v": 0.0},
+        apply=lambda self, g, x: (body(g) + x.m + x.v, dict.fromkeys(returned, g)),
+    )
+    with pytest.raises(ValueError, match="does not return 'm'"):
         stepping(way, mine())
+
+
+@every_way
+def test_a_function_that_changes_its_state_in_place(way):
+    def update(grads, state, params):
+        state["seen"].add_(1)
+        return grads, state
+
+    run = way(gtx.transform(lambda params: {"seen": torch.zeros(())}, update), tensors(p=[1]))
+    with pytest.raises(ValueError, match=r"overwrites the state's .*seen"):
+        run.step(tensors(p=[1]))
+    close(run.params["p"], [1])
 
 
 @every_way

@@ -1,4 +1,4 @@
-"""Runs on an accelerator, beside the interpreter on the CPU."""
+"""Runs on an accelerator, beside a direct run on the CPU."""
 
 import importlib
 import warnings
@@ -17,7 +17,7 @@ WAYS = {
     "inplace": partial(InPlace, fused=None),
     "adapter": partial(Adapter, fused=None),
 }
-#: `inplace_step` has the adapter's engine, so the tests of every row leave it out.
+#: `inplace_step` has the adapter's programs, so the tests of every row leave it out.
 BOTH = {name: WAYS[name] for name in ("pure", "adapter")}
 
 

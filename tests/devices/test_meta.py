@@ -139,10 +139,11 @@ def test_the_launches_for_masters_do_not_grow_with_the_leaves():
 
 
 def products(run, tree, steps, **inputs):
-    with Launches() as counted:
+    """Counted by the profiler, since under a dispatch mode `tx.update` would run directly."""
+    with torch.autograd.profiler.profile() as profile:
         for _ in range(steps):
             run.step(tree, **inputs)
-    return sum(name in ("mm", "addmm") for name in counted.names)
+    return sum(event.name in ("aten::mm", "aten::addmm") for event in profile.function_events)
 
 
 @over(WAYS)
@@ -152,7 +153,6 @@ def products(run, tree, steps, **inputs):
         lambda tx: gtx.accumulate(tx, 8),
         lambda tx: gtx.accumulate(gtx.accumulate(tx, 2), 4),
         lambda tx: gtx.accumulate(gtx.skip_nonfinite(gtx.chain(gtx.clip_by_global_norm(1), tx)), 8),
-        lambda tx: gtx.conditionally_mask(tx, lambda step: step % 8 == 3),
     ],
 )
 def test_a_shut_gate_costs_nothing(gated, way):
@@ -161,7 +161,18 @@ def test_a_shut_gate_costs_nothing(gated, way):
     assert products(way(gated(gtx.muon()), tree), tree, 8) == once > 0
 
 
-@over(WAYS)
+# Run directly, a stage does all its scalar work on one device, so these gates are the device's.
+by_program = over({name: way for name, way in WAYS.items() if name != "pure"})
+
+
+@by_program
+def test_nor_does_one_that_a_users_function_of_the_step_shuts(way):
+    tree = {"w": torch.ones(4, 6, device="meta")}
+    run = way(gtx.conditionally_mask(gtx.muon(), lambda step: step % 8 == 3), tree)
+    assert products(run, tree, 8) == products(way(gtx.muon(), tree), tree, 1) > 0
+
+
+@by_program
 def test_nor_does_a_window_whose_weights_are_on_the_device(way):
     tree, weight = {"w": torch.ones(4, 6, device="meta")}, torch.ones((), device="meta")
     run = way(gtx.accumulate(gtx.muon(), 8), tree)

@@ -200,10 +200,14 @@ class TorchCalls(TorchDispatchMode):
 
 @pytest.mark.parametrize("leaves", [10, 1000])
 @pytest.mark.parametrize(
-    ("tx", "kernels"),
-    [(gtx.adamw(0.1), 2), (gtx.adamw(gtx.linear_schedule(0.1, 0.0, 9)), 2), (five_stages(), 4)],
+    ("tx", "kernels", "sends_rate"),
+    [
+        (gtx.adamw(0.1), 2, False),
+        (gtx.adamw(gtx.linear_schedule(0.1, 0.0, 9)), 2, True),
+        (five_stages(), 4, False),
+    ],
 )
-def test_the_launches_of_a_steady_step(tx, kernels, leaves, monkeypatch):
+def test_the_launches_of_a_steady_step(tx, kernels, sends_rate, leaves, monkeypatch):
     launches, sent = [], []
     monkeypatch.setattr(jit.Kernel, "__call__", lambda *_: launches.append("kernel"))
     towers = ("visual", "fusion_model", "text")
@@ -212,13 +216,14 @@ def test_the_launches_of_a_steady_step(tx, kernels, leaves, monkeypatch):
     run = Adapter(tx, tree, "triton")
     run.step(tree)
     monkeypatch.setattr("gradtx.backends.triton.workspace.moved", lambda t, _: sent.append(t) or t)
-    for grads, copies in (tree, 0), ({path: t.clone() for path, t in tree.items()}, 1):
+    for grads, is_new in (tree, False), ({path: t.clone() for path, t in tree.items()}, True):
         launches.clear()
+        sent.clear()
         with TorchCalls(launches):
             run.step(grads)
         # Off the CPU, the next rate is shown in a new CPU tensor.
         assert [name for name in launches if name != "full.default"] == ["kernel"] * kernels
-        assert len(sent) == copies
+        assert len(sent) == (1 if is_new or sends_rate else 0)
 
 
 def test_the_scaler_on_the_kernel():

@@ -182,6 +182,23 @@ def captured(work, device):
     return graph
 
 
+def capturable(way, tx, device, fused=None):
+    run = WAYS[way](tx, start(device))
+    if way == "inplace":
+        run.run = gtx.inplace_step(tx, fused=fused, capturable=True)
+    else:
+        run.opt = gtx.Optimizer(run.params.items(), tx, fused=fused, capturable=True)
+    return run
+
+
+@pytest.mark.parametrize("way", ["inplace", "adapter", "pure-fused"])
+def test_a_capture_of_counts_on_the_cpu_is_refused(way, device):
+    run, grads = WAYS[way](gtx.adam(0.1), start(device)), start(device)
+    run.step(grads)
+    with pytest.raises(RuntimeError, match="capturable=True"):
+        captured(lambda: run.step(grads), device)
+
+
 CAPTURED = {
     "five stages": five_stages(),
     "scheduled": gtx.adamw(gtx.linear_schedule(0.1, 0.0, 9)),
@@ -194,10 +211,7 @@ CAPTURED = {
 @pytest.mark.parametrize("way", ["inplace", "adapter"])
 @pytest.mark.parametrize("fused", [None, True])
 def test_a_step_can_be_captured_in_a_graph(name, way, fused, device):
-    reference, run = (
-        Pure(CAPTURED[name], start()),
-        WAYS[way](CAPTURED[name], start(device), fused=fused),
-    )
+    reference, run = Pure(CAPTURED[name], start()), capturable(way, CAPTURED[name], device, fused)
     static = start(device)
     for step, grads in enumerate(gradients(8, dtype=F32, gaps=False)):
         for path, grad in grads.items():
@@ -210,7 +224,7 @@ def test_a_step_can_be_captured_in_a_graph(name, way, fused, device):
 
 
 def test_a_groups_tensor_reaches_a_captured_step(device):
-    run, grads = Adapter(gtx.sgd(1.0), start(device), None), start(device)
+    run, grads = capturable("adapter", gtx.sgd(1.0), device), start(device)
     rate = run.opt.param_groups[0]["lr"] = torch.zeros((), device=device)
     run.step(grads)
     graph = captured(lambda: run.step(grads), device)
@@ -231,7 +245,7 @@ def test_a_rules_own_tensor_reaches_a_captured_step(device):
             return g * x.factor, {}
 
     weight, grads = torch.zeros((), device=device), start(device)
-    run = Adapter(Scaled(weight), start(device), None)
+    run = capturable("adapter", Scaled(weight), device)
     run.step(grads)
     graph = captured(lambda: run.step(grads), device)
     weight.fill_(1.0)

@@ -1,4 +1,4 @@
-"""`tx.update` by the engine and by a script gives what the interpreter gives, and stays pure."""
+"""`tx.update` by a program gives what it gives directly, and stays pure."""
 
 import gc
 import weakref
@@ -11,9 +11,9 @@ from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils.checkpoint import checkpoint
 
 import gradtx as gtx
-from gradtx.backends.llvm import launch
-from gradtx.program import schedule as builder
-from gradtx.step import direct as interpreter
+from gradtx.backends.table import CACHED
+from gradtx.program import schedule
+from gradtx.step import direct
 from tests.catalogue import sampled_rows
 from tests.ways import F64, Pure, cloned, close, five_stages, identical, random_tree, tensors
 
@@ -25,26 +25,26 @@ def counting(monkeypatch, owner, name):
 
 
 @pytest.fixture
-def interpreted(monkeypatch):
-    return counting(monkeypatch, interpreter, "update")
+def direct_updates(monkeypatch):
+    return counting(monkeypatch, direct, "update")
 
 
-def test_a_plain_update_skips_the_interpreter_unless_asked(interpreted):
+def test_a_plain_update_is_not_direct_unless_asked(direct_updates):
     tx, params = five_stages(), random_tree()
     tx.update(params, tx.init(params), params)
-    assert not interpreted
+    assert not direct_updates
     Pure(tx, params).step(params)
-    assert interpreted
+    assert direct_updates
 
 
-def test_chains_that_differ_in_numbers_share_a_program(monkeypatch, interpreted):
+def test_chains_that_differ_in_numbers_share_a_program(monkeypatch, direct_updates):
     params = tensors(p=[0, 0, 0, 0, 0])
     state = gtx.sgd(0.5).init(params)
     gtx.sgd(0.5).update(params, state, params)
-    built = counting(monkeypatch, builder, "_Builder")
+    built = counting(monkeypatch, schedule, "_scheduled")
     for lr in (0.25, 2.0):
         close(gtx.sgd(lr).update(tensors(p=[1] * 5), state, params)[0]["p"], [-lr] * 5)
-    assert not built and not interpreted
+    assert not built and not direct_updates
 
 
 def test_a_tensor_is_read_at_each_step():
@@ -115,7 +115,7 @@ def test_a_freed_storage_is_refused(which, size, seen_before):
 def test_large_results_go_past_the_cache_unchanged(storage):
     tx = gtx.store_state(gtx.adam(0.1), storage) if storage else gtx.adam(0.1)
     small = {"small": torch.linspace(-1, 1, 77)}
-    both = {**small, "large": torch.ones(launch.CACHED + 3)}
+    both = {**small, "large": torch.ones(CACHED + 3)}
     updates, state = tx.update(both, tx.init(both), both)
     assert (updates["large"] + 0.1).abs().max() < 1e-6
     expected, alone = tx.update(small, tx.init(small), small)
@@ -181,7 +181,7 @@ def unrolled(row, h, start):
 
 @sampled_rows
 @pytest.mark.cpu_only
-def test_a_script_is_the_interpreter(row):
+def test_a_programs_derivatives_are_those_of_the_direct_way(row):
     if "grad" in row.refuses:
         return
     h = torch.tensor(0.2, dtype=F64, requires_grad=True)
@@ -196,12 +196,12 @@ def test_a_script_is_the_interpreter(row):
     torch.testing.assert_close(derivatives(), expected, rtol=1e-12, atol=1e-12)
 
 
-def test_a_script_leaves_the_interpreter_out(interpreted):
+def test_an_update_that_autograd_follows_is_not_direct(direct_updates):
     tx, params = gtx.adam(0.125), {k: p.requires_grad_() for k, p in random_tree().items()}
     state = tx.init(params)
     for _ in range(5):
         tx.update(cloned(params), state, params)
-    assert len(interpreted) <= 2
+    assert not direct_updates
 
 
 def test_steps_can_be_recomputed():

@@ -33,6 +33,8 @@ def test_every_call_still_means_the_same(release):
         released = [[n, kind, "None" if n == "fused" else default] for n, kind, default in released]
         if name in OLD_SEEDS:  # With no seed, the key is now the operating system's.
             released = [[n, kind, "None" if n == "seed" else d] for n, kind, d in released]
+        if name.endswith(".update"):  # The parameters may now be left out.
+            released = [[n, kind, "None" if n == "params" else d] for n, kind, d in released]
         now = signatures[name]
         added = [p for p in now if p[0] not in [old[0] for old in released]]
         assert [p for p in now if p not in added] == released, name

@@ -46,7 +46,7 @@ def test_a_tree_that_does_not_fit_changes_nothing(way, shift, message):
 
 @pytest.mark.cpu_only
 def test_they_fuse():
-    assert "interpreter" not in BOTH.explain(random_tree())
+    assert "torch" not in BOTH.explain(random_tree())
 
 
 def test_an_optimizer_without_names_takes_a_list_or_a_module():

@@ -1,1 +1,1 @@
-"""Elementwise tapes as torch's multi-tensor operations, on any device and any layout."""
+"""Elementwise graphs as torch's multi-tensor operations, on any device and any layout."""

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.backends.table import Entry, Job
+from gradtx.backends.table import Job, ScalarEntry
 from gradtx.core.tensors import storage
 from gradtx.core.tensors.device import Resident
 from gradtx.core.tensors.storage import BLOCK, blocks_for
@@ -54,7 +54,7 @@ def _pieces(piece: Piece, most: int, multiple: int) -> Iterator[Piece]:
 
 
 class Batch:
-    """Pieces that one tape runs on together.
+    """Pieces that one graph runs on together.
 
     Their elements are either a list of parts, for multi-tensor operations, or one *flat* tensor,
     for all others. This class has a single piece, which is both, so nothing is copied.
@@ -62,9 +62,9 @@ class Batch:
 
     def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
         self.pieces, self.device = pieces, device
-        #: For each of the tape's ports and each piece: a place in the table, or in a scalar.
+        #: For each of the graph's ports and each piece: a place in the table, or in a scalar.
         self.places: list[Any] = [
-            [place.place if isinstance(place, Entry) else place for place in column]
+            [place.place if isinstance(place, ScalarEntry) else place for place in column]
             for column in zip(*[piece.job.places for piece in pieces], strict=True)
         ]
         self._flat_shape = pieces[0].shape
@@ -179,10 +179,10 @@ class _Several(Batch):
 
 
 def batches(jobs: Sequence[Job], device: torch.device, most: int) -> Iterator[Batch]:
-    """The jobs of one tape, with at most `most` elements in a batch."""
-    tape = jobs[0].tape
-    widths = [call.args[1] for call in tape.calls if call.name == "across"]
-    multiple = max([1, *widths, *(BLOCK for port in tape.ports if port.span == "block")])
+    """The jobs of one graph, with at most `most` elements in a batch."""
+    graph = jobs[0].graph
+    widths = [node.args[1] for node in graph.nodes if node.name == "across"]
+    multiple = max([1, *widths, *(BLOCK for port in graph.ports if port.access == "block")])
 
     def batch_of(pieces: Sequence[Piece]) -> Batch:
         return _Several(pieces, device, multiple) if pieces[1:] else Batch(pieces, device)

@@ -8,21 +8,21 @@ from collections.abc import Collection
 
 import torch
 
-from gradtx.graph.nodes import Call, Tape, Value
+from gradtx.graph.nodes import Graph, Node, Value
 
 
 class _Rewrite:
-    def __init__(self, tape: Tape, elements: Collection[Value]) -> None:
-        self._sources = {call.results[0]: call for call in tape.calls}
-        self._elements, self._numbers = elements, itertools.count(-1, -1)
-        self.calls: list[Call] = []
+    def __init__(self, graph: Graph, elements: Collection[Value]) -> None:
+        self._sources = {node.results[0]: node for node in graph.nodes}
+        self._elements, self._numbers = elements, itertools.count(-(2**30), -1)
+        self.nodes: list[Node] = []
 
     def operands(self, name: str, value: Value) -> tuple[Value, ...] | None:
         """Those of the call that gives `value`, if it has this name and two of its own dtype."""
-        call = self._sources.get(value)
-        if call is None or call.name != name or call.kwargs or len(call.reads) != 2:
+        node = self._sources.get(value)
+        if node is None or node.name != name or node.kwargs or len(node.reads) != 2:
             return None
-        return call.reads if all([one.dtype == value.dtype for one in call.reads]) else None
+        return node.reads if all([one.dtype == value.dtype for one in node.reads]) else None
 
     def by_scalar(self, name: str, value: Value) -> tuple[Value, ...] | None:
         """The same, if only the first operand has elements."""
@@ -30,15 +30,15 @@ class _Rewrite:
         return found if found and found[1] not in self._elements else None
 
     def is_finite_part(self, value: Value, of: Value) -> bool:
-        call = self._sources.get(value)
-        if call is None or call.name != "nan_to_num":
+        node = self._sources.get(value)
+        if node is None or node.name != "nan_to_num":
             return False
-        return call.args[0] is of and repr(call.args[1:]) == "(nan, 0.0, 0.0)"
+        return node.args[0] is of and repr(node.args[1:]) == "(nan, 0.0, 0.0)"
 
     def call(self, name: str, first: Value, second: Value | float) -> Value:
-        result = Value(next(self._numbers), first.dtype, first.shape)
+        result = Value(next(self._numbers), first.dtype, first.shape, first.kind)
         reads = (first, second) if isinstance(second, Value) else (first,)
-        self.calls.append(Call(name, getattr(torch, name), (first, second), {}, (result,), reads))
+        self.nodes.append(Node(name, getattr(torch, name), (first, second), {}, (result,), reads))
         return result
 
     def scaled(self, value: Value, factor: Value) -> Value:
@@ -63,16 +63,16 @@ class _Rewrite:
         return self.call("add", kept, self.scaled(terms[0], rate))
 
 
-def with_decay_first(tape: Tape, elements: Collection[Value]) -> Tape:
+def with_decay_first(graph: Graph, elements: Collection[Value]) -> Graph:
     """`p + (u + finite(p) decay) rate` as `p (1 + decay rate) + u rate`, which is torch's form.
 
     There an infinite weight stays infinite by itself.
     """
-    rewrite = _Rewrite(tape, elements)
+    rewrite = _Rewrite(graph, elements)
     outputs = [
-        port._replace(value=rewrite.stepped(port.value) or port.value) for port in tape.outputs
+        port._replace(value=rewrite.stepped(port.value) or port.value) for port in graph.outputs
     ]
-    if not rewrite.calls:
-        return tape
-    longer = dataclasses.replace(tape, calls=(*tape.calls, *rewrite.calls))
-    return dataclasses.replace(longer.sliced(outputs), inputs=tape.inputs)
+    if not rewrite.nodes:
+        return graph
+    longer = dataclasses.replace(graph, nodes=(*graph.nodes, *rewrite.nodes))
+    return dataclasses.replace(longer.sliced(outputs), inputs=graph.inputs)

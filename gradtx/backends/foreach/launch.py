@@ -1,7 +1,8 @@
-"""A pass by torch's operations: reads each batch from the table, runs its tape, and writes back."""
+"""A pass by torch's operations: reads each batch from the table, runs its graph, and writes it."""
 
 from __future__ import annotations
 
+import functools
 import math
 from array import array
 from collections.abc import Hashable, Mapping, Sequence
@@ -11,13 +12,13 @@ import torch
 from torch import Tensor
 
 from gradtx.backends.foreach.batches import Batch, batches
-from gradtx.backends.foreach.schedule import Schedule
-from gradtx.backends.foreach.values import Elements, Evaluation, Held, Numbers
-from gradtx.backends.table import Job, Table
+from gradtx.backends.foreach.schedule import ForeachPlan
+from gradtx.backends.foreach.values import BatchEvaluation, BatchValue, Elements, HostScalar
+from gradtx.backends.table import Job, Routine, Table
 from gradtx.core.tensors.device import Resident, has_float64, moved
 from gradtx.core.tensors.form import cast
 from gradtx.core.torch_private import copy_each, foreach
-from gradtx.graph.nodes import Port, Tape, Value
+from gradtx.graph.nodes import Graph, Port, Value
 
 #: The most elements in a batch on the CPU, whose temporaries then stay in cache.
 CPU_BATCH = 1 << 18
@@ -27,11 +28,11 @@ DEVICE_BYTES = 1 << 30
 _SUMMED_ALONE = 1 << 12
 
 
-class _Statistic:
+class _Totals:
     """How the totals of pieces come to one for each leaf: in their order, in float64."""
 
     def __init__(self, port: Port, leaves: Sequence[int], home: torch.device) -> None:
-        self._key, self._by_max, self._home = port.key, port.span == "max", home
+        self._key, self._by_max, self._home = port.key, port.access == "max", home
         pieces: list[list[int]] = [[] for _ in range(max(leaves) + 1)]
         for n, leaf in enumerate(leaves):
             pieces[leaf].append(n)
@@ -53,42 +54,52 @@ class _Statistic:
         table.scalars[self._key] = so_far.maximum(found) if self._by_max else so_far + found
 
 
-class Launch:
-    """Some jobs on one device, for any table that has their tensors, and scalars on `home`."""
+class Foreach:
+    """Runs the jobs of one program, whose scalars are on `home`."""
 
-    def __init__(self, jobs: Sequence[Job], device: torch.device, home: torch.device) -> None:
+    def __init__(self, home: torch.device) -> None:
+        self.home, self.schedule_of = home, functools.cache(ForeachPlan)
+
+    def launch(self, jobs: Sequence[Job], device: torch.device) -> Routine:
+        """Some jobs on one device, for any table that has their tensors."""
+        return _ForeachLaunch(jobs, device, self)
+
+
+class _ForeachLaunch:
+    def __init__(self, jobs: Sequence[Job], device: torch.device, backend: Foreach) -> None:
         self._device = device
         self._widest = torch.float64 if has_float64(device) else torch.float32
-        by_tape: dict[Tape, list[Job]] = {}
+        by_graph: dict[Graph, list[Job]] = {}
         for job in jobs:
-            by_tape.setdefault(job.tape, []).append(job)
-        self._work: list[tuple[Schedule, list[Batch]]] = []
+            by_graph.setdefault(job.graph, []).append(job)
+        self._work: list[tuple[ForeachPlan, list[Batch]]] = []
         summed: dict[Hashable, tuple[Port, list[int]]] = {}
-        for tape, alike in by_tape.items():
-            schedule, most = Schedule(tape), CPU_BATCH
+        for graph, alike in by_graph.items():
+            schedule, most = backend.schedule_of(graph), CPU_BATCH
             if device.type != "cpu":
                 most = DEVICE_BYTES // max(schedule.bytes_per_element(), 8)
             self._work.append((schedule, list(batches(alike, device, most))))
             for batch in self._work[-1][1]:
-                for port, places in zip(tape.ports, batch.places, strict=True):
-                    if port.span in ("sum", "max"):
+                for port, places in zip(graph.ports, batch.places, strict=True):
+                    if port.access in ("sum", "max"):
                         summed.setdefault(port.key, (port, []))[1].extend(places)
-        self._statistics = {key: _Statistic(*summed[key], home) for key in summed}
+        self._statistics = {key: _Totals(*summed[key], backend.home) for key in summed}
 
     def __call__(self, table: Table) -> None:
         totals: dict[Hashable, list[Tensor]] = {key: [] for key in self._statistics}
-        scalars: dict[Hashable, Numbers | Tensor] = {}
+        scalars: dict[Hashable, HostScalar | Tensor] = {}
         for schedule, own in self._work:
-            tape = schedule.tape
-            shared: dict[Value, Held] = {v: Numbers([n], v.dtype) for v, n in schedule.constants}
-            shared.update({value: moved(t, self._device) for value, t in tape.captured.items()})
+            graph = schedule.graph
+            shared: dict[Value, BatchValue] = {
+                v: HostScalar([n], v.dtype) for v, n in schedule.constants
+            }
             varying: list[tuple[int, Port]] = []
-            for n, port in enumerate(tape.inputs):
-                if port.span == "scalar":
+            for n, port in enumerate(graph.inputs):
+                if port.access == "scalar":
                     if (typed := (port.key, port.value.dtype)) not in scalars:
                         scalars[typed] = self._scalar(table, port)
                     shared[port.value] = scalars[typed]
-                if port.span != "scalar" or _differs_by_leaf(shared[port.value]):
+                if port.access != "scalar" or _differs_by_leaf(shared[port.value]):
                     varying.append((n, port))
             for batch in own:
                 read = {port.value: _read(table, batch, port, n, shared) for n, port in varying}
@@ -98,35 +109,35 @@ class Launch:
 
     def _run(
         self,
-        schedule: Schedule,
+        schedule: ForeachPlan,
         batch: Batch,
-        values: dict[Value, Held],
+        values: dict[Value, BatchValue],
         table: Table,
         totals: dict[Hashable, list[Tensor]],
     ) -> None:
-        tape, evaluation = schedule.tape, Evaluation(batch, values)
+        graph, evaluation = schedule.graph, BatchEvaluation(batch, values)
         for operation in schedule.operations:
             evaluation.run(operation)
-        for n, (key, value, span) in enumerate(tape.outputs, len(tape.inputs)):
+        for n, (key, value, access) in enumerate(graph.outputs, len(graph.inputs)):
             result = values[value]
-            if span == "block":
+            if access == "block":
                 copy_each(batch.blocks(table.tensors, n), batch.to_blocks(evaluation.flat(result)))
-            elif span != "element":
+            elif access != "element":
                 if not value.dtype.is_floating_point:
                     result = Elements(flat=cast(evaluation.flat(result), self._widest))
                 signed = value not in schedule.sizes
-                totals[key] += self._totals(evaluation.parts(result), span == "max", signed)
+                totals[key] += self._totals(evaluation.parts(result), access == "max", signed)
             elif key not in schedule.placed:
                 copy_each(batch.parts(table.tensors, n), evaluation.parts(result))
 
-    def _scalar(self, table: Table, port: Port) -> Numbers | Tensor:
-        """A scalar for all its stage's leaves, in the dtype in which the tape takes it."""
+    def _scalar(self, table: Table, port: Port) -> HostScalar | Tensor:
+        """A scalar for all its stage's leaves, in the dtype in which the graph takes it."""
         numbers, dtype = table.scalars.numbers(port.key), port.value.dtype
         if numbers is None:
             return moved(table.scalars[port.key], self._device, dtype)
         if dtype.is_floating_point:  # torch refuses a number that a float32 cannot hold.
             numbers = array("f" if dtype is torch.float32 else "d", numbers)
-        return Numbers(numbers, dtype)
+        return HostScalar(numbers, dtype)
 
     def _totals(self, terms: list[Tensor], by_max: bool, signed: bool) -> Sequence[Tensor]:
         """The sum or maximum of each tensor."""
@@ -152,24 +163,26 @@ class Launch:
         return foreach("sub")(above, below)
 
 
-def _differs_by_leaf(scalar: Held) -> bool:
-    if isinstance(scalar, Numbers):
+def _differs_by_leaf(scalar: BatchValue) -> bool:
+    if isinstance(scalar, HostScalar):
         return isinstance(scalar.values, list)
     return isinstance(scalar, Tensor) and scalar.ndim > 0
 
 
-def _read(table: Table, batch: Batch, port: Port, n: int, scalars: Mapping[Value, Held]) -> Held:
+def _read(
+    table: Table, batch: Batch, port: Port, n: int, scalars: Mapping[Value, BatchValue]
+) -> BatchValue:
     """A batch's part of the port at place `n`."""
-    if port.span == "element":
+    if port.access == "element":
         return Elements(batch.parts(table.tensors, n))
-    if port.span == "scalar":
+    if port.access == "scalar":
         scalar: Any = scalars[port.value]
         if isinstance(scalar, Tensor):
             return batch.entries(scalar, n)
-        return Numbers([scalar.values[place] for place in batch.places[n]], scalar.dtype)
-    if port.span == "position":
+        return HostScalar([scalar.values[place] for place in batch.places[n]], scalar.dtype)
+    if port.access == "position":
         return Elements(flat=batch.positions())
-    if port.span == "block":
+    if port.access == "block":
         return Elements(flat=batch.from_blocks(batch.blocks(table.tensors, n)))
     repeated = [table.tensors[place].as_strided((), ()) for place in batch.places[n]]
     return torch.stack(repeated) if repeated[1:] else repeated[0]

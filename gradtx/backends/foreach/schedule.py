@@ -1,4 +1,4 @@
-"""What to call for a tape: multi-tensor operations where torch has them, in place where safe."""
+"""What to call for a graph: multi-tensor operations where torch has them, in place where safe."""
 
 from __future__ import annotations
 
@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.backends.eager import function_for
 from gradtx.backends.foreach.decay import with_decay_first
-from gradtx.graph.nodes import Call, Tape, Value
+from gradtx.graph.nodes import Graph, Node, Value
+from gradtx.graph.replay import function_for
 
 _UNARY = {"abs", "cos", "exp", "floor", "log", "neg", "reciprocal", "sign", "sin", "sqrt", "tanh"}
 #: How many operands each takes. A number, or one for each tensor, may be the last of these.
@@ -28,8 +28,8 @@ _SCRATCH = {"to_bfloat16": 20}
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
 
 
-class Operation(NamedTuple):
-    call: Call
+class ForeachCall(NamedTuple):
+    node: Node
     #: The call for single tensors.
     function: Callable[..., Tensor]
     #: It reads only scalars; or else torch has it for lists of tensors, or has not.
@@ -41,35 +41,37 @@ class Operation(NamedTuple):
     spent: tuple[Value, ...]
 
 
-def _is_multi_tensor(call: Call, elements: Collection[Value]) -> bool:
-    dtype = call.results[0].dtype
+def _is_multi_tensor(node: Node, elements: Collection[Value]) -> bool:
+    dtype = node.results[0].dtype
     return (
-        _OPERANDS.get(call.name) == len(call.args[:3] if call.name in _SCALED else call.args)
-        and not call.kwargs
+        _OPERANDS.get(node.name) == len(node.args[:3] if node.name in _SCALED else node.args)
+        and not node.kwargs
         and dtype.is_floating_point
-        and all(value.dtype == dtype for value in call.reads)
-        and isinstance(call.args[0], Value)
-        and call.args[0] in elements
+        and all(value.dtype == dtype for value in node.reads)
+        and isinstance(node.args[0], Value)
+        and node.args[0] in elements
     )
 
 
-def _elements_first(call: Call, elements: Collection[Value]) -> Call:
-    if call.name in _COMMUTATIVE and len(call.args) == len(call.reads) == 2 and not call.kwargs:
-        if call.args[0] not in elements:
-            return call._replace(args=call.args[::-1], reads=call.reads[::-1])
-    return call
+def _elements_first(node: Node, elements: Collection[Value]) -> Node:
+    if node.name in _COMMUTATIVE and len(node.args) == len(node.reads) == 2 and not node.kwargs:
+        if node.args[0] not in elements:
+            return node._replace(args=node.args[::-1], reads=node.reads[::-1])
+    return node
 
 
-def _merged(tape: Tape, elements: Collection[Value]) -> list[Call]:
+def _merged(graph: Graph, elements: Collection[Value]) -> list[Node]:
     """The calls, with `a + b * c` and `a + b / c` as one each, also where `b` is scaled first."""
-    uses = Counter([port.value for port in tape.outputs] + [v for c in tape.calls for v in c.reads])
-    calls: dict[Value, Call] = {}
+    uses = Counter(
+        [port.value for port in graph.outputs] + [v for c in graph.nodes for v in c.reads]
+    )
+    nodes: dict[Value, Node] = {}
 
     def only_use_of(name: str, value: Value) -> tuple[Value, ...]:
         """The two operands of the call that gives `value`, if it has this name and can go."""
-        call = calls.get(value)
-        fits = call and call.name == name and uses[value] == 1 and _is_multi_tensor(call, elements)
-        return call.reads if call and fits and len(call.reads) == 2 else ()
+        node = nodes.get(value)
+        fits = node and node.name == name and uses[value] == 1 and _is_multi_tensor(node, elements)
+        return node.reads if node and fits and len(node.reads) == 2 else ()
 
     def merges(base: Value, term: Value) -> Iterator[tuple[str, tuple[Value, ...], list[Value]]]:
         """Each call that could give `base + term`: its name, operands, and the values it spares."""
@@ -83,42 +85,44 @@ def _merged(tape: Tape, elements: Collection[Value]) -> list[Call]:
             if (top := only_use_of("div", quotient[0])) and top[1] not in elements:
                 yield "addcdiv", (base, top[0], quotient[1], top[1]), [term, quotient[0]]
 
-    for call in [_elements_first(call, elements) for call in tape.calls]:
-        if call.name == "add" and _is_multi_tensor(call, elements) and len(call.reads) == 2:
-            orders = [pair for pair in (call.reads, call.reads[::-1]) if pair[0] in elements]
+    for node in [_elements_first(node, elements) for node in graph.nodes]:
+        if node.name == "add" and _is_multi_tensor(node, elements) and len(node.reads) == 2:
+            orders = [pair for pair in (node.reads, node.reads[::-1]) if pair[0] in elements]
             if found := [merge for base, term in orders for merge in merges(base, term)]:
                 name, args, spared = max(found, key=lambda merge: len(merge[2]))
-                call = Call(name, getattr(torch, name), args, {}, call.results, args)
+                node = Node(name, getattr(torch, name), args, {}, node.results, args)
                 for value in spared:
-                    del calls[value]
-        calls[call.results[0]] = call
-    return list(calls.values())
+                    del nodes[value]
+        nodes[node.results[0]] = node
+    return list(nodes.values())
 
 
-def converts_floats(call: Call) -> bool:
-    dtypes = [value.dtype for value in (*call.reads, *call.results)]
-    return call.name == "_to_copy" and all(dtype.is_floating_point for dtype in dtypes)
+def converts_floats(node: Node) -> bool:
+    dtypes = [value.dtype for value in (*node.reads, *node.results)]
+    return node.name == "_to_copy" and all(dtype.is_floating_point for dtype in dtypes)
 
 
-def _without_last_casts(tape: Tape) -> Tape:
+def _without_last_casts(graph: Graph) -> Graph:
     """The copy to an output's memory converts too."""
-    computed = {call.results[0] for call in tape.calls}
+    computed = {node.results[0] for node in graph.nodes}
     sources = {
         c.results[0]: c.reads[0]
-        for c in tape.calls
+        for c in graph.nodes
         if converts_floats(c) and c.reads[0] in computed
     }
     outputs = [
-        port._replace(value=sources.get(port.value, port.value)) if port.span == "element" else port
-        for port in tape.outputs
+        port._replace(value=sources.get(port.value, port.value))
+        if port.access == "element"
+        else port
+        for port in graph.outputs
     ]
-    return dataclasses.replace(tape.sliced(outputs), inputs=tape.inputs)
+    return dataclasses.replace(graph.sliced(outputs), inputs=graph.inputs)
 
 
-def _elements_of(tape: Tape) -> set[Value]:
+def _elements_of(graph: Graph) -> set[Value]:
     """The values that differ from element to element."""
-    sources = [port.value for port in tape.inputs if port.span not in ("scalar", "repeated")]
-    return tape.dependents(sources)
+    sources = [port.value for port in graph.inputs if port.access not in ("scalar", "repeated")]
+    return graph.dependents(sources)
 
 
 def _fill_where(values: Tensor, mask: Tensor, filling: Any) -> Tensor:
@@ -126,31 +130,31 @@ def _fill_where(values: Tensor, mask: Tensor, filling: Any) -> Tensor:
     return torch.where(mask, filling, values)
 
 
-class Schedule:
-    """The operations of one tape."""
+class ForeachPlan:
+    """The operations of one graph."""
 
-    def __init__(self, tape: Tape) -> None:
-        self.tape = tape = with_decay_first(_without_last_casts(tape), _elements_of(tape))
-        self.constants = [(value, tensor.item()) for value, tensor in tape.constants.items()]
-        elements = _elements_of(tape)
-        calls = _merged(tape, elements)
-        last = {value: n for n, call in enumerate(calls) for value in call.reads}
-        last |= {port.value: len(calls) for port in tape.outputs}
-        viewing = [call for call in calls if getattr(call.op, "is_view", False)]
-        views = {value for call in viewing for value in (*call.reads, *call.results)}
-        own = {call.results[0] for call in calls if call.name != "across"} - views
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph = with_decay_first(_without_last_casts(graph), _elements_of(graph))
+        self.constants = [(value, tensor.item()) for value, tensor in graph.constants.items()]
+        elements = _elements_of(graph)
+        nodes = _merged(graph, elements)
+        last = {value: n for n, node in enumerate(nodes) for value in node.reads}
+        last |= {port.value: len(nodes) for port in graph.outputs}
+        viewing = [node for node in nodes if getattr(node.op, "is_view", False)]
+        views = {value for node in viewing for value in (*node.reads, *node.results)}
+        own = {node.results[0] for node in nodes if node.name != "across"} - views
 
         # For each result that could take the memory of its call's first operand, that operand.
         reused = {
-            call.results[0]: call.args[0]
-            for n, call in enumerate(calls)
-            if _is_multi_tensor(call, elements)
-            if last[call.args[0]] == n and call.args[0] not in views
+            node.results[0]: node.args[0]
+            for n, node in enumerate(nodes)
+            if _is_multi_tensor(node, elements)
+            if last[node.args[0]] == n and node.args[0] not in views
         }
         #: The keys of the outputs that the operations leave in their places.
         self.placed: set[Hashable] = set()
-        homes = {port.key: port.value for port in tape.inputs if port.span == "element"}
-        for key, value, _ in tape.outputs:
+        homes = {port.key: port.value for port in graph.inputs if port.access == "element"}
+        for key, value, _ in graph.outputs:
             first = value
             while first in reused:
                 first = reused[first]
@@ -158,36 +162,36 @@ class Schedule:
                 self.placed.add(key)
                 own.add(first)
 
-        self.operations: list[Operation] = []
-        for n, call in enumerate(calls):
-            spent = tuple({value: None for value in call.reads if last[value] == n})
-            multi_tensor = _is_multi_tensor(call, elements)
-            result = call.results[0]
+        self.operations: list[ForeachCall] = []
+        for n, node in enumerate(nodes):
+            spent = tuple({value: None for value in node.reads if last[value] == n})
+            multi_tensor = _is_multi_tensor(node, elements)
+            result = node.results[0]
             in_place = result in reused and reused[result] in own
-            function = _fill_where if call.name == "masked_fill" else function_for(call)
+            function = _fill_where if node.name == "masked_fill" else function_for(node)
             self.operations.append(
-                Operation(call, function, result not in elements, multi_tensor, in_place, spent)
+                ForeachCall(node, function, result not in elements, multi_tensor, in_place, spent)
             )
         #: The terms of sums that cannot be negative.
-        self.sizes = {call.results[0] for call in calls if _is_size(call)}
+        self.sizes = {node.results[0] for node in nodes if _is_size(node)}
 
     def bytes_per_element(self) -> int:
         """About how much its temporaries take at their peak."""
         live: dict[Value, int] = {}
         peak = 1
-        for call, _, on_scalars, multi_tensor, in_place, spent in self.operations:
-            joins_operands = not (on_scalars or multi_tensor or converts_floats(call))
+        for node, _, on_scalars, multi_tensor, in_place, spent in self.operations:
+            joins_operands = not (on_scalars or multi_tensor or converts_floats(node))
             if joins_operands:
-                live.update({value: value.dtype.itemsize for value in call.reads})
+                live.update({value: value.dtype.itemsize for value in node.reads})
             if in_place:
-                live[call.results[0]] = live.pop(call.args[0], 0)
+                live[node.results[0]] = live.pop(node.args[0], 0)
             elif not on_scalars:
-                live[call.results[0]] = call.results[0].dtype.itemsize
-            peak = max(peak, sum(live.values()) + _SCRATCH.get(call.name, 0))
+                live[node.results[0]] = node.results[0].dtype.itemsize
+            peak = max(peak, sum(live.values()) + _SCRATCH.get(node.name, 0))
             for value in spent:
                 live.pop(value, None)
         return peak
 
 
-def _is_size(call: Call) -> bool:
-    return call.name in ("abs", "sqrt") or (call.name == "mul" and call.args[0] is call.args[1])
+def _is_size(node: Node) -> bool:
+    return node.name in ("abs", "sqrt") or (node.name == "mul" and node.args[0] is node.args[1])

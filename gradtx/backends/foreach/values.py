@@ -1,4 +1,4 @@
-"""Runs a tape's operations on one batch, in a number of calls that its leaves do not change.
+"""Runs a graph's operations on one batch, in a number of calls that its leaves do not change.
 
 torch's multi-tensor operations are one launch only on lists of dense tensors of equal shapes, with
 Python numbers or one 0-d tensor as scalars. All else is done on the batch as one flat tensor.
@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from gradtx.backends.foreach.batches import Batch
-from gradtx.backends.foreach.schedule import TAKE_NUMBERS, Operation, converts_floats
+from gradtx.backends.foreach.schedule import TAKE_NUMBERS, ForeachCall, converts_floats
 from gradtx.core.tensors.device import CPU, tensor_on
 from gradtx.core.tensors.form import cast
 from gradtx.core.torch_private import copy_each, foreach
@@ -27,7 +27,7 @@ _ARITHMETIC = {"add": operator.add, "mul": operator.mul, "div": operator.truediv
 _TYPECODES = {torch.float32: "f", torch.float64: "d"}
 
 
-class Numbers:
+class HostScalar:
     """A scalar that the host has: one number, or a list of them if the pieces' numbers differ."""
 
     def __init__(self, values: Sequence[float], dtype: torch.dtype) -> None:
@@ -52,7 +52,7 @@ class Elements:
 
 
 #: A tensor is a scalar on the device: 0-d, or with an entry for each piece.
-Held: TypeAlias = "Numbers | Tensor | Elements"
+BatchValue: TypeAlias = "HostScalar | Tensor | Elements"
 
 
 def _is_tame(number: float) -> bool:
@@ -60,72 +60,76 @@ def _is_tame(number: float) -> bool:
     return 1e-30 < abs(number) < 1e30
 
 
-class Evaluation:
-    """The values of a tape on one batch."""
+class BatchEvaluation:
+    """The values of a graph on one batch."""
 
-    def __init__(self, batch: Batch, values: dict[Value, Held]) -> None:
+    def __init__(self, batch: Batch, values: dict[Value, BatchValue]) -> None:
         self._batch, self._values = batch, values
         self._on_cpu = batch.device.type == "cpu"
 
-    def _tensor(self, scalar: Numbers | Tensor) -> Tensor:
-        return scalar.on(self._batch.device) if isinstance(scalar, Numbers) else scalar
+    def _tensor(self, scalar: HostScalar | Tensor) -> Tensor:
+        return scalar.on(self._batch.device) if isinstance(scalar, HostScalar) else scalar
 
-    def flat(self, held: Held) -> Tensor:
+    def flat(self, held: BatchValue) -> Tensor:
         if not isinstance(held, Elements):
             return self._batch.spread(self._tensor(held))
         return self._batch.joined(held.parts or ()) if held.flat is None else held.flat
 
-    def parts(self, held: Held) -> list[Tensor]:
+    def parts(self, held: BatchValue) -> list[Tensor]:
         if not isinstance(held, Elements):
             return self._batch.split(self.flat(held))
         if held.parts is None:
             held.parts = self._batch.split(self.flat(held))
         return held.parts
 
-    def run(self, operation: Operation) -> None:
-        call, values = operation.call, self._values
-        args = [values[a] if type(a) is Value else a for a in call.args]
-        result: Held
+    def run(self, operation: ForeachCall) -> None:
+        node, values = operation.node, self._values
+        args = [values[a] if type(a) is Value else a for a in node.args]
+        result: BatchValue
         if operation.multi_tensor:
-            result = self._multi_tensor(call.name, args, operation.in_place)
-        elif call.name == "across":
-            result = Elements(flat=self._batch.across(self.flat(args[0]), *call.args[1:]))
+            result = self._multi_tensor(node.name, args, operation.in_place)
+        elif node.name == "across":
+            result = Elements(flat=self._batch.across(self.flat(args[0]), *node.args[1:]))
         elif operation.on_scalars:
             result = self._on_scalars(operation, args)
-        elif converts_floats(call) and isinstance(args[0], Elements) and args[0].flat is None:
-            result = Elements(flat=self._batch.empty(call.results[0].dtype))
+        elif converts_floats(node) and isinstance(args[0], Elements) and args[0].flat is None:
+            result = Elements(flat=self._batch.empty(node.results[0].dtype))
             copy_each(self.parts(result), self.parts(args[0]))
         else:
             result = Elements(flat=self._called(operation, list(map(self._flat_operand, args))))
-        values[call.results[0]] = result
+        values[node.results[0]] = result
         for value in operation.spent:
             del values[value]
 
     @staticmethod
-    def _called(operation: Operation, args: Sequence[Any]) -> Tensor:
-        # Which operands are 0-d decides torch's result dtype, and is not as it was on the tape.
-        result = operation.function(*args, **operation.call.kwargs)
-        return cast(result, operation.call.results[0].dtype)
+    def _called(operation: ForeachCall, args: Sequence[Any]) -> Tensor:
+        # Which operands are 0-d decides torch's result dtype, and is not as it was on the graph.
+        result = operation.function(*args, **operation.node.kwargs)
+        return cast(result, operation.node.results[0].dtype)
 
-    def _on_scalars(self, operation: Operation, args: list[Any]) -> Numbers | Tensor:
-        call = operation.call
-        numbers = [arg.values if type(arg) is Numbers else arg for arg in args]
-        is_plain = call.name in _ARITHMETIC and not call.kwargs and len(numbers) == 2
+    def _on_scalars(self, operation: ForeachCall, args: list[Any]) -> HostScalar | Tensor:
+        node = operation.node
+        numbers = [arg.values if type(arg) is HostScalar else arg for arg in args]
+        is_plain = node.name in _ARITHMETIC and not node.kwargs and len(numbers) == 2
         if is_plain and all([type(number) is float and number != 0 for number in numbers]):
             # This is done for each batch, and takes torch ten times as long.
-            dtype = call.results[0].dtype
+            dtype = node.results[0].dtype
             if dtype in _TYPECODES:
-                return Numbers(array(_TYPECODES[dtype], [_ARITHMETIC[call.name](*numbers)]), dtype)
+                return HostScalar(
+                    array(_TYPECODES[dtype], [_ARITHMETIC[node.name](*numbers)]), dtype
+                )
         on_host = not any(isinstance(arg, Tensor) for arg in args)
         device = CPU if on_host else self._batch.device
-        result = self._called(operation, [a.on(device) if type(a) is Numbers else a for a in args])
-        return Numbers(result.reshape(-1).tolist(), result.dtype) if on_host else result
+        result = self._called(
+            operation, [a.on(device) if type(a) is HostScalar else a for a in args]
+        )
+        return HostScalar(result.reshape(-1).tolist(), result.dtype) if on_host else result
 
     def _flat_operand(self, arg: Any) -> Any:
         if isinstance(arg, Elements):
             arg.flat = self.flat(arg)
             return arg.flat
-        if not isinstance(arg, (Numbers, Tensor)):
+        if not isinstance(arg, (HostScalar, Tensor)):
             return arg
         scalar = self._tensor(arg)
         return self._batch.spread(scalar) if scalar.ndim else scalar
@@ -134,20 +138,20 @@ class Evaluation:
         options: dict[str, float] = {}
         if name == "addcmul" and len(args) == 4:
             factor = args.pop()
-            if type(factor) is Numbers and isinstance(factor.values, float):
+            if type(factor) is HostScalar and isinstance(factor.values, float):
                 options["value"] = factor.values
             else:
                 args[1] = self._multi_tensor("mul", [args[1], factor], False)
         elif name == "addcmul" and type(args[1]) is Elements and type(args[2]) is not Elements:
             name, factor = "add", args.pop()
-            if type(factor) is Numbers and not isinstance(factor.values, list):
+            if type(factor) is HostScalar and not isinstance(factor.values, list):
                 options["alpha"] = factor.values
             else:
                 args[1] = self._multi_tensor("mul", [args[1], factor], False)
         if name == "addcdiv" and len(args) == 4:
             divisor = args.pop()
             if (
-                type(divisor) is Numbers
+                type(divisor) is HostScalar
                 and isinstance(divisor.values, float)
                 and _is_tame(divisor.values)
             ):
@@ -156,12 +160,12 @@ class Evaluation:
                 args[1] = self._multi_tensor("div", [args[1], divisor], False)
         last = args.pop()
         operands: list[Any] = list(map(self.parts, args))
-        if type(last) is Numbers and name in _TAKE_ONE_TENSOR and self._on_cpu:
+        if type(last) is HostScalar and name in _TAKE_ONE_TENSOR and self._on_cpu:
             # There torch would make a tensor of the number again for each part.
             last = last if isinstance(last.values, list) else last.on(CPU)
         if type(last) is Elements:
             operands.append(self.parts(last))
-        elif type(last) is Numbers:
+        elif type(last) is HostScalar:
             operands.append(last.values if name in TAKE_NUMBERS else self.parts(last))
         elif not isinstance(last, Tensor):
             operands.append(last)

@@ -1,1 +1,1 @@
-"""Tapes as machine code, compiled in this process by llvmlite."""
+"""Graphs as machine code, compiled in this process by llvmlite."""

@@ -16,7 +16,7 @@ import torch
 
 from gradtx.backends.llvm import jit
 from gradtx.backends.llvm.ir import Function, module
-from gradtx.backends.llvm.vectors import Vectors
+from gradtx.backends.llvm.vectors import LlvmVectors
 from gradtx.backends.operations import Operand, Operation
 from gradtx.backends.vectors import Vector
 
@@ -43,7 +43,7 @@ def runner() -> int:
 def pointwise(operation: Operation, dtypes: Sequence[torch.dtype]) -> str:
     """An operation on operands stored in `dtypes`. The row has an offset and a stride each."""
     f, count, results = _begin(operation.name.strip("_"))
-    v, operands = Vectors(f, 1), iter(enumerate(dtypes))
+    v, operands = LlvmVectors(f, 1), iter(enumerate(dtypes))
     with f.loop(count) as loop:
 
         def next_operand(_: Operand) -> Vector:
@@ -61,7 +61,7 @@ def pointwise(operation: Operation, dtypes: Sequence[torch.dtype]) -> str:
 def reduction(by_max: bool, stored: torch.dtype, dtype: torch.dtype) -> str:
     """Sums or maxima. The row has the address of a table of offsets, and how many make a result."""
     f, count, results = _begin("amax" if by_max else "sum")
-    v, table, width = Vectors(f, 1), f.word("%row", 3), f.word("%row", 4)
+    v, table, width = LlvmVectors(f, 1), f.word("%row", 3), f.word("%row", 4)
     with f.loop(count) as outer:
         offsets = f.offset(table, f.let(f"mul i64 {outer.index}, {width}"), 8)
 

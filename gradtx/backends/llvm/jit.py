@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import os
 import re
 import threading
 from typing import Any
@@ -11,6 +12,10 @@ from typing import Any
 from gradtx.backends.llvm.ir import UNIQUE
 
 _lock = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not get LLVM in the middle of a change.
+    os.register_at_fork(
+        before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release
+    )
 _numbers = itertools.count()
 #: The address of each module's last function, by the module's text. It is never wrong or freed.
 _addresses: dict[str, int] = {}
@@ -18,16 +23,18 @@ _addresses: dict[str, int] = {}
 
 @functools.cache
 def _llvm() -> Any:
-    import llvmlite.binding as llvm
+    with _lock:
+        import llvmlite.binding as llvm
 
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
+        llvm.initialize_native_target()
+        llvm.initialize_native_asmprinter()
     return llvm
 
 
 def host() -> tuple[str, str]:
     """This processor's name and features, in LLVM's words."""
-    return _llvm().get_host_cpu_name(), _llvm().get_host_cpu_features().flatten()
+    with _lock:
+        return _llvm().get_host_cpu_name(), _llvm().get_host_cpu_features().flatten()
 
 
 @functools.cache

@@ -1,8 +1,8 @@
-"""An elementwise tape as a kernel: a function that runs it on one chunk of one leaf.
+"""An elementwise graph as a kernel: a function that runs it on one chunk of one leaf.
 
     kernel(row, addresses, workspace, start, length, sums)
 
-`row` has the address of the tape's numbers, and then a word for each port: a tensor's place in
+`row` has the address of the graph's numbers, and then a word for each port: a tensor's place in
 `addresses`, or a scalar's offset in `workspace`. So a kernel depends on no model and no number.
 """
 
@@ -16,22 +16,22 @@ import torch
 
 from gradtx.backends.llvm.halves import Carried, halves
 from gradtx.backends.llvm.ir import Function, module
-from gradtx.backends.llvm.vectors import TYPES, Vectors
+from gradtx.backends.llvm.vectors import TYPES, LlvmVectors
 from gradtx.backends.operations import Operand, operation_for
 from gradtx.backends.vectors import Vector
 from gradtx.core.tensors.storage import BLOCK
-from gradtx.graph.nodes import Port, Tape, Value
+from gradtx.graph.nodes import Graph, Port, Value
 
 #: The same on every processor, so that sums are taken in the same order.
 LANES = 16
-#: The elements that the first half of a tape takes before the second has its turn.
+#: The elements that the first half of a graph takes before the second has its turn.
 TILE = 12 * BLOCK
 F64 = torch.float64
 
 
-class Source(NamedTuple):
+class KernelText(NamedTuple):
     text: str
-    #: The floats of the tape. They are not in the text, so `g / g.shape[-1]` is one kernel.
+    #: The floats of the graph. They are not in the text, so `g / g.shape[-1]` is one kernel.
     numbers: array[float]
 
 
@@ -41,41 +41,41 @@ class _Body:
     def __init__(
         self,
         name: str,
-        tape: Tape,
+        graph: Graph,
         scalar_dtypes: Mapping[Hashable, torch.dtype],
         numbers: array[float],
         lanes: int,
         streaming: bool,
     ) -> None:
-        self.ports, self._numbers, self._streaming = tape.ports, numbers, streaming
-        self._is_first_half = any([isinstance(port.key, Carried) for port in tape.outputs])
-        places = [f"at{n}" for n in range(len(tape.ports))]
+        self.ports, self._numbers, self._streaming = graph.ports, numbers, streaming
+        self._is_first_half = any([isinstance(port.key, Carried) for port in graph.outputs])
+        places = [f"at{n}" for n in range(len(graph.ports))]
         self.function = f = Function(name, "floats", "start", "count", "valid", "sums", *places)
-        self._v = v = Vectors(f, lanes)
+        self._v = v = LlvmVectors(f, lanes)
         self._values: dict[Value, Vector] = {}
-        self._constants = {value: tensor.item() for value, tensor in tape.constants.items()}
+        self._constants = {value: tensor.item() for value, tensor in graph.constants.items()}
         self._lane = v.constants(range(lanes), torch.int32)
         self._valid = v.compare("lt", self._lane, self._int32("%valid", steady=True))
         addresses = f.parameters[-len(places) :]
 
         with f.loop("%count") as loop:
-            for port, address in zip(tape.inputs, addresses, strict=False):
-                stored = scalar_dtypes[port.key] if port.span == "scalar" else port.value.dtype
+            for port, address in zip(graph.inputs, addresses, strict=False):
+                stored = scalar_dtypes[port.key] if port.access == "scalar" else port.value.dtype
                 self._values[port.value] = self._read(port, stored, address, loop.index)
-            for call in tape.calls:
-                if call.name == "across":
-                    result = self._across(*call.args)
+            for node in graph.nodes:
+                if node.name == "across":
+                    result = self._across(*node.args)
                 else:
-                    operation = operation_for(call)
+                    operation = operation_for(node)
                     assert operation is not None
                     result = operation.emit(v, self._vector_for)
-                self._values[call.results[0]] = result
+                self._values[node.results[0]] = result
             totals = []
-            for port, address in zip(tape.outputs, addresses[len(tape.inputs) :], strict=True):
-                if port.span in ("element", "block"):
+            for port, address in zip(graph.outputs, addresses[len(graph.inputs) :], strict=True):
+                if port.access in ("element", "block"):
                     self._write(port, address, loop.index)
                     continue
-                combine = v.maximum if port.span == "max" else v.add
+                combine = v.maximum if port.access == "max" else v.add
                 total = Vector(loop.carry(v.type(F64), "zeroinitializer"), F64, False)
                 loop.update(total.name, combine(total, v.cast(self._counted(port.value), F64)).name)
                 totals.append((total, combine))
@@ -113,22 +113,22 @@ class _Body:
 
     def _read(self, port: Port, stored: torch.dtype, address: str, turn: str) -> Vector:
         f, v = self.function, self._v
-        if port.span == "element":
+        if port.access == "element":
             address = f.offset(address, turn, v.lanes * stored.itemsize)
             if self._is_first_half:
                 # Memory would idle during the second half, so the first asks for a later tile.
                 for line in range(0, v.lanes * stored.itemsize, 64):
                     f.prefetch(f.offset(address, 2 * TILE * stored.itemsize + line))
             return v.load(address, stored)
-        if port.span == "block":
+        if port.access == "block":
             return v.load_one(f.offset(address, turn, stored.itemsize), stored, steady=False)
-        if port.span == "position":
+        if port.access == "position":
             return v.add(self._int32(f.offset("%start", turn, v.lanes), steady=False), self._lane)
         return v.cast(v.load_one(address, stored, steady=True), port.value.dtype)
 
     def _write(self, port: Port, address: str, turn: str) -> None:
         f, v, dtype = self.function, self._v, port.value.dtype
-        if port.span == "element":
+        if port.access == "element":
             address = f.offset(address, turn, v.lanes * dtype.itemsize)
             v.store(self._vector(port.value), address, self._streaming)
         else:
@@ -138,15 +138,15 @@ class _Body:
 
 def _address(f: Function, port: Port, word: str, start: str) -> str:
     """Where a port's memory is for the element `start`."""
-    if port.span == "scalar":
+    if port.access == "scalar":
         return f.offset("%workspace", word)
-    if port.span not in ("element", "block", "repeated"):
+    if port.access not in ("element", "block", "repeated"):
         return "0"
     base, size = f.word("%addresses", word), port.value.dtype.itemsize
-    if port.span == "repeated":
+    if port.access == "repeated":
         return base
     return f.offset(
-        base, start if port.span == "element" else f.let(f"udiv i64 {start}, {BLOCK}"), size
+        base, start if port.access == "element" else f.let(f"udiv i64 {start}, {BLOCK}"), size
     )
 
 
@@ -156,20 +156,22 @@ def _buffer(f: Function, size: int) -> str:
     return f.let(f"ptrtoint {type_}* {f.let(f'alloca {type_}, align 64', True)} to i64", True)
 
 
-def source(tape: Tape, scalar_dtypes: Mapping[Hashable, torch.dtype], streaming: bool) -> Source:
-    """The kernel of a tape whose scalars have these dtypes in the workspace.
+def source(
+    graph: Graph, scalar_dtypes: Mapping[Hashable, torch.dtype], streaming: bool
+) -> KernelText:
+    """The kernel of a graph whose scalars have these dtypes in the workspace.
 
     A `streaming` one writes past the cache, and needs its outputs aligned.
     """
-    lanes = BLOCK if any(port.span == "block" for port in tape.ports) else LANES
-    parts, numbers = halves(tape), array("d")
+    lanes = BLOCK if any(port.access == "block" for port in graph.ports) else LANES
+    parts, numbers = halves(graph), array("d")
     streaming &= len(parts) == 1
     bodies = [
         _Body(f"vectors{n}", part, scalar_dtypes, numbers, lanes, streaming)
         for n, part in enumerate(parts)
     ]
     f = Function("kernel", "row", "addresses", "workspace", "start", "length", "sums")
-    floats, *words = [f.word("%row", n) for n in range(1 + len(tape.ports))]
+    floats, *words = [f.word("%row", n) for n in range(1 + len(graph.ports))]
     carried = {
         port: _buffer(f, TILE * port.value.dtype.itemsize)
         for port in parts[0].outputs
@@ -177,7 +179,7 @@ def source(tape: Tape, scalar_dtypes: Mapping[Hashable, torch.dtype], streaming:
     }
 
     def addresses_at(start: str) -> dict[Port, str]:
-        ports = zip(tape.ports, words, strict=True)
+        ports = zip(graph.ports, words, strict=True)
         return carried | {port: _address(f, port, word, start) for port, word in ports}
 
     def run(start: str, turns: str, valid: str, addresses: Mapping[Port, str]) -> None:
@@ -200,10 +202,10 @@ def source(tape: Tape, scalar_dtypes: Mapping[Hashable, torch.dtype], streaming:
     with f.when(f.let(f"icmp ne i64 {rest}, 0")):
         start = f.offset("%start", whole, lanes)
         addresses, written = addresses_at(start), []
-        for n, port in [item for item in enumerate(tape.ports) if item[1].span == "element"]:
+        for n, port in [item for item in enumerate(graph.ports) if item[1].access == "element"]:
             width = lanes * port.value.dtype.itemsize
             buffer, size = _buffer(f, width), f.let(f"mul i64 {rest}, {port.value.dtype.itemsize}")
-            if n < len(tape.inputs):
+            if n < len(graph.inputs):
                 f.store(f"<{width} x i8>", "zeroinitializer", buffer)
                 f.copy(buffer, addresses[port], size)
             else:
@@ -214,4 +216,4 @@ def source(tape: Tape, scalar_dtypes: Mapping[Hashable, torch.dtype], streaming:
             f.copy(*copy)
     if streaming:
         f.do("fence seq_cst")  # Other threads may not see such stores before it.
-    return Source(module(*[body.function for body in bodies], f), numbers)
+    return KernelText(module(*[body.function for body in bodies], f), numbers)

@@ -10,83 +10,87 @@ import functools
 import math
 from array import array
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from gradtx.backends.cells import Layout
+from gradtx.backends.cells import Cells
 from gradtx.backends.llvm import jit, kernel, threads
 from gradtx.backends.llvm.ir import Function, module
-from gradtx.backends.llvm.vectors import Vectors
-from gradtx.backends.llvm.workspace import Workspace, address_of
+from gradtx.backends.llvm.vectors import LlvmVectors
+from gradtx.backends.llvm.workspace import HostWorkspace, address_of
 from gradtx.backends.operations import lacks
-from gradtx.backends.table import Entry, Job, Table
-from gradtx.graph.nodes import Tape
+from gradtx.backends.table import Job, ScalarEntry, Table
+from gradtx.graph.nodes import Graph
 
 #: The elements of a chunk, a multiple of every kernel's lanes.
 CHUNK = 1 << 16
 #: With fewer elements than this, another thread costs more than it saves.
 PER_THREAD = 1 << 15
-#: With more elements than this, new tensors would leave the cache before they are read.
-CACHED = 1 << 22
 
 
 class _Chunk(NamedTuple):
+    """All but the counts are addresses."""
+
     kernel: int
-    #: Offsets, in words, among the launch's rows and its partial sums.
     row: int
     start: int
     length: int
-    sums: int
+    #: Where its sums go.
+    target_count: int
+    targets: int
 
 
-class _Fold(NamedTuple):
-    """Adds one chunk's partial sum to its leaf's."""
+class _SumTarget(NamedTuple):
+    """The scalar that one of a chunk's sums is added to."""
 
-    source: int
     #: An offset in the workspace.
-    target: int
+    offset: int
     by_max: int
 
 
-class _Task(NamedTuple):
+class _SharedWork(NamedTuple):
     """What the threads share. All but the counts are addresses."""
 
     taken: int
     chunk_count: int
     chunks: int
-    fold_count: int
-    folds: int
-    rows: int
+    #: Each chunk has room for this many sums.
+    sum_count: int
     addresses: int
     workspace: int
     sums: int
+
+
+class _PreparedJob(NamedTuple):
+    chunks: bytes
+    elements: int
+    sum_count: int
+    #: The arrays that its chunks point to.
+    memory: tuple[array[Any], ...]
 
 
 def _fields(f: Function, record: type[tuple[int, ...]], address: str) -> list[str]:
     return [f.word(address, n) for n in range(len(record._fields))]  # type: ignore[attr-defined]
 
 
+def _sums_of(f: Function, sums: str, chunk: str, sum_count: str) -> str:
+    return f.offset(sums, f.let(f"mul i64 {chunk}, {sum_count}"), 8)
+
+
 @functools.cache
 def _worker() -> int:
     """Takes chunks in turn, until there are none."""
     f = Function("worker", "task")
-    _, count, chunks, _, _, rows, addresses, workspace, sums = _fields(f, _Task, "%task")
+    _, count, chunks, sum_count, addresses, workspace, sums = _fields(f, _SharedWork, "%task")
     again = f.fresh()
     f.jump_to(again)
     mine = f.let(f"atomicrmw add {f.pointer('i64', '%task')}, i64 1 monotonic")
     with f.when(f.let(f"icmp slt i64 {mine}, {count}")):
         chunk = f.offset(chunks, mine, 8 * len(_Chunk._fields))
-        function, row, start, length, own = _fields(f, _Chunk, chunk)
-        f.call(
-            function,
-            f.offset(rows, row, 8),
-            addresses,
-            workspace,
-            start,
-            length,
-            f.offset(sums, own, 8),
-        )
+        function, row, start, length, _, _ = _fields(f, _Chunk, chunk)
+        own = _sums_of(f, sums, mine, sum_count)
+        f.call(function, row, addresses, workspace, start, length, own)
         f.do(f"br label {again}")
         f.label(f.fresh())
     return jit.compiled(module(f))
@@ -94,77 +98,81 @@ def _worker() -> int:
 
 @functools.cache
 def _folder() -> int:
+    """Adds each chunk's sums to its leaf's, in the order of the chunks."""
     f = Function("fold", "task")
-    v = Vectors(f, 1)
-    _, _, _, count, folds, _, _, workspace, sums = _fields(f, _Task, "%task")
-    with f.loop(count) as loop:
-        fold = f.offset(folds, loop.index, 8 * len(_Fold._fields))
-        source, target, by_max = _fields(f, _Fold, fold)
-        target = f.offset(workspace, target)
-        a, b = v.load(target, torch.float64), v.load(f.offset(sums, source, 8), torch.float64)
-        flag = v.cast(v.splat(by_max, torch.int64, False), torch.bool)
-        v.store(v.select(flag, v.maximum(a, b), v.add(a, b)), target)
+    v = LlvmVectors(f, 1)
+    _, count, chunks, sum_count, _, workspace, sums = _fields(f, _SharedWork, "%task")
+    with f.loop(count) as outer:
+        chunk = f.offset(chunks, outer.index, 8 * len(_Chunk._fields))
+        *_, target_count, targets = _fields(f, _Chunk, chunk)
+        own = _sums_of(f, sums, outer.index, sum_count)
+        with f.loop(target_count) as inner:
+            target = f.offset(targets, inner.index, 8 * len(_SumTarget._fields))
+            offset, by_max = _fields(f, _SumTarget, target)
+            total = f.offset(workspace, offset)
+            a = v.load(total, torch.float64)
+            b = v.load(f.offset(own, inner.index, 8), torch.float64)
+            flag = v.cast(v.splat(by_max, torch.int64, False), torch.bool)
+            v.store(v.select(flag, v.maximum(a, b), v.add(a, b)), total)
     return jit.compiled(module(f))
 
 
-class Kernels:
-    """The kernels of one program's tapes."""
+class LlvmKernels:
+    """The kernels of one program's graphs."""
 
     name = "llvm"
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: Cells) -> None:
         self.layout = layout
-        self._sources: dict[tuple[Tape, bool], kernel.Source] = {}
+        self._sources: dict[tuple[Graph, bool], kernel.KernelText] = {}
 
-    def lacks(self, tape: Tape) -> str | None:
-        return lacks(tape, () if jit.converts_float16() else [torch.float16])
+    def lacks(self, graph: Graph) -> str | None:
+        return lacks(graph, () if jit.converts_float16() else [torch.float16])
 
-    def launch(self, jobs: Sequence[Job]) -> Launch:
-        return Launch(jobs, self)
+    def prepare(self, job: Job) -> _PreparedJob:
+        source, size = self.source(job.graph, job.streams), math.prod(job.shape)
+        offset, function = self.layout.offset, jit.compiled(source.text)
+        words = [offset(p) if isinstance(p, ScalarEntry) else p or 0 for p in job.places]
+        row, targets = array("q", [address_of(source.numbers), *words]), array("q")
+        chunks: list[int] = []
+        for port, word in zip(job.graph.ports, words, strict=True):
+            if port.access in ("sum", "max"):
+                targets.extend(_SumTarget(word, port.access == "max"))
+        count = len(targets) // len(_SumTarget._fields)
+        for start in range(0, size, CHUNK):
+            length = min(CHUNK, size - start)
+            chunks += _Chunk(function, address_of(row), start, length, count, address_of(targets))
+        memory = row, targets, source.numbers
+        return _PreparedJob(array("q", chunks).tobytes(), size, count, memory)
 
-    def code(self, tapes: Sequence[Tape]) -> list[str]:
-        return [self.source(tape).text for tape in tapes]
+    def launch(self, jobs: Sequence[_PreparedJob]) -> _LlvmLaunch:
+        return _LlvmLaunch(jobs)
 
-    def source(self, tape: Tape, streaming: bool = False) -> kernel.Source:
-        key = tape, streaming
+    def code(self, graphs: Sequence[Graph]) -> list[str]:
+        return [self.source(graph).text for graph in graphs]
+
+    def source(self, graph: Graph, streaming: bool = False) -> kernel.KernelText:
+        key = graph, streaming
         if key not in self._sources:
-            scalars = [port.key for port in tape.inputs if port.span == "scalar"]
+            scalars = [port.key for port in graph.inputs if port.access == "scalar"]
             dtypes = {scalar: self.layout.cells[scalar].dtype for scalar in scalars}
-            self._sources.setdefault(key, kernel.source(tape, dtypes, streaming))
+            self._sources.setdefault(key, kernel.source(graph, dtypes, streaming))
         return self._sources[key]
 
 
-class Launch:
-    def __init__(self, jobs: Sequence[Job], kernels: Kernels) -> None:
-        self._kernels = kernels  # It owns the numbers that the rows point to.
-        self._rows, self._chunks, self._folds = array("q"), array("q"), array("q")
-        self._sum_count, elements = 0, sum([math.prod(job.shape) for job in jobs])
-        offset = kernels.layout.offset
-        for job in jobs:
-            source = kernels.source(job.tape, streaming=job.fresh and elements > CACHED)
-            row, size = len(self._rows), math.prod(job.shape)
-            words = [offset(p) if isinstance(p, Entry) else p or 0 for p in job.places]
-            self._rows.extend([address_of(source.numbers), *words])
-            ports = zip(job.tape.ports, words, strict=True)
-            sums = [
-                (word, port.span == "max") for port, word in ports if port.span in ("sum", "max")
-            ]
-            function = jit.compiled(source.text)
-            for start in range(0, size, CHUNK):
-                length = min(CHUNK, size - start)
-                self._chunks.extend(_Chunk(function, row, start, length, self._sum_count))
-                for target, by_max in sums:
-                    self._folds.extend(_Fold(self._sum_count, target, by_max))
-                    self._sum_count += 1
-        chunk_count = len(self._chunks) // len(_Chunk._fields)
-        self._threads = max(min(elements // PER_THREAD, chunk_count), 1)
-        self._worker, self._folder = _worker(), _folder() if self._sum_count else 0
-        chunks, folds, rows = map(address_of, (self._chunks, self._folds, self._rows))
-        self._task = _Task(0, chunk_count, chunks, self._sum_count, folds, rows, 0, 0, 0)[:-3]
+class _LlvmLaunch:
+    def __init__(self, jobs: Sequence[_PreparedJob]) -> None:
+        chunks, elements, sum_counts, self._memory = zip(*jobs, strict=True)
+        self._chunks = array("q", b"".join(chunks))
+        count, sum_count = len(self._chunks) // len(_Chunk._fields), max(sum_counts)
+        self._sum_bytes = 8 * count * sum_count
+        self._threads = max(min(sum(elements) // PER_THREAD, count), 1)
+        self._worker, self._folder = _worker(), _folder() if sum_count else 0
+        self._task = _SharedWork(0, count, address_of(self._chunks), sum_count, 0, 0, 0)[:-3]
 
     def __call__(self, table: Table) -> None:
-        assert type(table.scalars) is Workspace
-        sums = array("d", bytes(8 * self._sum_count))
+        assert type(table.scalars) is HostWorkspace
+        sums = array("d", bytes(self._sum_bytes))
         own = table.addresses.buffer_info()[0], table.scalars.address, sums.buffer_info()[0]
         task = array("q", self._task + own)
         threads.run(self._worker, task.buffer_info()[0], self._threads)

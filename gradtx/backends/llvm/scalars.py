@@ -11,14 +11,14 @@ from torch import Tensor
 
 from gradtx.backends import assembly
 from gradtx.backends.llvm import instructions, jit
-from gradtx.backends.llvm.workspace import Workspace, address_of
+from gradtx.backends.llvm.workspace import HostWorkspace, address_of
 from gradtx.backends.table import Routine, Table
 from gradtx.core.tensors.device import CPU
 
 _RUN = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)
 
 
-class _Rows:
+class _Instructions:
     """A routine."""
 
     def __init__(self, work: Sequence[assembly.Instruction]) -> None:
@@ -39,17 +39,17 @@ class _Rows:
             return instructions.pointwise(instruction.operation, dtypes), instruction.words
         self._tables.append(array("q", instruction.table))
         table = address_of(self._tables[-1])
-        if isinstance(instruction, assembly.Move):
+        if isinstance(instruction, assembly.Copy):
             return instructions.move(instruction.kind, result.dtype.itemsize), [table]
         text = instructions.reduction(instruction.by_max, instruction.stored, result.dtype)
         return text, [table, instruction.width]
 
     def __call__(self, table: Table) -> None:
-        assert type(table.scalars) is Workspace
+        assert type(table.scalars) is HostWorkspace
         self._run(*self._arguments, table.addresses.buffer_info()[0], table.scalars.address)
 
 
-class Scalars(assembly.CompiledScalars):
+class LlvmScalars(assembly.CompiledScalars):
     """A `ScalarBackend` for the CPU."""
 
     name = "llvm"
@@ -59,15 +59,15 @@ class Scalars(assembly.CompiledScalars):
         self._first: array[int] | None = None
 
     def compiled(self, work: Sequence[assembly.Instruction]) -> Routine:
-        return _Rows(work)
+        return _Instructions(work)
 
-    def new_store(self, steady: Mapping[Any, Sequence[float] | Tensor]) -> Workspace:
+    def new_store(self, steady: Mapping[Any, Sequence[float] | Tensor]) -> HostWorkspace:
         if self._first is None:
             memory = bytearray(8 * self.layout.words)
             for cell, content in self.layout.first:
                 memory[cell.offset : cell.offset + len(content)] = content
             self._first = array("q", memory)
-        workspace = Workspace(self.layout.cells, self._first)
+        workspace = HostWorkspace(self.layout.cells, self._first)
         for key, values in steady.items():
             workspace.put(key, values)
         return workspace

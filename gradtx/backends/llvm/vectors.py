@@ -35,7 +35,7 @@ def _literal(number: float, dtype: torch.dtype) -> str:
     return "0x" + struct.pack(">d", number).hex()
 
 
-class Vectors(vectors.Vectors):
+class LlvmVectors(vectors.Vectors):
     """Adds instructions on vectors of one length to a function."""
 
     def __init__(self, function: Function, lanes: int) -> None:

@@ -11,14 +11,14 @@ import torch
 from torch import Tensor
 
 from gradtx.backends.cells import CODES, Cell
-from gradtx.backends.table import Foreseen, ScalarStore
+from gradtx.backends.table import FromHost, ScalarStore
 
 
 def address_of(items: array[Any]) -> int:
     return items.buffer_info()[0]
 
 
-class Workspace(ScalarStore):
+class HostWorkspace(ScalarStore):
     """The tensors that it gives are views of its memory."""
 
     def __init__(self, cells: Mapping[Hashable, Cell], first: array[int]) -> None:
@@ -58,5 +58,5 @@ class Workspace(ScalarStore):
             return self[key].reshape(-1).tolist()
         return struct.unpack_from(cell.format, self._memory, cell.offset)
 
-    def copy(self, foreseen: Foreseen | None = None) -> Workspace:
-        return Workspace(self._cells, self._memory)
+    def copy(self, from_host: FromHost | None = None) -> HostWorkspace:
+        return HostWorkspace(self._cells, self._memory)

@@ -18,7 +18,7 @@ import torch
 
 from gradtx.backends import assembly
 from gradtx.backends.triton.source import Source, pointer, type_of
-from gradtx.backends.triton.vectors import F64, Vectors
+from gradtx.backends.triton.vectors import F64, TritonVectors
 from gradtx.backends.triton.workspace import ADDRESSES, Segment, as_tensor
 from gradtx.backends.vectors import Vector
 from gradtx.core.tensors.device import Resident
@@ -41,7 +41,7 @@ class _Writer:
 
     def __init__(self) -> None:
         self._source = Source()
-        self._v, self._let = Vectors(self._source), self._source.let
+        self._v, self._let = TritonVectors(self._source), self._source.let
         self._words: list[int | Sequence[int]] = []
 
     def _word(self, value: int | Sequence[int]) -> str:
@@ -87,7 +87,7 @@ class _Writer:
         result = work.operation.emit(self._v, lambda _: self._v.load(*next(operands), mask))
         self._v.store(addresses[-1], result, mask)
 
-    def move(self, work: assembly.Move) -> None:
+    def move(self, work: assembly.Copy) -> None:
         dtype = work.result.dtype
         count, offset = self._word(work.result.size), self._word(work.result.offset)
         table = self._word(work.table)
@@ -100,7 +100,7 @@ class _Writer:
             source, target = (own, other) if work.kind == "store" else (other, own)
             self._v.store(target, self._v.load(source, dtype, mask), mask)
 
-    def reduction(self, work: assembly.Reduction) -> None:
+    def reduction(self, work: assembly.ScalarSum) -> None:
         cell, width = work.result, work.width
         size = cell.dtype.itemsize
         folds = [Fold(n * width, width, cell.offset + n * size) for n in range(cell.size)]
@@ -160,7 +160,7 @@ def computing(work: Sequence[assembly.Instruction], device: torch.device) -> Seg
     for instruction in work:
         if isinstance(instruction, assembly.Pointwise):
             writer.pointwise(instruction)
-        elif isinstance(instruction, assembly.Move):
+        elif isinstance(instruction, assembly.Copy):
             writer.move(instruction)
         else:
             writer.reduction(instruction)

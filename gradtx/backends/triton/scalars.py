@@ -12,10 +12,10 @@ from gradtx.backends import assembly
 from gradtx.backends.table import Homes, Routine, Table
 from gradtx.backends.triton import instructions, jit
 from gradtx.backends.triton.vectors import MISSING
-from gradtx.backends.triton.workspace import Inbox, Segment, Workspace, pairs_for
+from gradtx.backends.triton.workspace import DeviceWorkspace, Inbox, Segment, pairs_for
 
 
-class Scalars(assembly.CompiledScalars):
+class TritonScalars(assembly.CompiledScalars):
     """A `ScalarBackend` for CUDA and ROCm."""
 
     name = "triton"
@@ -28,14 +28,14 @@ class Scalars(assembly.CompiledScalars):
 
     def compiled(self, work: Sequence[assembly.Instruction]) -> Routine:
         segment = instructions.computing(work, self.device)
-        return lambda table: cast(Workspace, table.scalars).defer(segment, table.addresses)
+        return lambda table: cast(DeviceWorkspace, table.scalars).defer(segment, table.addresses)
 
     def storer(self, homes: Homes) -> Routine:
         deferred = super().storer(homes)
 
         def run(table: Table) -> None:
             deferred(table)
-            cast(Workspace, table.scalars).finished()
+            cast(DeviceWorkspace, table.scalars).finished()
 
         return run
 
@@ -46,12 +46,12 @@ class Scalars(assembly.CompiledScalars):
             self._kernels[texts] = jit.Kernel(text, instructions.THREADS, self.device)
         self._kernels[texts](1, *arguments, *[segment.table.get() for segment in segments])
 
-    def new_store(self, steady: Mapping[Any, Sequence[float] | Tensor]) -> Workspace:
+    def new_store(self, steady: Mapping[Any, Sequence[float] | Tensor]) -> DeviceWorkspace:
         if self._start is None:
             pairs = [n for cell, content in self.layout.first for n in pairs_for(cell, content)]
             self._start = instructions.starting(pairs, self.device)
         inbox = Inbox(self.device)
-        workspace = Workspace(self.layout, self.device, self._start, self._launch, inbox)
+        workspace = DeviceWorkspace(self.layout, self.device, self._start, self._launch, inbox)
         for key, values in steady.items():
             workspace.put(key, values)
         return workspace

@@ -29,7 +29,7 @@ def _type(dtype: torch.dtype) -> str:
     return type_of(_IN_REGISTERS.get(dtype, dtype))
 
 
-class Vectors(vectors.Vectors):
+class TritonVectors(vectors.Vectors):
     """A vector may be a single number, which Triton broadcasts."""
 
     def __init__(self, source: Source) -> None:

@@ -9,8 +9,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.backends.cells import Cell, Layout
-from gradtx.backends.table import Foreseen, ScalarStore
+from gradtx.backends.cells import Cell, Cells
+from gradtx.backends.table import FromHost, ScalarStore
 from gradtx.core.tensors.device import Resident, moved
 
 #: The inbox is all that the host sends for a step. It starts with where its `pairs_for` numbers
@@ -52,15 +52,15 @@ class Inbox:
         return self._last[1]
 
 
-class Workspace(ScalarStore):
+class DeviceWorkspace(ScalarStore):
     """Work is put off until its results are read, so that all between two passes is one launch."""
 
     def __init__(
-        self, layout: Layout, device: torch.device, start: Segment, launch: Launcher, inbox: Inbox
+        self, layout: Cells, device: torch.device, start: Segment, launch: Launcher, inbox: Inbox
     ) -> None:
         self._layout, self._device, self._launch, self._inbox = layout, device, launch, inbox
         self._start, self._waiting = start, [start]
-        self._foreseen: Foreseen | None = None
+        self._from_host: FromHost | None = None
         self._pairs = array("q")
         self._given: dict[Hashable, Tensor] = {}
         self._addresses = array("q")
@@ -94,18 +94,19 @@ class Workspace(ScalarStore):
             self._pairs.extend(pairs_for(cell, cell.packed(value)))
 
     def numbers(self, key: Hashable) -> Sequence[float] | None:
-        return None if self._foreseen is None else self._foreseen(key)
+        return None if self._from_host is None else self._from_host(key)
 
-    def copy(self, foreseen: Foreseen | None = None) -> Workspace:
-        other = Workspace(self._layout, self._device, self._start, self._launch, self._inbox)
-        other._pairs, other._given, other._foreseen = self._pairs[:], dict(self._given), foreseen
+    def copy(self, from_host: FromHost | None = None) -> DeviceWorkspace:
+        other = DeviceWorkspace(self._layout, self._device, self._start, self._launch, self._inbox)
+        other._pairs, other._given, other._from_host = self._pairs[:], dict(self._given), from_host
         return other
 
     def defer(
         self, segment: Segment, addresses: array[int], partials: Tensor | None = None
     ) -> None:
         """Add work, which may read tensors at the table's addresses, or a pass's partial sums."""
-        self._waiting += [segment] if segment.text else []
+        if segment.text:
+            self._waiting.append(segment)
         self._addresses = addresses
         self._partials = self._partials if partials is None else partials
 

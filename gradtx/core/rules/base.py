@@ -18,7 +18,7 @@ from gradtx.core.select import Selector, selector_field
 from gradtx.core.tensors.shards import replicas_field
 from gradtx.core.trees.leaves import Flat
 
-#: The update, and the slots that changed.
+#: The update, and the next slots.
 Step = tuple[Tensor, dict[str, Tensor]]
 
 
@@ -44,8 +44,11 @@ class BaseRule(Tunable):
     events: ClassVar[Sequence[str]] = ()
     #: The scalars that `metrics` shows, or `{metric: scalar}`.
     reports: ClassVar[Sequence[str] | Mapping[str, str]] = ()
-    #: False says that `measure` and `apply` need whole leaves. The engine would find that out too.
+    #: False says that `measure` and `apply` need whole leaves. Tracing would find that out too.
     elementwise: ClassVar[bool] = True
+    #: Its methods read nothing that changes but `g` and `x`, so they need not be traced again at
+    #: each step. A subclass with methods of its own must say it again.
+    trace_once: ClassVar[bool] = False
     #: The flags from `derive` on which it branches in Python. It gets them as CPU tensors.
     branches_on: ClassVar[Sequence[str]] = ()
     #: A sparse gradient gives the right result when made dense.
@@ -78,7 +81,7 @@ class BaseRule(Tunable):
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor | Along]:
         """The tensors kept for a leaf, at their first values. A number fills the leaf's shape.
 
-        It is also called on a meta tensor, to learn their shapes, so make tensors from `param`.
+        It is also called on zeros, to learn their shapes. Make tensors from `param`, on its device.
         """
         return {}
 
@@ -94,7 +97,7 @@ class BaseRule(Tunable):
         """What is kept for the whole stage, at its first values. `derive` updates it."""
         return {}
 
-    def prepare(self, x: View) -> Mapping[str, Tensor]:
+    def prepare(self, x: View) -> Mapping[str, Tensor | float]:
         """Scalars that `measure` needs. As `derive`, but before the statistics exist."""
         return {}
 
@@ -106,7 +109,7 @@ class BaseRule(Tunable):
         """Further statistics, which depend on those of `measure`."""
         return {}
 
-    def derive(self, x: View) -> Mapping[str, Tensor]:
+    def derive(self, x: View) -> Mapping[str, Tensor | float]:
         """Scalars for `apply`. One named like a tally or shared value becomes its next value.
 
         A scalar that differs between leaves is a vector here, so write elementwise maths.
@@ -116,7 +119,7 @@ class BaseRule(Tunable):
         return {}
 
     def apply(self, g: Tensor, x: View) -> Step:
-        """One leaf's update and its changed slots. Without it, a rule only watches."""
+        """One leaf's update and all its next slots. Without it, a rule only watches."""
         return g, {}
 
     def master_param(self, x: View) -> Tensor:

@@ -8,24 +8,37 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from gradtx.core.tensors.primitives import primitive
 from gradtx.core.torch_private import is_differentiated
+
+
+def _guarded(power: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    zero = x == 0
+    return power(x.masked_fill(zero, 1.0)).masked_fill(zero, 0.0)
+
+
+@primitive("sqrt")
+def _safe_sqrt(x: Tensor) -> Tensor:
+    return _guarded(torch.sqrt, x) if is_differentiated(x) else x.sqrt()
+
+
+@primitive("pow")
+def _safe_pow(x: Tensor, exponent: float | Tensor) -> Tensor:
+    if is_differentiated(x) or (isinstance(exponent, Tensor) and is_differentiated(exponent)):
+        return _guarded(lambda base: base**exponent, x)
+    return x**exponent
 
 
 def safe_pow(x: Tensor, exponent: float | Tensor) -> Tensor:
     """`x ** exponent` for a positive exponent, with derivatives of 0 rather than inf at 0."""
-    if not (is_differentiated(x) or (isinstance(exponent, Tensor) and is_differentiated(exponent))):
-        return _power(x, exponent)
-    zero = x == 0
-    return _power(x.masked_fill(zero, 1.0), exponent).masked_fill(zero, 0.0)
-
-
-def _power(x: Tensor, exponent: float | Tensor) -> Tensor:
-    return x.sqrt() if isinstance(exponent, float) and exponent == 0.5 else x**exponent
+    if isinstance(exponent, float) and exponent == 0.5:
+        return _safe_sqrt(x)
+    return _safe_pow(x, exponent)
 
 
 def safe_sqrt(x: Tensor) -> Tensor:
     """`x.sqrt()`, with derivatives of 0 rather than inf at 0. The values are the same."""
-    return safe_pow(x, 0.5)
+    return _safe_sqrt(x)
 
 
 def safe_div(a: Tensor, b: Tensor, otherwise: float = 0.0) -> Tensor:

@@ -31,10 +31,6 @@ class View:
     def __init__(self, stage: str, specs: Mapping[str, Spec], lookup: Lookup) -> None:
         self._stage, self._specs, self._lookup = stage, specs, lookup
 
-    def _through(self, lookup: Callable[[Lookup, str], Any]) -> View:
-        """A view whose values are `lookup(this view's own lookup, name)`."""
-        return View(self._stage, self._specs, lambda name: lookup(self._lookup, name))
-
     def __getattr__(self, name: str) -> Any:
         spec = self._specs.get(name)
         if spec is not None and spec.size is not None:

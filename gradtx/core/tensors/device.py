@@ -55,6 +55,11 @@ def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None
     return tensor.to(device, non_blocking=True)
 
 
+def to_host(tensor: Tensor) -> Tensor:
+    """A tensor on the CPU, after a wait. One on the meta device has no values, so it gets zeros."""
+    return torch.zeros_like(tensor, device=CPU) if tensor.is_meta else tensor.cpu()
+
+
 def tensor_on(device: torch.device, numbers: float | Sequence[Any], dtype: torch.dtype) -> Tensor:
     """`torch.tensor`, without a wait."""
     if torch.compiler.is_compiling():  # There it is a constant of the graph.
@@ -70,8 +75,11 @@ class Resident:
         self._copy: Tensor | None = None
 
     def get(self) -> Tensor:
-        # A graph gets a copy of its own: it may outlive ours, and fills its own only when replayed.
-        if is_capturing(self._device):
+        if self._device == CPU:
+            return self._tensor
+        # A CUDA graph gets a copy of its own: it may outlive ours, and fills its own only when
+        # replayed. One that is made under `vmap` or `grad` belongs to that call.
+        if is_capturing(self._device) or is_transformed():
             return moved(self._tensor, self._device)
         if self._copy is None:
             self._copy = moved(self._tensor, self._device)

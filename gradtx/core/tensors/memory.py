@@ -91,7 +91,7 @@ def obstacle(tensor: Tensor, like: Tensor) -> str | None:
     )
 
 
-class _Stretch(NamedTuple):
+class _Interval(NamedTuple):
     device: str
     start: int
     end: int
@@ -103,26 +103,26 @@ def overlaps(tensors: Sequence[Tensor]) -> Iterator[tuple[int, int]]:
 
     A tensor that is named here second is taken to be gone.
     """
-    stretches = [
-        _Stretch("" if t.is_cpu else str(t.device), start, start + size, n)
+    intervals = [
+        _Interval("" if t.is_cpu else str(t.device), start, start + size, n)
         for n, t in enumerate(tensors)
         if has_memory(t) and (size := extent(t)) and (start := t.data_ptr())
     ]
-    near: list[_Stretch] = []
+    near: list[_Interval] = []
     end = 0
-    for stretch in sorted(stretches):
-        if near and (stretch.start >= end or stretch.device != near[0].device):
+    for interval in sorted(intervals):
+        if near and (interval.start >= end or interval.device != near[0].device):
             if len(near) > 1:
                 yield from _painted(tensors, near, end)
             near = []
-        end = max(end, stretch.end) if near else stretch.end
-        near.append(stretch)
+        end = max(end, interval.end) if near else interval.end
+        near.append(interval)
     if len(near) > 1:
         yield from _painted(tensors, near, end)
 
 
 def _painted(
-    tensors: Sequence[Tensor], near: list[_Stretch], end: int
+    tensors: Sequence[Tensor], near: list[_Interval], end: int
 ) -> Iterator[tuple[int, int]]:
     """Exactly, since the columns of one matrix lie among each other and share nothing."""
     first = near[0].start

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.tensors.form import is_sharded, placed_like
-from gradtx.core.tensors.shards import as_slot_of, lanes_of, own_part
+from gradtx.core.tensors.shards import as_slot_of, mesh_dims_of, own_part
 from gradtx.core.tensors.storage import (
     BLOCK,
     SCALE,
@@ -31,18 +31,18 @@ Fit: TypeAlias = Literal["own", "whole", "cut"]
 
 def fit_of(levels: Tensor) -> Fit:
     """It is the same on all ranks."""
-    lanes, shape = [lane for lane in lanes_of(levels) if lane.axis is not None], levels.shape
-    if not lanes or levels.numel() <= 1:
+    dims, shape = [dim for dim in mesh_dims_of(levels) if dim.axis is not None], levels.shape
+    if not dims or levels.numel() <= 1:
         return "own"
-    for axis in {lane.axis or 0 for lane in lanes}:
-        ways = math.prod([lane.size for lane in lanes if lane.axis == axis])
+    for axis in {dim.axis or 0 for dim in dims}:
+        ways = math.prod([dim.size for dim in dims if dim.axis == axis])
         run = math.prod(shape[axis + 1 :]) * (1 if shape[axis] % ways else shape[axis] // ways)
         if run % BLOCK:
             return "cut"
-    if len(lanes) > 1 or lanes[0].axis:
+    if len(dims) > 1 or dims[0].axis:
         return "whole"
     # A DTensor can be cut only as torch.chunk would, which may not be where the rows are.
-    rows, blocks = lanes[0].span(shape[0], 0)[1], lanes[0].span(blocks_for(levels.numel()), 0)[1]
+    rows, blocks = dims[0].span(shape[0], 0)[1], dims[0].span(blocks_for(levels.numel()), 0)[1]
     return "own" if rows * math.prod(shape[1:]) == blocks * BLOCK else "whole"
 
 
@@ -54,12 +54,12 @@ def placed_scales(scales: Tensor, levels: Tensor) -> Tensor:
     """Whole or sharded scales, as they are kept beside these levels. All ranks must call."""
     if not is_sharded(levels):
         return _whole(scales)
-    lanes, own = lanes_of(levels), fit_of(levels) == "own"
-    splits = tuple([0 if own and lane.axis is not None else None for lane in lanes])
+    dims, own = mesh_dims_of(levels), fit_of(levels) == "own"
+    splits = tuple([0 if own and dim.axis is not None else None for dim in dims])
     if is_sharded(scales):
-        local = own_part(torch.empty(scales.shape, device="meta"), lanes, splits)
+        local = own_part(torch.empty(scales.shape, device="meta"), dims, splits)
         return placed_like(scales, as_slot_of(levels, local, scales.shape, splits))
-    local = own_part(scales, lanes, splits).to(levels.device, copy=True)
+    local = own_part(scales, dims, splits).to(levels.device, copy=True)
     return as_slot_of(levels, local, scales.shape, splits)
 
 

@@ -14,7 +14,7 @@ from gradtx.core.tensors.form import is_sharded
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-#: For each of a leaf's lanes, the axis of a tensor that it splits, or None if all ranks have it.
+#: For each of a leaf's dims, the axis of a tensor that it splits, or None if all ranks have it.
 Splits: TypeAlias = "tuple[int | None, ...]"
 
 
@@ -32,14 +32,14 @@ def replicas_field() -> Any:
     return cleaned(_clean_replicas, None)
 
 
-class Lane(NamedTuple):
+class MeshDim(NamedTuple):
     """The ranks along one dimension of a mesh, or some replicas. This rank is one of them."""
 
     group: ProcessGroup
     size: int
     rank: int
     #: Its dimension of the mesh, and the axis of the leaf that it splits.
-    dim: int = 0
+    index_in_mesh: int = 0
     axis: int | None = None
 
     def span(self, length: int, rank: int) -> tuple[int, int]:
@@ -52,23 +52,25 @@ class Lane(NamedTuple):
         return tensor if axis is None else tensor.narrow(axis, *self.span(tensor.size(axis), rank))
 
 
-def lanes_of(tensor: Any) -> list[Lane]:
+def mesh_dims_of(tensor: Any) -> list[MeshDim]:
     """In the order in which they split the tensor, and then those that replicate it."""
     if not is_sharded(tensor):
         return []
     mesh, placements = tensor.device_mesh, tensor.placements
-    lanes = [
-        Lane(mesh.get_group(dim), mesh.size(dim), rank, dim, getattr(placements[dim], "dim", None))
+    dims = [
+        MeshDim(
+            mesh.get_group(dim), mesh.size(dim), rank, dim, getattr(placements[dim], "dim", None)
+        )
         for dim, rank in enumerate(mesh.get_coordinate() or ())
         if mesh.size(dim) > 1
     ]
     # FSDP2 marks its placement as strided where tensor parallelism has split that axis first.
     strided = [getattr(placement, "split_factor", 1) > 1 for placement in placements]
-    return sorted(lanes, key=lambda lane: (lane.axis is None, strided[lane.dim]))
+    return sorted(dims, key=lambda dim: (dim.axis is None, strided[dim.index_in_mesh]))
 
 
-def is_split(lanes: Sequence[Lane]) -> bool:
-    return any([lane.axis is not None for lane in lanes])
+def is_split(dims: Sequence[MeshDim]) -> bool:
+    return any([dim.axis is not None for dim in dims])
 
 
 def is_aligned(shape: Sequence[int], leaf: Sequence[int]) -> bool:
@@ -76,35 +78,35 @@ def is_aligned(shape: Sequence[int], leaf: Sequence[int]) -> bool:
     return len(shape) == len(leaf) and all([n in (m, 1) for n, m in zip(shape, leaf, strict=True)])
 
 
-def aligned_splits(lanes: Sequence[Lane], shape: Sequence[int]) -> Splits:
+def aligned_splits(dims: Sequence[MeshDim], shape: Sequence[int]) -> Splits:
     """A tensor that broadcasts against its leaf is split along the axes that it shares with it."""
-    return tuple([None if one.axis is None or shape[one.axis] == 1 else one.axis for one in lanes])
+    return tuple([None if one.axis is None or shape[one.axis] == 1 else one.axis for one in dims])
 
 
 def slot_splits(
-    lanes: Sequence[Lane], shape: Sequence[int], leaf: Sequence[int], along: int | None = None
+    dims: Sequence[MeshDim], shape: Sequence[int], leaf: Sequence[int], along: int | None = None
 ) -> Splits:
     """How a slot is split. One that is a vector runs `along` that axis of the leaf."""
     if along is not None:
-        return tuple([0 if lane.axis == along and shape[0] != 1 else None for lane in lanes])
+        return tuple([0 if dim.axis == along and shape[0] != 1 else None for dim in dims])
     if tuple(shape) == tuple(leaf):
-        return tuple([lane.axis for lane in lanes])
+        return tuple([dim.axis for dim in dims])
     if is_aligned(shape, leaf):
-        return aligned_splits(lanes, shape)
+        return aligned_splits(dims, shape)
     # No rule can use a part of it, so any cut will do that spares memory.
-    return tuple([None if n or lane.axis is None else 0 for n, lane in enumerate(lanes)])
+    return tuple([None if n or dim.axis is None else 0 for n, dim in enumerate(dims)])
 
 
-def splits_of(tensor: Any, lanes: Sequence[Lane]) -> Splits:
-    """How a leaf, or one of its slots, is split along the leaf's lanes."""
+def splits_of(tensor: Any, dims: Sequence[MeshDim]) -> Splits:
+    """How a leaf, or one of its slots, is split along the leaf's dims."""
     if not is_sharded(tensor):
-        return (None,) * len(lanes)
-    return tuple([getattr(tensor.placements[lane.dim], "dim", None) for lane in lanes])
+        return (None,) * len(dims)
+    return tuple([getattr(tensor.placements[dim.index_in_mesh], "dim", None) for dim in dims])
 
 
-def own_part(whole: Tensor, lanes: Sequence[Lane], splits: Splits) -> Tensor:
-    for lane, axis in zip(lanes, splits, strict=True):
-        whole = lane.part(whole, axis, lane.rank)
+def own_part(whole: Tensor, dims: Sequence[MeshDim], splits: Splits) -> Tensor:
+    for dim, axis in zip(dims, splits, strict=True):
+        whole = dim.part(whole, axis, dim.rank)
     return whole
 
 
@@ -113,12 +115,12 @@ def as_slot_of(param: Any, local: Tensor, shape: Sequence[int], splits: Splits) 
     from torch.distributed.tensor import DTensor, Replicate, Shard
 
     placements: list[Any] = [Replicate()] * param.device_mesh.ndim
-    for lane, axis in zip(lanes_of(param), splits, strict=True):
+    for dim, axis in zip(mesh_dims_of(param), splits, strict=True):
         if axis is not None:
-            placement = param.placements[lane.dim]
+            placement = param.placements[dim.index_in_mesh]
             factor = getattr(placement, "split_factor", 1)
             nested = factor > 1 and splits.count(axis) > 1
-            placements[lane.dim] = (
+            placements[dim.index_in_mesh] = (
                 type(placement)(axis, split_factor=factor) if nested else Shard(axis)
             )
     stride = torch.empty(shape, device="meta").stride()

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.autograd.forward_ad import unpack_dual
 
 from gradtx.core.tensors.noise import ROUNDING_STREAM, key_for
+from gradtx.core.tensors.primitives import primitive
 
 #: The elements that share a scale in int8.
 BLOCK = 64
@@ -42,6 +43,7 @@ def per_block(values: Tensor) -> Tensor:
     return values.reshape(values.numel())[::BLOCK].clone(memory_format=torch.contiguous_format)
 
 
+@primitive("across")
 def across(values: Tensor, width: int, by_max: bool) -> Tensor:
     """For each element, the sum or maximum of the block of `width` neighbours that it is in.
 
@@ -107,6 +109,7 @@ def rounded(
     return (values / gap + noise).floor() * gap
 
 
+@primitive("to_bfloat16")
 def to_bfloat16(values: Tensor, draws: Tensor) -> Tensor:
     """The stored form of a bfloat16 slot. Kernels make it by `Vectors.drawn_to_bfloat16`."""
     # Below `tiny` the true gap is a denormal, which a processor may take for 0.

@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 from torch import Tensor, nn
 
 #: A lookup table, or the weight of a linear map with its outputs on the first or the second axis.
-Kind: TypeAlias = Literal["embedding", "out_in", "in_out"]
+WeightKind: TypeAlias = Literal["embedding", "out_in", "in_out"]
 
 _OUT_IN = (
     *(nn.Linear, nn.Bilinear, nn.Conv1d, nn.Conv2d, nn.Conv3d),
@@ -17,7 +17,7 @@ _OUT_IN = (
 _IN_OUT = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
-def kind_of(layer: nn.Module) -> Kind | None:
+def kind_of(layer: nn.Module) -> WeightKind | None:
     """The kind of a layer's weights, or None for a module whose maths is unknown."""
     if isinstance(layer, (nn.Embedding, nn.EmbeddingBag)):
         return "embedding"
@@ -36,9 +36,9 @@ def weights_of(layer: nn.Module) -> list[Tensor]:
     return [param for name, param in named if "weight" in name]
 
 
-def kinds_in(model: nn.Module) -> dict[Tensor, Kind]:
+def kinds_in(model: nn.Module) -> dict[Tensor, WeightKind]:
     """The kind of each weight of a known layer. One that is tied to an embedding is one too."""
-    kinds: dict[Tensor, Kind] = {}
+    kinds: dict[Tensor, WeightKind] = {}
     for layer in model.modules():
         if kind := kind_of(layer):
             kinds |= {p: kind for p in weights_of(layer) if kinds.get(p) != "embedding"}

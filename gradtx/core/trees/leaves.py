@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from gradtx.core.tensors.device import CPU, scalar_device
 from gradtx.core.tensors.form import leaf_form
 from gradtx.core.torch_private import constant_when_compiled
-from gradtx.core.trees.layers import Kind
+from gradtx.core.trees.layers import WeightKind
 
 T = TypeVar("T")
 #: Tensors by their leaves' paths.
@@ -78,8 +78,9 @@ def pair(
     extra = [path for path, leaf in flat.items() if params.get(path) is None and leaf is not None]
     if missing or extra:
         problems = [f"lack {listing(missing)} (None skips a leaf)"] if missing else []
-        problems += [f"have {listing(extra)}, which {other} lack"] if extra else []
-        order = "; the order is update(grads, state, params)" * (what == "grads" and bool(extra))
+        if extra:
+            problems.append(f"have {listing(extra)}, which {other} lack")
+        order = "; the order is update(grads, state, params)" if what == "grads" and extra else ""
         raise ValueError(f"{what} do not match {other}: they {' and '.join(problems)}{order}")
     return {path: flat.get(path) for path in params}
 
@@ -124,8 +125,11 @@ class Leaves:
         elsewhere: Sequence[str] = (),
         nameless: Collection[str] = (),
         *,
-        kinds: Mapping[str, Kind] | None = None,
+        kinds: Mapping[str, WeightKind] | None = None,
+        has_params: bool = True,
     ) -> None:
+        #: If not, the tensors only stand in for the parameters, and nothing may read their values.
+        self.has_params = has_params
         self.paths = [path for path, leaf in flat.items() if leaf is not None]
         self.tensors = [leaf for leaf in flat.values() if leaf is not None]
         #: All the names of each leaf: several if it is tied.
@@ -163,7 +167,7 @@ class Leaves:
     def untied(self, more: Flat | None = None) -> Leaves:
         """For selectors to choose among: a leaf for each name of each leaf, and then `more`."""
         flat: dict[str, Tensor | None] = {}
-        kinds: dict[str, Kind] = {}
+        kinds: dict[str, WeightKind] = {}
         for path, names, tensor in zip(self.paths, self.names, self.tensors, strict=True):
             flat.update({name: tensor for name in names})
             if path in self.kinds:
@@ -184,7 +188,7 @@ class Leaves:
         """All that routing looks at, unless a function inspects the tensors."""
         names = self.all_names, tuple(self.paths), tuple(self.groups), tuple(self.group_names)
         forms = tuple(self.forms), tuple(self.kinds.items())
-        return *names, *forms, frozenset(self.dormant), self.nameless, self.device
+        return *names, *forms, frozenset(self.dormant), self.nameless, self.device, self.has_params
 
     def refuse_repeats(self) -> None:
         """Raise if two leaves are one tensor."""

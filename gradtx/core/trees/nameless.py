@@ -26,14 +26,15 @@ def reads_path(function: Callable[[Any, Tensor], object], leaf: Tensor) -> bool:
 
 def note_nameless(selector: object, leaves: Leaves, paths: Iterable[str]) -> None:
     """Note a selector that goes by name, if one of the leaves that it chooses among has none."""
-    for path in [path for path in paths if path in leaves.nameless][:1]:
+    if nameless := [path for path in paths if path in leaves.nameless]:
+        path = nameless[0]
         leaves.wanting_names.append(f"{selector!r} goes by name, but parameter {path} has none")
 
 
 def refuse_nameless(noted: Sequence[str]) -> None:
-    for selector in noted[:1]:
+    if noted:
         raise ValueError(
-            f"{selector}; pass the model or its named_parameters(), in every group, or add "
+            f"{noted[0]}; pass the model or its named_parameters(), in every group, or add "
             "names=model"
         )
 

@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from gradtx.core.rules.maths import Sum
-from gradtx.core.tensors.shards import Lane, aligned_splits, own_part
+from gradtx.core.tensors.shards import MeshDim, aligned_splits, own_part
 from gradtx.ranks import collectives as ranks
-from gradtx.step.whole.frame import Statistic
+from gradtx.step.whole.frame import AxisStatistic
 
 
-class Span(NamedTuple):
+class Axes(NamedTuple):
     """What a statistic runs over, in one leaf."""
 
     #: The shape of the whole leaf, and the axes that go. Those of length 1 are always among them.
@@ -29,7 +29,7 @@ class Span(NamedTuple):
         return tuple([1 if axis in self.axes else n for axis, n in enumerate(self.shape)])
 
 
-def span_of(stat: Sum, shape: tuple[int, ...], what: str) -> Span:
+def span_of(stat: Sum, shape: tuple[int, ...], what: str) -> Axes:
     rank = len(shape)
     given = range(1, rank) if stat.axis is None else stat.axis
     axes = [axis + rank if axis < 0 else axis for axis in given]
@@ -42,7 +42,7 @@ def span_of(stat: Sum, shape: tuple[int, ...], what: str) -> Span:
             "not be in axis="
         )
     gone = [axis for axis, n in enumerate(shape) if axis in axes or n == 1]
-    return Span(shape, tuple(gone), None if 0 in gone else blocks)
+    return Axes(shape, tuple(gone), None if 0 in gone else blocks)
 
 
 def _reduced(terms: Tensor, axes: tuple[int, ...], by_max: bool) -> Tensor:
@@ -51,7 +51,7 @@ def _reduced(terms: Tensor, axes: tuple[int, ...], by_max: bool) -> Tensor:
     return terms.amax(axes, True) if by_max and terms.numel() else terms.sum(axes, True)
 
 
-def part_of(span: Span, terms: Tensor, local: Sequence[int], by_max: bool) -> Tensor:
+def part_of(span: Axes, terms: Tensor, local: Sequence[int], by_max: bool) -> Tensor:
     """The terms of a leaf or shard of the shape `local`, combined along the axes."""
     terms = terms.expand(local)
     if terms.numel() and not torch.compiler.is_compiling():
@@ -64,21 +64,21 @@ def part_of(span: Span, terms: Tensor, local: Sequence[int], by_max: bool) -> Te
     return _reduced(terms, span.axes, by_max)
 
 
-class Part(NamedTuple):
+class AxisPart(NamedTuple):
     """This rank's part of one leaf's statistic."""
 
     stat: Sum
-    span: Span
+    span: Axes
     values: Tensor
-    #: The lanes that split the leaf; and whether it has been gathered along them.
-    lanes: Sequence[Lane] = ()
+    #: The dims that split the leaf; and whether it has been gathered along them.
+    dims: Sequence[MeshDim] = ()
     gathered: bool = False
 
     def rows_of_blocks(self) -> list[int]:
         """How many rows of each block there are here."""
         start, length = 0, self.span.shape[0]
-        for lane in [lane for lane in self.lanes if lane.axis == 0 and not self.gathered]:
-            offset, length = lane.span(length, lane.rank)
+        for dim in [dim for dim in self.dims if dim.axis == 0 and not self.gathered]:
+            offset, length = dim.span(length, dim.rank)
             start += offset
         ends = itertools.accumulate(self.span.blocks or (), initial=0)
         clipped = [min(max(end, start), start + length) for end in ends]
@@ -90,28 +90,28 @@ class Part(NamedTuple):
         blocks = self.values.split(self.rows_of_blocks())
         return torch.cat([_reduced(block, (0,), self.stat.by_max) for block in blocks])
 
-    def crossed(self) -> list[Lane]:
-        """The lanes whose ranks have other terms of the same totals."""
+    def crossed(self) -> list[MeshDim]:
+        """The dims whose ranks have other terms of the same totals."""
         axes = (*self.span.axes, *([0] if self.span.blocks else []))
-        return [] if self.gathered else [lane for lane in self.lanes if lane.axis in axes]
+        return [] if self.gathered else [dim for dim in self.dims if dim.axis in axes]
 
-    def finished(self, totals: Tensor) -> Statistic:
+    def finished(self, totals: Tensor) -> AxisStatistic:
         values = self.stat.finish(totals)
         if self.span.blocks is not None:
             pairs = zip(values.unbind(), self.rows_of_blocks(), strict=True)
             values = torch.cat([value.expand(rows, *value.shape) for value, rows in pairs])
         if self.gathered:
-            values = own_part(values, self.lanes, aligned_splits(self.lanes, self.span.kept))
-        return Statistic(values, self.span.kept)
+            values = own_part(values, self.dims, aligned_splits(self.dims, self.span.kept))
+        return AxisStatistic(values, self.span.kept)
 
 
-def completed(parts: Sequence[Part]) -> list[Statistic]:
-    """The statistics, with one collective for each lane and kind, whatever the number of leaves."""
+def completed(parts: Sequence[AxisPart]) -> list[AxisStatistic]:
+    """The statistics, with one collective for each dim and kind, whatever the number of leaves."""
     totals = [part.by_block() for part in parts]
     shared: dict[tuple[object, bool, torch.dtype], list[int]] = {}
     for n, part in enumerate(parts):
-        for lane in part.crossed():
-            shared.setdefault((lane.group, part.stat.by_max, totals[n].dtype), []).append(n)
+        for dim in part.crossed():
+            shared.setdefault((dim.group, part.stat.by_max, totals[n].dtype), []).append(n)
     for (group, by_max, _), places in shared.items():
         joined = ranks.all_reduce(torch.cat([totals[n].flatten() for n in places]), group, by_max)
         for n, own in zip(places, joined.split([totals[n].numel() for n in places]), strict=True):

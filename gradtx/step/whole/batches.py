@@ -24,7 +24,7 @@ def capacity(device: torch.device, costly: bool) -> int:
     return 1 << 20 if costly else 1 << 18
 
 
-class _Kind(NamedTuple):
+class _BatchKind(NamedTuple):
     """Leaves of different kinds never share a batch. Every rank finds the same kinds."""
 
     ranks: int
@@ -32,11 +32,11 @@ class _Kind(NamedTuple):
     device: str
 
 
-def _kind(plan: Plan, i: int) -> _Kind:
+def _kind(plan: Plan, i: int) -> _BatchKind:
     form, stages = plan.forms[i], [on.stage for on in plan.stages.values() if i in on.places]
     replicas = [dist.get_world_size(s.replicas) for s in stages if s.replicas is not None]
     matrices = any([stage.matrix_rule is not None for stage in stages])
-    return _Kind(max([form.ranks, *replicas]), matrices, form.device.type)
+    return _BatchKind(max([form.ranks, *replicas]), matrices, form.device.type)
 
 
 def _filled(runs: Sequence[Sequence[tuple[int, int]]], most: int, ranks: int) -> list[list[int]]:
@@ -60,7 +60,7 @@ def batches_of(plan: Plan, leaves: Iterable[int]) -> list[list[int]]:
     def form(i: int) -> tuple[tuple[int, ...], str]:
         return plan.forms[i].real_shape, str(plan.forms[i].dtype)
 
-    kinds: dict[_Kind, list[int]] = {}
+    kinds: dict[_BatchKind, list[int]] = {}
     for i in leaves:
         kinds.setdefault(_kind(plan, i), []).append(i)
     batches = []

@@ -1,102 +1,123 @@
-"""Finds out whether a rule can run on a rank's part of a leaf, and gathers the leaf if not."""
+"""Running a method on a rank's shard of a leaf, or gathering the leaf if that would be wrong."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping
-from functools import partial
-from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import TypeAlias, TypeVar
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from gradtx.core.rules.view import View
-from gradtx.core.tensors.shards import (
-    Lane,
-    aligned_splits,
-    is_aligned,
-    is_split,
-    lanes_of,
-    splits_of,
-)
-from gradtx.core.torch_private import Spy
-from gradtx.ranks.exchange import Piece
+from gradtx.core.tensors.device import moved, scalar_device
+from gradtx.core.tensors.shards import MeshDim, aligned_splits, is_split, mesh_dims_of, splits_of
+from gradtx.graph.methods import Trace
+from gradtx.graph.nodes import Kind
+from gradtx.graph.replay import call_trace
+from gradtx.graph.tracer import Captured
+from gradtx.ranks.collectives import refuse_transforms
+from gradtx.ranks.exchange import Exchange, Gathered, LocalPart
 from gradtx.routing.stage import Stage
 from gradtx.step import plan as p
-from gradtx.step.checks import on_trial
-from gradtx.step.watch import NotElementwise, Watch, is_pointwise, name_of, tensors_in
+from gradtx.step.leaf import Results
+from gradtx.step.traces import argument_of
 from gradtx.step.whole.frame import Frame, WholeLeaf
 
 T = TypeVar("T")
+#: A leaf, with its update so far.
+LeafUpdate: TypeAlias = "tuple[WholeLeaf, Tensor]"
 
-#: For each stage, whether its methods have been found to treat the elements of a leaf alone.
-_verdicts: WeakKeyDictionary[Stage, dict[Hashable, bool]] = WeakKeyDictionary()
 
-
-def lanes_for(stage: Stage, param: Tensor) -> tuple[Lane, ...]:
+def mesh_dims_for(stage: Stage, param: Tensor) -> tuple[MeshDim, ...]:
     """The ranks that share in a stage's work on a leaf."""
-    lanes, group = lanes_of(param), stage.replicas
-    if not lanes and group is not None and dist.get_world_size(group) > 1:
-        return (Lane(group, dist.get_world_size(group), dist.get_rank(group)),)
-    return tuple(lanes)
+    dims, group = mesh_dims_of(param), stage.replicas
+    if not dims and group is not None and dist.get_world_size(group) > 1:
+        return (MeshDim(group, dist.get_world_size(group), dist.get_rank(group)),)
+    return tuple(dims)
+
+
+def runs_on_shards(trace: Trace) -> bool:
+    """Whether a method is pointwise, and no rank would add terms that another adds too."""
+    totals = [name for name, stat in trace.notes.items() if not stat.is_along_axes]
+    terms = [port.value for port in trace.graph.outputs if port.key in totals]
+    return trace.obstacle is None and all([value.kind is Kind.ELEMENT for value in terms])
+
+
+class _ShardCaller:
+    def __init__(self, leaf: WholeLeaf, call: p.MethodCall, g: Tensor | None, trace: Trace) -> None:
+        self._leaf, self._call, self._g, self._trace = leaf, call, g, trace
+
+    def argument(self, key: Hashable) -> Tensor:
+        if isinstance(key, Captured):
+            return self.constant(self._trace.captured[key.number])
+        return argument_of(self._leaf, self._call, self._g, key)
+
+    def constant(self, tensor: Tensor) -> Tensor:
+        return moved(tensor, scalar_device(self._leaf.form.device))
+
+    def entry(self, scalar: Tensor, dtype: torch.dtype) -> Tensor:
+        return moved(scalar, self._leaf.form.device, dtype)
 
 
 class Shard(WholeLeaf):
-    """This rank's part of a leaf, whose tensors claim the shape of the whole."""
+    """This rank's part of a leaf. A method's trace runs in its place: that saw the true shape."""
 
-    def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
-        whole = torch.empty(self.form.real_shape, dtype=g.dtype, device="meta")
-        self.watch = Watch(g.shape, whole)
-        return self.watch.call(partial(on_trial, stage, self.index, method), g, x)
+    def __init__(self, frame: Frame, index: int, trace: Trace) -> None:
+        super().__init__(frame, index)
+        self._trace = trace
+
+    def call(self, call: p.MethodCall, g: Tensor | None) -> Results:
+        if call.method == "master_param":
+            return super().call(call, g)
+        caller = _ShardCaller(self, call, g, self._trace)
+        return Results(call_trace(self._trace, caller), self._trace.notes)
 
 
-def slot_piece(leaf: WholeLeaf, on: p.StagePlan, name: str, lanes: tuple[Lane, ...]) -> Piece:
+def slot_part(leaf: WholeLeaf, on: p.StagePlan, name: str, dims: tuple[MeshDim, ...]) -> LocalPart:
     held = leaf.frame.state[on.stage.name][name][leaf.path]
-    return Piece(leaf.decoded(on.stage, name), tuple(held.shape), splits_of(held, lanes))
+    return LocalPart(leaf.decoded(on.stage, name), tuple(held.shape), splits_of(held, dims))
 
 
-def leaf_piece(leaf: WholeLeaf, local: Tensor, lanes: tuple[Lane, ...]) -> Piece:
+def leaf_part(leaf: WholeLeaf, local: Tensor, dims: tuple[MeshDim, ...]) -> LocalPart:
     """For a tensor that is laid out like the leaf."""
-    piece = Piece(local, leaf.form.real_shape, tuple([lane.axis for lane in lanes]))
-    expected = list(piece.shape)
-    for lane in lanes:
-        if lane.axis is not None:
-            expected[lane.axis] = lane.span(expected[lane.axis], lane.rank)[1]
+    part = LocalPart(local, leaf.form.real_shape, tuple([dim.axis for dim in dims]))
+    expected = list(part.shape)
+    for dim in dims:
+        if dim.axis is not None:
+            expected[dim.axis] = dim.span(expected[dim.axis], dim.rank)[1]
     if list(local.shape) != expected:
         raise ValueError(
             f"this rank's shard of {leaf.path!r} has the shape {tuple(local.shape)}, not "
             f"{tuple(expected)} as torch.chunk would cut it; shard it with distribute_tensor"
         )
-    return piece
+    return part
 
 
-def pieces_of(
-    leaf: WholeLeaf, on: p.StagePlan, update: Tensor, lanes: tuple[Lane, ...]
-) -> dict[Hashable, Piece]:
+def _parts_of(
+    leaf: WholeLeaf, on: p.StagePlan, update: Tensor, dims: tuple[MeshDim, ...]
+) -> dict[Hashable, LocalPart]:
     """All the tensors that a rule could read of a leaf. The update is under `None`."""
-    name, frame = on.stage.name, leaf.frame
-    pieces: dict[Hashable, Piece] = {None: leaf_piece(leaf, update, lanes)}
-    for operand in [o for o in on.operands.values() if o not in (p.POSITION, p.PARAM)]:
-        if (local := leaf.read(operand)) is not None:
-            pieces[operand] = leaf_piece(leaf, local.to(leaf.dtype), lanes)
-    pieces[p.PARAM] = leaf_piece(leaf, leaf.param(), lanes)
+    parts: dict[Hashable, LocalPart] = {None: leaf_part(leaf, update, dims)}
+    for key in on.tensors.values():
+        if key not in (p.POSITION, p.PARAM) and (local := leaf.read(key)) is not None:
+            parts[key] = leaf_part(leaf, local.to(leaf.dtype), dims)
+    parts[p.PARAM] = leaf_part(leaf, leaf.param(), dims)
     for slot in on.slots_of(leaf.path):
-        pieces[p.Slot(name, slot)] = slot_piece(leaf, on, slot, lanes)
-    for key, (local, shape) in frame.statistics.get((name, leaf.index), {}).items():
-        pieces[key] = Piece(local, shape, aligned_splits(lanes, shape))
-    return pieces
+        parts[p.Slot(on.stage.name, slot)] = slot_part(leaf, on, slot, dims)
+    for name, (local, shape) in leaf.along_axes(on.stage).items():
+        parts[name] = LocalPart(local, shape, aligned_splits(dims, shape))
+    return parts
 
 
-class Gathered(WholeLeaf):
-    """A leaf whose tensors have been made whole, from `pieces_of`."""
+class _GatheredLeaf(WholeLeaf):
+    """A leaf whose tensors have been made whole."""
 
     def __init__(self, frame: Frame, index: int, tensors: Mapping[Hashable, Tensor]) -> None:
         super().__init__(frame, index)
         self._tensors = tensors
 
-    def read(self, operand: p.Operand) -> Tensor | None:
-        return self._tensors.get(operand)
+    def read(self, key: p.LeafTensor) -> Tensor | None:
+        return self._tensors.get(key)
 
     def param(self) -> Tensor:
         return self._tensors[p.PARAM]
@@ -104,74 +125,73 @@ class Gathered(WholeLeaf):
     def decoded(self, stage: Stage, name: str) -> Tensor:
         return self._tensors[p.Slot(stage.name, name)]
 
-    def statistic(self, stage: Stage, name: str) -> Tensor | None:
-        return self._tensors.get(name)
+    def statistic(self, stage: Stage, name: str) -> Tensor:
+        return self._tensors[name]
 
 
-class _Valueless(Gathered):
-    """A whole leaf of meta tensors, on which every rank comes to the same verdict."""
-
-    read_path = False
-
-    def own_path(self) -> str:
-        self.read_path = True
-        return self.path
-
-    def slot(self, on: p.StagePlan, name: str) -> Tensor:
-        slot = super().slot(on, name)
-        if not is_aligned(slot.shape, self.form.real_shape):
-            raise NotElementwise(f"has the slot {name!r}")
-        return slot
-
-    def scalar(self, scalar: p.Scalar) -> Tensor:
-        entry = super().scalar(scalar)
-        return entry if entry.ndim else entry.to("meta")
-
-    def call(self, stage: Stage, method: Callable[[Tensor, View], T], g: Tensor, x: View) -> T:
-        watch = self.watch = Watch(g.shape, g)
-
-        def checked(op: Any, args: Any, kwargs: Any) -> Any:
-            result = op(*args, **kwargs)
-            shaped = [tensor for tensor in tensors_in((args, kwargs, result)) if tensor.ndim]
-            alone = is_pointwise(op, args) and all([tensor.is_meta for tensor in shaped])
-            if shaped and not (alone or watch.paused):
-                raise NotElementwise(f"calls {name_of(op)}")
-            return result
-
-        with Spy(checked):
-            return watch.call(method, g, x)
-
-    def fits_shards(self, step: p.Reduce | p.Map) -> bool:
-        update = self._tensors[None]
-        try:
-            if isinstance(step, p.Map):
-                self.computed(step.on, update)
-                return True
-            found = self.measure(step, update).values()
-            return all([s.is_along_axes or terms.shape == update.shape for s, terms in found])
-        except Exception:  # If the fault is the rule's own, whole leaves will show it.
-            return False
+def gather(
+    on: p.StagePlan, leaves: Sequence[LeafUpdate], dims: tuple[MeshDim, ...], to_all: bool
+) -> tuple[Exchange, dict[int, LeafUpdate], Gathered]:
+    """An exchange of some leaves, those that it gives this rank, and their tensors."""
+    exchange = Exchange(
+        dims, [_parts_of(leaf, on, update, dims) for leaf, update in leaves], to_all
+    )
+    gathered, frame = exchange.gathered(), leaves[0][0].frame
+    own: dict[int, LeafUpdate] = {
+        n: (_GatheredLeaf(frame, leaves[n][0].index, tensors), tensors[None])
+        for n, tensors in sorted(gathered.items())
+    }
+    return exchange, own, gathered
 
 
-def needs_gathering(
-    step: p.Reduce | p.Map, leaf: WholeLeaf, update: Tensor, lanes: tuple[Lane, ...]
-) -> bool:
-    """Whether the ranks of a leaf's lanes must work together for one step of a plan."""
-    on, stage = step.on, step.on.stage
-    if not stage.rule.elementwise:
-        return is_split(lanes) or (isinstance(step, p.Map) and bool(lanes))
-    if not is_split(lanes):
-        return False
-    known, method = _verdicts.setdefault(stage, {}), step.method
-    alike = method, leaf.form.shape, leaf.form.dtype, stage.layout_of(leaf.index)
-    key = alike if alike in known else (method, leaf.index)
-    if key not in known:
-        whole = {
-            key: torch.empty(piece.shape, dtype=piece.local.dtype, device="meta")
-            for key, piece in pieces_of(leaf, on, update, lanes).items()
-        }
-        trial = _Valueless(leaf.frame, leaf.index, whole)
-        verdict = trial.fits_shards(step)
-        key = key if trial.read_path else alike
-        known[key] = verdict
-    return not known[key]
+def leaves_for(frame: Frame, call: p.MethodCall, members: Sequence[int]) -> list[LeafUpdate]:
+    """Those of some leaves that a method gets, each with its update so far."""
+    on, found = call.on, []
+    updates = frame.streams[p.APPLIED if call.on_matrices else p.Updates(on.stage.index)]
+    for i in members:
+        leaf = WholeLeaf(frame, i)
+        update = leaf.entering(on, updates[i])
+        if update is not None:
+            found.append((leaf, update))
+    return found
+
+
+def in_full_precision(kinds: Sequence[str], work: Callable[[], T]) -> T:
+    """Autocast, on any of these kinds of device, would run a rule's matrix products in 16 bits."""
+    for kind in kinds:
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            with torch.autocast(kind, enabled=False):
+                return in_full_precision(kinds, work)
+    return work()
+
+
+class ByPlacement:
+    """Some leaves, sorted by how one method runs on them. Every rank sorts them alike."""
+
+    def __init__(self, call: p.MethodCall, leaves: Sequence[LeafUpdate]) -> None:
+        #: This rank works on the whole of them; or on its shards, which these dimensions split.
+        self.whole: list[LeafUpdate] = []
+        self.shards: list[tuple[LeafUpdate, tuple[MeshDim, ...]]] = []
+        #: They must be gathered, along these dimensions.
+        self.gathered: dict[tuple[MeshDim, ...], list[LeafUpdate]] = {}
+        stage = call.on.stage
+        for leaf, update in leaves:
+            if leaf.form.ranks == 1 and stage.replicas is None:
+                self.whole.append((leaf, update))
+            elif torch.compiler.is_compiling():  # Nothing can be traced or gathered there.
+                if not (stage.rule.elementwise and stage.vouched):
+                    refuse_transforms([update])
+                self.whole.append((leaf, update))
+            else:
+                self._add(call, leaf, update)
+
+    def _add(self, call: p.MethodCall, leaf: WholeLeaf, update: Tensor) -> None:
+        stage, frame = call.on.stage, leaf.frame
+        dims = mesh_dims_for(stage, frame.params[leaf.index])
+        if not is_split(dims):  # Replicas share out the work that is declared to be costly.
+            shares = dims and not (call.measures or stage.rule.elementwise)
+            (self.gathered.setdefault(dims, []) if shares else self.whole).append((leaf, update))
+        elif runs_on_shards(trace := frame.traces.on_leaf(leaf, call)):
+            self.shards.append(((Shard(frame, leaf.index, trace), update), dims))
+        else:
+            self.gathered.setdefault(dims, []).append((leaf, update))

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable, Hashable, Sequence
-from typing import TypeAlias
-from weakref import WeakKeyDictionary
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -15,22 +14,18 @@ from gradtx.routing.stage import Stage
 from gradtx.step import plan as p
 from gradtx.step.whole.batches import capacity
 from gradtx.step.whole.frame import WholeLeaf
+from gradtx.step.whole.sharing import LeafUpdate
 
-#: A leaf, with its update so far.
-Busy: TypeAlias = "tuple[WholeLeaf, Tensor]"
-Results: TypeAlias = "dict[Hashable, Tensor]"
-Work: TypeAlias = Callable[[WholeLeaf, Tensor], Results]
-
-#: For each stage, whether a method has run under vmap, on leaves of one kind.
-_stacks: WeakKeyDictionary[Stage, dict[Hashable, bool]] = WeakKeyDictionary()
+Outputs: TypeAlias = "dict[Hashable, Tensor]"
+LeafFunction: TypeAlias = Callable[[WholeLeaf, Tensor], Outputs]
 
 
-def branches_taken(step: p.Reduce | p.Map, leaf: WholeLeaf) -> tuple[float, ...]:
+def branches_taken(call: p.MethodCall, leaf: WholeLeaf) -> tuple[float, ...]:
     """The leaf's entries of the flags that the rule branches on."""
-    stage = step.on.stage
+    stage = call.on.stage
     if not stage.branches_on:
         return ()
-    flags = [leaf.named(stage, name, step.roles) for name in stage.branches_on]
+    flags = [leaf.named(stage, name, call.phases) for name in stage.branches_on]
     entries = [leaf.scalar(flag) for flag in flags if flag is not None]
     return tuple([0 if entry.is_meta else entry.item() for entry in entries])
 
@@ -59,8 +54,8 @@ class _Stack(WholeLeaf):
         assert stacked is not None
         return stacked
 
-    def read(self, operand: p.Operand) -> Tensor | None:
-        return self._stacked(operand, lambda leaf: leaf.read(operand))
+    def read(self, key: p.LeafTensor) -> Tensor | None:
+        return self._stacked(key, lambda leaf: leaf.read(key))
 
     def param(self) -> Tensor:
         return self._present("master", lambda leaf: leaf.param())
@@ -68,55 +63,64 @@ class _Stack(WholeLeaf):
     def decoded(self, stage: Stage, name: str) -> Tensor:
         return self._present(p.Slot(stage.name, name), lambda leaf: leaf.decoded(stage, name))
 
-    def statistic(self, stage: Stage, name: str) -> Tensor | None:
-        return self._stacked(name, lambda leaf: leaf.statistic(stage, name))
+    def statistic(self, stage: Stage, name: str) -> Tensor:
+        return self._present(name, lambda leaf: leaf.statistic(stage, name))
 
-    def scalar(self, scalar: p.Scalar) -> Tensor:
-        if self.frame.branches_on(scalar):
-            return super().scalar(scalar)
-        return self._present(scalar, lambda leaf: leaf.scalar(scalar))
+    def scalar(self, key: p.Scalar) -> Tensor:
+        if self.frame.branches_on(key):
+            return super().scalar(key)
+        return self._present(key, lambda leaf: leaf.scalar(key))
+
+    def entry(self, key: p.Scalar) -> Tensor:
+        return self._present(("entry", key), lambda leaf: leaf.entry(key))
 
     def own_path(self) -> str:
+        self.has_failed = True
         raise LookupError("a stack has no one path")
 
 
-def _stacked(work: Work, busy: Sequence[Busy]) -> list[Results]:
-    stack = _Stack([leaf for leaf, _ in busy])
-    results = own_vmap(lambda g: work(stack, g), torch.stack([update for _, update in busy]))
-    parts = {key: tensor.unbind() for key, tensor in results.items()}
-    return [{key: own[n] for key, own in parts.items()} for n in range(len(busy))]
-
-
-def _tried(work: Work, busy: Sequence[Busy]) -> list[Results] | None:
+def _stacked(work: LeafFunction, leaves: Sequence[LeafUpdate]) -> list[Outputs] | None:
     """None if the rule does what vmap cannot follow, such as reading a value or the path."""
+    stack = _Stack([leaf for leaf, _ in leaves])
     try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop.
-            return _stacked(work, busy)
+        results = own_vmap(lambda g: work(stack, g), torch.stack([update for _, update in leaves]))
     except Exception:  # If the fault is the rule's own, single leaves will show it.
         return None
+    if stack.has_failed:  # The rule has caught an error that single leaves would not raise.
+        return None
+    parts = {key: tensor.unbind() for key, tensor in results.items()}
+    return [{key: own[n] for key, own in parts.items()} for n in range(len(leaves))]
 
 
-def for_each(step: p.Reduce | p.Map, work: Work, busy: Sequence[Busy]) -> list[Results]:
-    """`work` on each whole leaf. In an in-place step, small ones that are alike go together."""
-    if len(busy) < 2 or not busy[0][0].frame.stacks:
-        return [work(*one) for one in busy]
-    on, groups = step.on, dict[Hashable, list[int]]()
-    for n, (leaf, _) in enumerate(busy):
-        layout = on.stage.layout_of(leaf.index)
-        groups.setdefault((step.method, leaf.form, layout, branches_taken(step, leaf)), []).append(
-            n
-        )
-    known, results = _stacks.setdefault(on.stage, {}), dict[int, Results]()
-    for kind, places in groups.items():
-        update = busy[places[0]][1]
+def _together(
+    work: LeafFunction, leaves: Sequence[LeafUpdate], known: dict[Any, bool], kind: Hashable
+) -> list[Outputs]:
+    found = None
+    if len(leaves) > 1 and kind not in known:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "There is a performance drop")  # vmap would loop.
+            found = _stacked(work, leaves)
+        known[kind] = found is not None
+    elif len(leaves) > 1 and known[kind]:
+        found = _stacked(work, leaves)
+    return found or [work(*one) for one in leaves]
+
+
+def for_each(call: p.MethodCall, work: LeafFunction, leaves: Sequence[LeafUpdate]) -> list[Outputs]:
+    """`work` on each whole leaf. In a program, small ones that are alike go together."""
+    known = leaves[0][0].frame.stacks if len(leaves) > 1 else None
+    if known is None:
+        return [work(*one) for one in leaves]
+    kinds: dict[Hashable, list[int]] = {}
+    for n, (leaf, _) in enumerate(leaves):
+        layout = call.on.stage.layout_of(leaf.index)
+        kinds.setdefault((call.key, leaf.form, layout, branches_taken(call, leaf)), []).append(n)
+    results: dict[int, Outputs] = {}
+    for kind, places in kinds.items():
+        update = leaves[places[0]][1]
         most = max(1, capacity(update.device, False) // max(1, update.numel()))
-        for some in [places[start : start + most] for start in range(0, len(places), most)]:
-            alike, found = [busy[n] for n in some], None
-            if len(some) > 1 and kind not in known:
-                found = _tried(work, alike)
-                known[kind] = found is not None
-            elif len(some) > 1 and known[kind]:
-                found = _stacked(work, alike)
-            results.update(zip(some, found or [work(*one) for one in alike], strict=True))
-    return [results[n] for n in range(len(busy))]
+        for start in range(0, len(places), most):
+            some = places[start : start + most]
+            found = _together(work, [leaves[n] for n in some], known, kind)
+            results.update(zip(some, found, strict=True))
+    return [results[n] for n in range(len(leaves))]

@@ -1,0 +1,1 @@
+"""The graph of a whole step: how it is recorded and kept true, and what it tells."""
