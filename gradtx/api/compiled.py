@@ -18,7 +18,7 @@ from torch import Tensor
 from gradtx.api.update import Result, Router, UpdateArguments, update_directly
 from gradtx.core.record import Record, is_vouched
 from gradtx.core.torch_private import call_outside_dynamo, constant_when_compiled
-from gradtx.core.trees.leaves import flatten_tensors
+from gradtx.core.trees.leaves import flatten_tensors, pair
 from gradtx.routing.route import Routable, Route
 
 _CONSTANTS = (bool, str, type(None), torch.dtype, re.Pattern)
@@ -79,24 +79,29 @@ def _as_text(outline: Any) -> str:
     return base64.b64encode(pickle.dumps(outline)).decode()
 
 
+def _present(tree: dict[str, Any]) -> dict[str, Any]:
+    """The call can neither take nor return a None."""
+    return {key: value for key, value in tree.items() if value is not None}
+
+
 def _update(outline: str, numbers: list[Any], *arguments: Any) -> Result:
-    tx, given = (
-        _built(pickle.loads(base64.b64decode(outline)), numbers),
-        UpdateArguments(*arguments),
-    )
+    tx = _built(pickle.loads(base64.b64decode(outline)), numbers)
+    given = UpdateArguments(*arguments)
+    grads = {path: None for path in given.params} | given.grads
     inputs = {name: _concrete(value) for name, value in given.inputs.items()}
-    return update_directly(lambda leaves: Route(tx, leaves), given._replace(inputs=inputs))
+    given = given._replace(grads=grads, inputs=inputs)
+    updates, state = update_directly(lambda leaves: Route(tx, leaves), given)
+    return _present(updates), state
 
 
 def update_compiled(tx: Routable, router: Router, arguments: UpdateArguments) -> Result:
     numbers: list[Any] = []
-    outline, inputs = _outline(tx, numbers), arguments.inputs
-    plain = [isinstance(value, (str, type(None), *_NUMBERS)) for value in inputs.values()]
-    if outline is None or not all(plain):
+    outline, inputs = _outline(tx, numbers), _present(arguments.inputs)
+    if outline is None or not all([isinstance(one, (str, *_NUMBERS)) for one in inputs.values()]):
         return update_directly(router, arguments)
-    grads = flatten_tensors(arguments.grads, "grads")[0]
     params, spec = flatten_tensors(arguments.params, "params")
-    flat = arguments._replace(grads=grads, params=params, left_out=arguments.elsewhere())
+    grads = _present(pair(arguments.grads, params, "grads"))
+    flat = grads, arguments.state, _present(params), inputs, arguments.has_params
     text = _as_text(outline) + ""  # Dynamo cannot guard the result of a constant function itself.
-    updates, state = call_outside_dynamo(_update, text, numbers, *flat)
-    return spec.unflatten([updates[path] for path in params]), state
+    updates, state = call_outside_dynamo(_update, text, numbers, *flat, arguments.elsewhere())
+    return spec.unflatten([updates.get(path) for path in params]), state

@@ -230,7 +230,7 @@ class MethodTracer(Tracer):
         if all([value in self.constants for value in node.reads]):
             return
         if traits.reads_values or _indexes_by_mask(node):
-            self.give_up(f"reads a tensor's value in Python (by item(), if, or {name})")
+            self.give_up("reads a tensor's value in Python (by item(), if, or a mask)")
         if not self._pointwise:
             return
         if not is_pointwise(node):

@@ -1,20 +1,17 @@
-"""Tracing a method again. Most do just what they did before, and comparing calls shows that.
-
-It takes a third of the time that recording them does.
-"""
+"""Tracing a method again, cheaply: if it makes the same torch calls, the old trace is reused."""
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from gradtx.graph.methods import ABOUT_DTYPE_OR_DEVICE, Argument, MethodTracer, Trace
 from gradtx.graph.nodes import Kind
-from gradtx.graph.tracer import example
+from gradtx.graph.tracer import Captured, example
 
 _UNCHANGING = (bool, int, float, str, type(None), torch.dtype, torch.device)
 
@@ -31,6 +28,20 @@ class _Log(NamedTuple):
     calls: list[_Call]
     #: What the method read and returned.
     ending: object
+
+
+class _Expired(Tensor):
+    """What a stand-in becomes when its trace ends, in case the rule has kept it."""
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a stand-in from a trace>"
+
+    @classmethod
+    def __torch_function__(cls, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(
+            "a rule has kept a tensor from an earlier call in a Python variable, but that was only "
+            "a stand-in without values; keep it in slots(), tallies() or shared() instead"
+        )
 
 
 class RepeatingTracer(MethodTracer):
@@ -117,6 +128,14 @@ class RepeatingTracer(MethodTracer):
             self._is_comparable = False
             self._catch_up()
         return super().add(name, op, args, kwargs, kind)
+
+    def traced(self, call: Callable[[], tuple[Mapping[Any, Tensor], Mapping[str, Any]]]) -> Trace:
+        trace = super().traced(call)
+        real = {*self.constants, *[p.value for p in self.inputs if isinstance(p.key, Captured)]}
+        stand_ins = [known.tensor for known in self._known.values() if known.value not in real]
+        for tensor in (*stand_ins, *[result for *_, result in self._put_off]):
+            tensor.__class__ = _Expired
+        return trace
 
     def finished(self, tensors: Mapping[Any, Tensor], notes: Mapping[str, Any]) -> Trace:
         returned = [(key, self._signature(tensor)) for key, tensor in tensors.items()]

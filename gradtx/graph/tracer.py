@@ -157,7 +157,9 @@ class Tracer:
     def _made(self, name: str, op: Any, args: Any, kwargs: Any) -> Tensor:
         if name != "lift_fresh":
             return op(*args, **{**kwargs, "device": CPU})  # type: ignore[no-any-return]
-        return example(args[0].shape, args[0].dtype) if args[0].is_meta else args[0].cpu()
+        if args[0].is_meta:
+            return example(args[0].shape, args[0].dtype)
+        return args[0].to(CPU, copy=True)  # type: ignore[no-any-return]  # It may view an array.
 
     def add(
         self, name: str, op: Any, args: Any, kwargs: Mapping[str, Any], kind: Kind | None = None

@@ -104,24 +104,24 @@ class _Recording(StepDefinition):
 
     def _make_stand_ins(self) -> None:
         plan = self.plan
-        kinds: list[list[Hashable]] = [[] for _ in plan.paths]
+        likeness: list[list[Hashable]] = [[] for _ in plan.paths]
         for name, on in plan.stages.items():
             for i in on.places:
-                kinds[i].append(name)
+                likeness[i].append(name)
                 for slot, forms in on.slots.items():
                     if plan.paths[i] in forms:
                         shape, dtype = forms[plan.paths[i]]
                         is_whole = shape == plan.forms[i].real_shape
                         # A slot of another shape may or may not broadcast against its leaf.
-                        kinds[i].append((slot, dtype, is_whole or (shape, plan.forms[i].shape)))
-                        kinds[i].append(on.along.get((slot, plan.paths[i])))
+                        likeness[i].append((slot, dtype, is_whole or (shape, plan.forms[i].shape)))
+                        likeness[i].append(on.along.get((slot, plan.paths[i])))
         decoded: list[list[p.Slot]] = [[] for _ in plan.paths]
         for cut, i in sorted(self._decoded):
             decoded[i].append(cut)
         alike: dict[Hashable, list[int]] = {}
         for i, form in enumerate(plan.forms):
             steps = i not in plan.frozen, plan.included is None or i in plan.included
-            alike.setdefault((form.dtype, steps, *decoded[i], *kinds[i]), []).append(i)
+            alike.setdefault((form.dtype, steps, *decoded[i], *likeness[i]), []).append(i)
         self._stand_ins = [[] for _ in plan.paths]
         for members in alike.values():
             arguments = self.tracer, plan, members, self.scalars, self.arrays, decoded[members[0]]
@@ -211,7 +211,7 @@ class _Recording(StepDefinition):
         call: p.MethodCall,
         reason: str,
         results: Sequence[tuple[Tensor, Kind]],
-        statistics: Sequence[str] = (),
+        statistics: Mapping[str, Sum],
     ) -> None:
         on, stage, reads = call.on, call.on.stage, []
         for leaf in self._stand_ins_of(on):
@@ -228,7 +228,7 @@ class _Recording(StepDefinition):
             if key.stage == stage.name and key.phase in p.AFTER_MEASURE:
                 reads.append(scalar)
         self._opaque.add(stage.name)
-        self.tracer.barrier(OpaqueCall(call, reason, tuple(statistics)), reads, results)
+        self.tracer.barrier(OpaqueCall(call, reason, statistics), reads, results)
 
     def _example(self, shape: Sequence[int], dtype: torch.dtype = torch.float64) -> Tensor:
         return self.tracer.unrecorded(example, shape, dtype)  # type: ignore[no-any-return]
@@ -301,7 +301,7 @@ class _Recording(StepDefinition):
             reads = [tensor for own in terms.values() for tensor in own.values()]
             tracer.barrier(Reduction(call), reads, results)
         else:
-            self._opaque_call(call, reason, results, list(stats))
+            self._opaque_call(call, reason, results, stats)
         for leaf, own_terms in terms.items():
             leaf.taken[call.key] = [
                 Port(tracer.value_of(parts[k]), tracer.value_of(t), "max" if s.by_max else "sum")
@@ -325,7 +325,7 @@ class _Recording(StepDefinition):
         leaves, results = self._reached(on), {}
         if reason is not None:
             results = {leaf.dtype: self._example(STAND_IN, leaf.dtype) for leaf in leaves}
-            self._opaque_call(call, reason, [(t, Kind.ELEMENT) for t in results.values()])
+            self._opaque_call(call, reason, [(t, Kind.ELEMENT) for t in results.values()], {})
         for result in results.values():
             value = self.tracer.value_of(result)
             self.tracer.sources[value] = Port(result_of(call), value, "element")

@@ -76,6 +76,10 @@ class Graphs:
         self._known: list[StepGraph] = []
         self._unchanging: CurrentGraph | None = None
 
+    def forget(self) -> None:
+        """The next step is traced from the start."""
+        self._known, self._unchanging = [], None
+
     def current(self, route: Route) -> CurrentGraph:
         """The graph of this step. Each method is called once, so that its random draws are fair."""
         if self._unchanging is not None:

@@ -45,8 +45,8 @@ class OpaqueCall(NamedTuple):
     call: p.MethodCall
     #: Why it cannot be fused, as in "calls mean".
     reason: str
-    #: If it measures: the names of the node's results.
-    statistics: tuple[str, ...] = ()
+    #: If it measures: what the node's results are parts of.
+    statistics: Mapping[str, Sum]
 
 
 Barrier: TypeAlias = Reduction | AcrossRanks | OpaqueCall

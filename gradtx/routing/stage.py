@@ -42,7 +42,9 @@ def _has_built_in_maths(rule: BaseRule) -> bool:
 
 
 def _has_methods(cls: type) -> bool:
-    own = [item for name, item in vars(cls).items() if not name.startswith("__")]
+    own = [
+        item for name, item in vars(cls).items() if not name.startswith("__") or "getattr" in name
+    ]
     return any([callable(item) or hasattr(item, "__get__") for item in own])
 
 
@@ -171,6 +173,7 @@ class Stage:
         group, shares = getattr(rule, "process_group", None), declared(rule, "shares_work")
         self.replicas: ProcessGroup | None = group if shares else None
         self.peers: ProcessGroup | None = None if shares else group
+        #: Its class is gradtx's own, or is declared to be as pure: see `vouch_for`.
         self.vouched = is_vouched(type(rule))
 
         if self.role is not None:

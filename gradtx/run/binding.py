@@ -22,7 +22,7 @@ from gradtx.recording.queries import pooling_stage
 from gradtx.recording.retracing import Graphs, graphs_for
 from gradtx.routing.route import Route
 from gradtx.routing.stage import Stage
-from gradtx.run.calls import CallHistory
+from gradtx.run.calls import CallHistory, StatisticsChanged
 from gradtx.run.executor import HandedOn, Run, Trees
 from gradtx.run.gradients import Gradients, Taken
 from gradtx.run.memory import Located, Memory, ReadMemory, WrittenMemory
@@ -228,6 +228,26 @@ class Binding:
         written. So a step that is refused leaves all as it was. Only the maths of an opaque call
         can still fail: see `DirectCalls.write_batches`.
         """
+        try:
+            return self._run(bound, grads, inputs, groups, bucket, earlier)
+        except StatisticsChanged:
+            self.graphs(inputs).forget()
+            if earlier:
+                raise
+        bound = bound._replace(current=self.graphs(inputs).current(self.route))
+        if not self.is_unchanged(bound):
+            raise moved_during_step()
+        return self._run(bound, grads, inputs, groups, bucket, earlier)
+
+    def _run(
+        self,
+        bound: Bound,
+        grads: Sequence[Tensor | None],
+        inputs: Mapping[str, Any],
+        groups: GroupValues,
+        bucket: Bucket | None,
+        earlier: HandedOn,
+    ) -> Run:
         graph = bound.current.graph
         if inputs:
             check_inputs(self.route, inputs)

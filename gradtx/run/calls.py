@@ -27,6 +27,10 @@ from gradtx.step.whole.measure import measure
 Changes = dict[int | None, list[tuple[int, Tensor]]]
 
 
+class StatisticsChanged(ValueError):
+    """An opaque call takes other statistics than when the step was traced."""
+
+
 class CallHistory:
     """What earlier steps on one model have shown."""
 
@@ -126,11 +130,12 @@ class DirectCalls:
                 self._apply(direct, feed, self._changes)
             return
         parts = dict(zip(direct.opaque.statistics, direct.parts, strict=True))
-        for name, (_, found) in measure(self._frame, call, self._each_fed(direct)).items():
-            if name not in parts:
-                raise ValueError(
-                    f"{call!r} returns {name!r}, which it did not for leaves of ones; return the "
-                    "same statistics at every step"
+        for name, (stat, found) in measure(self._frame, call, self._each_fed(direct)).items():
+            expected = direct.opaque.statistics.get(name)
+            if type(stat) is not type(expected) or vars(stat) != vars(expected):
+                raise StatisticsChanged(
+                    f"{call!r} returns {name!r}, which it did not in that form for leaves of ones; "
+                    "let the statistics that it takes not depend on the leaves' values"
                 )
             self._step.table.scalars[parts[name]] = found
 

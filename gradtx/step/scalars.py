@@ -269,6 +269,8 @@ class StageScalars:
         """Call the rule's `prepare` or `derive`. Plain numbers become tensors."""
         stage, found = self._stage, {}
         for name, value in dict(getattr(stage.rule, method)(stage.view(lookup))).items():
+            if not isinstance(value, Tensor) and getattr(value, "shape", None) == ():
+                value = value.item()  # One of NumPy's numbers.
             if not isinstance(value, (Tensor, Real)):
                 raise TypeError(
                     f"{stage.name}.{method} must return tensors or numbers; {name!r} is {value!r}"

@@ -65,3 +65,10 @@ def test_three_steps_with_momentum(tx, loop):
     torch.compiler.reset()
     p = torch.zeros(1)
     close(loop(step, (p, tx.init(p)), torch.ones(3, 1)), [-0.561], 1e-6)
+
+
+def test_a_compiled_update_skips_a_leaf_without_a_gradient():
+    tx, params = gtx.sgd(0.5, 0.9), {"a": torch.zeros(1), "b": torch.zeros(1), "c": None}
+    update = torch.compile(lambda *args: tx.update(*args), backend="aot_eager", fullgraph=True)
+    updates, _ = update({"a": torch.ones(1), "b": None, "c": None}, tx.init(params), params)
+    assert updates == {"a": -0.5, "b": None, "c": None}

@@ -2,13 +2,14 @@
 
 import random
 
+import numpy
 import pytest
 import torch
 from torch.func import grad, vmap
 
 import gradtx as gtx
 from gradtx.program import schedule
-from tests.ways import F64, Adapter, InPlace, Pure, close, every_way, tensors
+from tests.ways import F64, WAYS, Adapter, InPlace, Pure, close, every_way, over, tensors
 
 
 def rule_with(**members):
@@ -237,3 +238,42 @@ def test_a_count_that_is_edited_behind_torchs_back(way):
     run.params["p"].data.zero_()
     m, v = 1 - 0.9**4, (1 - 0.999**4) / (1 - 0.999**1001)
     close(run.step(tensors(p=1))["p"], -0.1 * m / (v**0.5 + 1e-8))
+
+
+@every_way
+@pytest.mark.cpu_only
+def test_an_array_that_is_overwritten(way):
+    gain = numpy.ones(())
+    rule = rule_with(
+        derive=lambda _, x: {"on": gain > 0},
+        apply=lambda _, g, x: (g * torch.from_numpy(gain) * x.on, {}),
+    )
+    run = descending(way, rule, tensors(p=0))
+    for value in 1.0, 10.0, 100.0:
+        gain.fill(value)
+        run.step(tensors(p=1))
+    close(run.params["p"], -111)
+
+
+@every_way
+def test_a_statistic_of_whole_leaves_that_changes_its_kind(way):
+    knob = {}
+    rule = rule_with(
+        measure=lambda _, g, x: {"n": gtx.Norm(g - g.mean(), knob["order"])},
+        apply=lambda _, g, x: (g / x.n, {}),
+    )
+    run = way(rule, tensors(p=[0, 0]))
+    for knob["order"] in 1, 2, 3:
+        run.step(tensors(p=[0, 2]))
+    close(run.params["p"], [0, 1 + 2 / 2**0.5 + 2 / 2 ** (1 / 3)])
+
+
+@over({name: way for name, way in WAYS.items() if name != "pure"})
+@pytest.mark.parametrize("body", [lambda g: g, lambda g: g.mean() + g], ids=["fused", "whole"])
+def test_a_stand_in_that_a_rule_keeps_is_refused(way, body):
+    kept = {}
+    rule = rule_with(apply=lambda _, g, x: (kept.setdefault("first", g.clone()) + body(g), {}))
+    run = way(rule, tensors(p=[0, 0]))
+    with pytest.raises(ValueError, match="only a stand-in"):
+        for _ in range(2):
+            run.step(tensors(p=[3, 4]))

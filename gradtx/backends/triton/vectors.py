@@ -1,4 +1,4 @@
-"""Arithmetic on Triton's tensors, by its core alone, which its interpreter and all GPUs have."""
+"""Arithmetic on Triton's tensors. It uses no libdevice, so it also runs in the interpreter."""
 
 from __future__ import annotations
 
