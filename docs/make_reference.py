@@ -21,6 +21,7 @@ SECTIONS = {
     "core": "Trees, selectors and the parts of a rule",
     "api": "Transforms, your own rules and the in-place step",
     "adapter": "The adapter",
+    "addons": "Beyond torch's contract",
     "recipes": "Recipes",
 }
 #: The classes whose methods are listed, each with those that define them.

@@ -3,10 +3,10 @@
 import typing as _typing
 
 from gradtx import kit, recipes
-from gradtx.adapter.factory import optimizer_class
 from gradtx.adapter.optimizer import Optimizer
-from gradtx.adapter.scheduler import PassiveLR
-from gradtx.adapter.wrap import wrap
+from gradtx.addons.factory import optimizer_class
+from gradtx.addons.scheduler import PassiveLR
+from gradtx.addons.wrap import wrap
 from gradtx.api.custom import transform
 from gradtx.api.evaluation import eval_params, master_params
 from gradtx.api.inplace import inplace_step

@@ -71,6 +71,13 @@ def test_the_machinery_knows_no_rule():
         assert words.isdisjoint({*rules, "__module__", "exp_avg", "momentum_buffer"}), path.name
 
 
+def test_no_caller_frame_or_live_object_is_looked_at():
+    prying = (
+        "_getframe|currentframe|f_locals|walk_stack|get_objects|register_module_|_state_mapping"
+    )
+    assert not [p.name for p in ROOT.glob("gradtx/**/*.py") if re.search(prying, p.read_text())]
+
+
 def test_private_torch_apis_stay_in_one_module():
     private = re.compile(r"torch(\.[a-z]\w*)*\._[a-zA-Z]")
     users = [path.name for path in ROOT.glob("gradtx/**/*.py") if private.search(path.read_text())]

@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.adapter import changes, state as layout
-from gradtx.adapter.checkpoint import LoadReport
-from gradtx.adapter.groups import users
-from gradtx.adapter.parameters import params_in
-from gradtx.adapter.runner import Runner
+from gradtx.adapter import state as layout
+from gradtx.adapter.groups.chain import users
+from gradtx.adapter.names import params_in
+from gradtx.adapter.run_state import RunState
+from gradtx.adapter.stepper import Stepper
+from gradtx.addons.backward import BackwardStepper
 from gradtx.api.transform import Transform, clean_transform
+from gradtx.checkpoint import changes
+from gradtx.checkpoint.report import LoadReport
 from gradtx.graph.tracer import building
 from gradtx.recording.retracing import graphs_for
 from gradtx.run.explain import explain
@@ -23,41 +26,42 @@ from gradtx.state.describe import Text, TextTable, describe
 class ChainOptimizer(torch.optim.Optimizer):
     """A torch optimizer with a chain in it."""
 
-    _runner: Runner
+    _run_state: RunState
+    _stepper: Stepper
 
     @property
     def tx(self) -> Transform:
         """The chain."""
-        return self._runner.tx
+        return self._run_state.tx
 
     def zero_grad(self, set_to_none: bool = True, *, only: Any = None) -> None:
         """Reset the gradients: all of them, or with `only=` those of that branch of a partition."""
         if only is None:
-            if self._runner.hooks is not None:
-                self._runner.hooks.drop_gradients()
+            if isinstance(self._stepper, BackwardStepper):
+                self._stepper.drop_gradients()
             super().zero_grad(set_to_none)
             return
-        included, params = self._runner.route(self).included(only), params_in(self.param_groups)
+        included, params = self._run_state.route(self).included(only), params_in(self.param_groups)
         for param in [params[i] for i in included or ()]:
             param.grad = None if set_to_none or param.grad is None else param.grad.detach().zero_()
 
     @torch.no_grad()
     def observe(self, **events: Any) -> None:
         """Tell the chain news between steps, such as `anchor=model` or `metric=value`."""
-        self._runner.observe(self, events)
+        self._run_state.observe(self, events)
 
     def metrics(self) -> dict[str, Tensor]:
         """What the last step recorded: `lr`, `grad_norm` (each per label), `skipped_steps`."""
-        return self._runner.metrics(self)
+        return self._run_state.metrics(self)
 
     def describe(self, *, max_names: int = 12) -> TextTable:
         """A table of which parameters get which treatment, with the groups' present numbers."""
-        route, hyperparameters, _, running, _ = self._runner.survey(self)
+        route, reader, _, running, _ = self._run_state.survey(self)
         replaced = {}
-        if self._runner.steps:
+        if self._run_state.steps:
             for key, stages in users(route).items():
-                values = hyperparameters.values(self.param_groups, key)
-                group_of = enumerate(hyperparameters.group_of)
+                values = self._run_state.numbers.values(self.param_groups, key)
+                group_of = enumerate(reader.group_of)
                 own = {i: values[n] for i, n in group_of if values[n] is not None}
                 replaced.update({(stage.name, key): own for stage in stages})
         return describe(route, max_names, running[1:], replaced)
@@ -68,14 +72,16 @@ class ChainOptimizer(torch.optim.Optimizer):
 
         With `code`, also the graphs and the generated code.
         """
-        runner = self._runner
-        route, hyperparameters, reading, stages, _ = runner.survey(self)
-        previews = hyperparameters.schedules.previews
+        run_state = self._run_state
+        route, _, reading, stages, _ = run_state.survey(self)
+        previews = run_state.numbers.previews
         graphs = graphs_for(route, stages, None, reading.overrides, previews)
-        state = runner.complete_state(self)[1] if layout.has_stepped(runner.store(self)) else None
+        state = (
+            run_state.complete_state(self)[1] if layout.has_stepped(run_state.store(self)) else None
+        )
         grads = [param.grad for param in route.leaves.tensors]
         return explain(
-            route, graphs, runner.target_for(route), code, state, grads, in_place=runner.steps
+            route, graphs, run_state.target_for(route), code, state, grads, in_place=run_state.steps
         )
 
     @building()
@@ -85,7 +91,7 @@ class ChainOptimizer(torch.optim.Optimizer):
         Counts and schedule positions go on. The groups take the numbers that the chain changes,
         except those that they were given. Returns a report of what starts afresh or was dropped.
         """
-        return changes.set_chain(self._runner, self, clean_transform(tx, "set_chain: tx"))
+        return changes.set_chain(self._run_state, self, clean_transform(tx, "set_chain: tx"))
 
     @building()
     def replace_param(
@@ -96,12 +102,13 @@ class ChainOptimizer(torch.optim.Optimizer):
         `rows[i]` is the old row that row `i` goes on from, or -1 for a fresh one. By default the
         leading rows stay. The leaf's step count goes on.
         """
-        changes.Replacement(self._runner, self, old, new, rows).commit()
+        changes.Replacement(self._run_state, self, old, new, rows).commit()
 
     @building()
     def reset_state(self, mask: Any = None) -> None:
         """Start some leaves afresh: those of a selector, module or list; by default all.
 
-        Schedules stay where they are, as do the keys that others have added to `state`.
+        Schedules stay where they are. So do anchors, the digits that masters keep, and the keys
+        that others have added to `state`.
         """
-        changes.reset_state(self._runner, self, mask)
+        changes.reset_state(self._run_state, self, mask)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from gradtx.adapter.parameters import Group
+from gradtx.adapter.names import Group
 from gradtx.core.hyper import is_zero
 from gradtx.routing.route import Route
 from gradtx.routing.stage import Stage, rule_name

@@ -10,40 +10,55 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from gradtx.adapter.holding import refuse_evaluation
-from gradtx.adapter.runner import Runner
-from gradtx.adapter.state import EVALUATING, TRAINING_WEIGHTS
+from gradtx.adapter.run_state import RunState
+from gradtx.adapter.state import EVALUATING, TRAINING_WEIGHTS, no_weights
 from gradtx.api.evaluation import evaluated, refuse_inner_evaluation
 from gradtx.core.rules.maths import finite_part
 from gradtx.core.tensors.form import is_sharded, to_local
-from gradtx.core.torch_private import reshard_modules
 from gradtx.core.trees.leaves import listing
+from gradtx.parts.holding import refuse_evaluation
 
 
-def _set_mode(runner: Runner, opt: Optimizer, evaluating: bool, swapped: list[Tensor]) -> None:
-    # After a forward with no backward, FSDP keeps a gathered copy, and would go on using that.
-    if any(map(is_sharded, swapped)):
-        reshard_modules()
-    runner.evaluating, header = evaluating, runner.header(opt)
-    runner.set_header(opt, {**header, EVALUATING: evaluating})
+def _reshard(run_state: RunState, params: Sequence[Tensor]) -> None:
+    """After a forward with no backward, FSDP2 keeps a gathered copy, and would go on using that."""
+    if not any(map(is_sharded, params)):
+        return
+    if run_state.names.model is None:
+        raise RuntimeError(
+            "to swap sharded weights, the model must drop the copies that it has gathered; build "
+            "the optimizer on the model itself, or pass names=model"
+        )
+    from torch.distributed.fsdp import FSDPModule  # It takes long to import.
+
+    for module in run_state.names.model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def _set_mode(run_state: RunState, opt: Optimizer, evaluating: bool) -> None:
+    run_state.evaluating, header = evaluating, run_state.header(opt)
+    run_state.set_header(opt, {**header, EVALUATING: evaluating})
 
 
 @torch.no_grad()
-def to_evaluation(runner: Runner, opt: Optimizer) -> None:
-    if EVALUATING in runner.header(opt):  # Also on a rank that has no state.
-        refuse_evaluation(runner.groups(opt), runner.names)
-    if runner.evaluating or not opt.state:
+def to_evaluation(run_state: RunState, opt: Optimizer) -> None:
+    if EVALUATING in run_state.header(opt):  # Also on a rank that has no state.
+        refuse_evaluation(run_state.groups(opt), run_state.names)
+    if run_state.evaluating or not opt.state:
         return
-    refuse_inner_evaluation(runner.route(opt))
-    if EVALUATING not in runner.header(opt):
+    refuse_inner_evaluation(run_state.route(opt))
+    if EVALUATING not in run_state.header(opt):
         return
-    survey, state = runner.complete_state(opt)
+    survey, state = run_state.complete_state(opt)
     params = survey.route.leaves.tensors
     found = evaluated(survey.route, survey.stages, state)
+    _reshard(run_state, params)
+    for i, param in enumerate(params):
+        if i in found or TRAINING_WEIGHTS in opt.state.get(param, ()):
+            opt.state[param][TRAINING_WEIGHTS] = param.detach().clone()
     for i, values in found.items():
-        opt.state[params[i]][TRAINING_WEIGHTS] = params[i].detach().clone()
         params[i].copy_(values)
-    _set_mode(runner, opt, True, [params[i] for i in found])
+    _set_mode(run_state, opt, True)
 
 
 def _is_still(param: Tensor, values: Tensor) -> bool:
@@ -55,29 +70,30 @@ def _is_still(param: Tensor, values: Tensor) -> bool:
 
 
 def training_weights(opt: Optimizer, params: Sequence[Tensor]) -> list[Tensor]:
-    """Each parameter's, whether it holds them or its evaluation weights."""
+    """Each parameter's, while it holds its evaluation weights."""
     return [opt.state.get(param, {}).get(TRAINING_WEIGHTS, param).to(param) for param in params]
 
 
 @torch.no_grad()
-def to_training(runner: Runner, opt: Optimizer) -> list[str]:
+def to_training(run_state: RunState, opt: Optimizer) -> list[str]:
     """Put the training weights back, bit for bit. Lists those that stay, having been changed."""
-    if not runner.evaluating:
+    if not run_state.evaluating:
         return []
-    leaves = runner.route(opt).leaves
+    leaves = run_state.route(opt).leaves
+    _reshard(run_state, leaves.tensors)
     entries = {i: opt.state.get(param) or {} for i, param in enumerate(leaves.tensors)}
     kept = {i: own[TRAINING_WEIGHTS] for i, own in entries.items() if TRAINING_WEIGHTS in own}
     changed = {i for i in kept if kept[i].shape != leaves.tensors[i].shape}
     if kept and not changed:
-        survey, state = runner.complete_state(opt)
+        survey, state = run_state.complete_state(opt)
         trained = training_weights(opt, leaves.tensors)
         shown = evaluated(survey.route.holding(trained), survey.stages, state)
         changed = {i for i in shown if i in kept and not _is_still(leaves.tensors[i], shown[i])}
     for i in kept:
         if i not in changed:
             leaves.tensors[i].copy_(kept[i])
-        del entries[i][TRAINING_WEIGHTS]
-    _set_mode(runner, opt, False, [leaves.tensors[i] for i in kept])
+        entries[i][TRAINING_WEIGHTS] = no_weights()
+    _set_mode(run_state, opt, False)
     changed = {
         i for i in changed if not torch.equal(leaves.tensors[i], kept[i].to(leaves.tensors[i]))
     }
@@ -94,11 +110,11 @@ def warn_of_changed(paths: list[str]) -> None:
 
 
 @contextmanager
-def with_training_weights(runner: Runner, opt: Optimizer) -> Iterator[None]:
-    evaluating = runner.evaluating
-    warn_of_changed(to_training(runner, opt))
+def with_training_weights(run_state: RunState, opt: Optimizer) -> Iterator[None]:
+    evaluating = run_state.evaluating
+    warn_of_changed(to_training(run_state, opt))
     try:
         yield
     finally:
         if evaluating:
-            to_evaluation(runner, opt)
+            to_evaluation(run_state, opt)

@@ -5,12 +5,18 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from gradtx.adapter.parameters import Group, ParameterNames, is_unnamed, params_in
+from gradtx.adapter.names import Group, ParameterNames, is_unnamed, params_in
+from gradtx.core.tensors.device import moved
+from gradtx.core.tensors.form import to_local
+from gradtx.core.torch_private import foreach
 from gradtx.core.trees.weights import by_path, read
 from gradtx.run.binding import Binding
 
+#: The attributes that a `GradScaler` sets for the length of a step, if that unscales by itself.
+SCALER_INPUTS = ("grad_scale", "found_inf")
 # The buffers of torch's normalization layers, which a state dict does not tell from parameters.
 _STATISTICS = ("running_mean", "running_var", "num_batches_tracked")
 
@@ -100,3 +106,19 @@ def _by_shape(paths: list[str], groups: Sequence[Group], tensors: list[Tensor]) 
                 return []
             waiting.setdefault(param.shape, []).append(next(remaining))
     return [waiting[t.shape].pop(0) for t in tensors if waiting.get(t.shape)]
+
+
+def scaler_inputs(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """What a scaler has set for this step."""
+    own = optimizer.__dict__
+    return {name: own[name] for name in SCALER_INPUTS if own.get(name) is not None}
+
+
+def unscale(grads: Sequence[Tensor | None], scale: Tensor | float) -> None:
+    """Leave the gradients unscaled after a step, as they are with any of torch's optimizers."""
+    inverse = torch.as_tensor(scale, dtype=torch.float32).reshape(()).reciprocal()
+    alike: dict[tuple[object, ...], list[Tensor]] = {}
+    for grad in [grad for grad in grads if grad is not None]:
+        alike.setdefault((grad.device, grad.dtype, grad.layout), []).append(to_local(grad))
+    for some in alike.values():
+        foreach("mul_")(some, moved(inverse, some[0].device))

@@ -10,38 +10,35 @@ import optree
 import torch
 from torch import Tensor
 
-from gradtx.adapter import evaluation, loading, regroup, stepping
-from gradtx.adapter.backward import BackwardHooks
-from gradtx.adapter.backward_limits import refuse_ranks
+from gradtx.adapter import evaluation
 from gradtx.adapter.base import ChainOptimizer
-from gradtx.adapter.branch import Branch
-from gradtx.adapter.changes import load_master_params, refuse_evaluating
-from gradtx.adapter.checkpoint import LoadReport, written
-from gradtx.adapter.closure import run_closure
-from gradtx.adapter.groups import (
-    STRUCTURE,
-    admit,
-    defaults_of,
-    fill,
-    is_written,
-    users,
-    warn_if_decay_is_zeroed,
-)
-from gradtx.adapter.holding import may_be_partial, refuse_rates_in_one_group
-from gradtx.adapter.origins import Origin
-from gradtx.adapter.parameter_state import ParameterState
-from gradtx.adapter.parameters import HEADER, Group, ParameterNames, params_in, spans
-from gradtx.adapter.runner import Runner
-from gradtx.adapter.scaling import SCALER_INPUTS
-from gradtx.adapter.to_torch import exported
+from gradtx.adapter.groups import regroup
+from gradtx.adapter.groups.chain import STRUCTURE, defaults_of, refuse_zeroed_decay, users
+from gradtx.adapter.groups.shown import without_stand_ins
+from gradtx.adapter.groups.table import Row, admit, fill, is_written
+from gradtx.adapter.inputs import SCALER_INPUTS
+from gradtx.adapter.names import HEADER, Group, ParameterNames, params_in, spans
+from gradtx.adapter.parameter_state import ParameterState, stored
+from gradtx.adapter.run_state import RunState
+from gradtx.adapter.stepper import Stepper
+from gradtx.addons.backward import BackwardStepper
+from gradtx.addons.backward_limits import refuse_ranks
+from gradtx.addons.branch import Branch
+from gradtx.addons.closure import run_closure
 from gradtx.api.evaluation import masters, widened
 from gradtx.api.transform import Transform, clean_transform
+from gradtx.checkpoint import loading, pickles
+from gradtx.checkpoint.changes import load_master_params, refuse_evaluating
+from gradtx.checkpoint.format import saved_header, written
+from gradtx.checkpoint.older import upgraded_pickle
+from gradtx.checkpoint.report import LoadReport
+from gradtx.checkpoint.to_torch import exported
 from gradtx.core.record import same
-from gradtx.core.secret import ReplacedKey, keys_in
 from gradtx.core.tensors.form import copy_of
 from gradtx.core.torch_private import run_hooks, with_hooks
 from gradtx.core.trees.leaves import NAMESPACE
 from gradtx.graph.tracer import building
+from gradtx.parts.holding import may_be_partial, refuse_rates_in_one_group
 from gradtx.program.choice import Fused, clean_flag, clean_fused
 from gradtx.routing.options import check_options
 from gradtx.routing.route import Route
@@ -92,99 +89,106 @@ class Optimizer(ChainOptimizer):
         whole_model: bool = False,
         capturable: bool = False,
     ) -> None:
-        runner = Runner(clean_transform(tx, "Optimizer: tx"), clean_fused(fused))
-        groups, given = runner.names.groups_of(params)
-        runner.master_weights = clean_flag(master_weights, "master_weights")
-        runner.capturable = clean_flag(capturable, "capturable")
+        run_state = RunState(
+            clean_transform(tx, "Optimizer: tx"),
+            clean_fused(fused),
+            clean_flag(master_weights, "master_weights"),
+            clean_flag(capturable, "capturable"),
+        )
+        groups, given = run_state.names.groups_of(params)
         if clean_flag(in_backward, "in_backward"):
             refuse_ranks(params_in(groups))
-            runner.hooks = BackwardHooks()
+        if given:
+            refuse_zeroed_decay(run_state.tx, groups)
         if names is not None:
-            runner.names.look_up(groups, names)
-        runner.names.may_be_partial = may_be_partial(
+            run_state.names.look_up(groups, names)
+        run_state.names.may_be_partial = may_be_partial(
             groups,
-            runner.names.model,
+            run_state.names.model,
             whole_model=whole_model,
             as_groups=given,
             by_others=self._is_built_by_others,
         )
-        if given and runner.names.may_be_partial:
-            refuse_rates_in_one_group(runner.tx, groups)
+        if given and run_state.names.may_be_partial:
+            refuse_rates_in_one_group(run_state.tx, groups)
         if len(groups) == 1:
-            runner.names.order = runner.names.paths(groups)
+            run_state.names.order = run_state.names.paths(groups)
         if not given:
-            made = [Origin(is_made=True)]
-            parts = regroup.parts_by_rate(runner.route_over(groups, ()), groups, made, ())
-            groups, _, _, runner.names = regroup.rearranged(groups, made, runner.names, parts)
+            made = [Row(is_made=True)]
+            parts = regroup.parts_by_rate(run_state.route_over(groups, ()), groups, made, ())
+            groups, _, _, run_state.names = regroup.rearranged(groups, made, run_state.names, parts)
         super().__init__(groups, {})
-        self._runner, self.state = runner, defaultdict(ParameterState)
+        self.state = defaultdict(ParameterState)
+        self._take_on(run_state, in_backward)
+        self._set_defaults(self._adopt([], groups, run_state.names, is_made=not given))
+
+    def _take_on(self, run_state: RunState, in_backward: bool) -> None:
+        self._run_state = run_state
+        self._stepper = BackwardStepper(run_state, self) if in_backward else Stepper(run_state)
         # As in torch: a `GradScaler` then leaves unscaling and skipping to `step`.
-        self._step_supports_amp_scaling = fused is True
-        route = self._adopt([], groups, runner.names, is_made=not given)
-        self._set_defaults(route)
-        if given:
-            warn_if_decay_is_zeroed(route, self.param_groups)
-        stepping.hook_into_backward(self)
+        self._step_supports_amp_scaling = run_state.fused is True
 
     def _adopt(
         self, before: list[Group], added: list[Group], names: ParameterNames, is_made: bool = False
     ) -> Route:
         """Check some further groups, give them the chain's numbers, and take them in."""
-        runner, groups = self._runner, [*before, *added]
+        run_state, groups = self._run_state, [*before, *added]
         if not all(param.is_leaf or param.retains_grad for param in params_in(added)):
             raise ValueError("can't optimize a non-leaf Tensor")
-        route = runner.route_over(groups, runner.with_state(self), names=names)
-        runner.refuse_misuse(route)
+        route = run_state.route_over(groups, run_state.with_state(self), names=names)
+        run_state.refuse_misuse(route)
         check_options(route, names.model)
-        origins = list(runner.origins.of(before))
+        rows = list(run_state.numbers.rows(before))
         for n, span in list(enumerate(spans(groups)))[len(before) :]:
-            origins.append(Origin(is_made=True) if is_made else admit(route, groups[n], n, span))
-            fill(route, groups[n], n, span, origins[n])
+            rows.append(Row(is_made=True) if is_made else admit(route, groups[n], n, span))
+            fill(route, groups[n], n, span, rows[n])
         self.param_groups[:] = groups
-        runner.commit_groups(self, regroup.Regrouped(groups, origins, [*range(len(groups))], names))
-        runner.refresh(self, route)
-        BackwardHooks.yield_to(runner.hooks or runner, params_in(added))
+        run_state.commit_groups(self, regroup.Regrouped(groups, rows, [*range(len(groups))], names))
+        run_state.refresh(self, route)
+        BackwardStepper.yield_to(self._stepper, params_in(added))
         return route
 
     def _set_defaults(self, route: Route) -> None:
         """Only keys that the chain uses, since schedulers go by them. A schedule has its number."""
-        shown = {k: g[k] for g in reversed(self.param_groups) for k in users(route) if k in g}
+        groups = map(without_stand_ins, reversed(self.param_groups))
+        shown = {key: group[key] for group in groups for key in users(route) if key in group}
         constants = defaults_of(route)
         if all(is_written(group, "lr") for group in self.param_groups):
             del constants["lr"]
-        for key in self._runner.defaults:
+        for key in self._run_state.defaults:
             self.defaults.pop(key, None)
-        self._runner.defaults = {k: v for k, v in shown.items() if v is not None} | constants
-        self.defaults.update(self._runner.defaults)
+        self._run_state.defaults = {k: v for k, v in shown.items() if v is not None} | constants
+        self.defaults.update(self._run_state.defaults)
 
     def __getstate__(self) -> dict[str, Any]:
         # As torch does, leave out hooks and what schedulers patch in; but keep a subclass's own.
-        self._runner.catch_up(self)
-        patched = ("step", "_opt_called")
-        kept = self.__dict__.items()
-        return {k: v for k, v in kept if k not in patched and not k.startswith("_optimizer_")}
+        own = ("step", "_opt_called", "_run_state", "_stepper")
+        kept = {k: v for k, v in vars(self).items() if k not in own}
+        kept = {k: v for k, v in kept.items() if not k.startswith("_optimizer_")}
+        state = {
+            k: stored(e) if isinstance(e, ParameterState) else e for k, e in self.state.items()
+        }
+        data = pickles.as_data(self._run_state, self.param_groups)
+        return {**kept, "state": state, pickles.KEY: data}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        state = upgraded_pickle(state)
+        data = state.pop(pickles.KEY, None)
         super().__setstate__(state)
-        if "_driver" in state:  # A pickle of format version 1.
-            old = self.__dict__.pop("_driver")
-            self._runner = Runner.from_release(old.ledger, old.fused)
-            self._runner.evaluating, self._runner.defaults = old.evaluating, dict(self.defaults)
-        if any(isinstance(key, ReplacedKey) for key in keys_in(self.tx)):
-            for defaults in (self.defaults, self._runner.defaults):
-                defaults.pop("seed", None)
-        self._step_supports_amp_scaling = self._runner.fused is True
-        for param in [param for param in params_in(self.param_groups) if param in self.state]:
-            self.state[param] = ParameterState(self.state[param], param.is_complex())
-        stepping.hook_into_backward(self)
+        self.state = defaultdict(ParameterState, self.state)
+        for param in params_in(self.param_groups):
+            if param in self.state:
+                self.state[param] = ParameterState(self.state[param], param.is_complex())
+        if data is not None:
+            self._take_on(pickles.from_data(RunState, data, self.param_groups), data["in_backward"])
 
     def __repr__(self) -> str:
-        lines = [f"{self.tx!r},", f"fused={self._runner.fused},"]
-        if self._runner.hooks:
+        lines = [f"{self.tx!r},", f"fused={self._run_state.fused},"]
+        if self._run_state.hooks:
             lines.append("in_backward=True,")
-        if not self._runner.master_weights:
+        if not self._run_state.master_weights:
             lines.append("master_weights=False,")
-        if self._runner.capturable:
+        if self._run_state.capturable:
             lines.append("capturable=True,")
         for n, group in enumerate(self.param_groups):
             shown = [key for key in group if key == "name" or key not in STRUCTURE]
@@ -195,15 +199,15 @@ class Optimizer(ChainOptimizer):
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Add a group. What it does not set comes from the chain, or from edits to `defaults`."""
         # In torch's constructor the groups are clean, and torch's own checks take quadratic time.
-        if not hasattr(self, "_runner"):
+        if not hasattr(self, "_run_state"):
             self.param_groups.append(param_group)
             return
-        runner = self._runner
-        runner.refuse_open_step()
-        groups, names = runner.groups(self), runner.names.fork()
+        run_state = self._run_state
+        run_state.refuse_open_step()
+        groups, names = run_state.groups(self), run_state.names.fork()
         [group] = names.cleaned([param_group], groups, as_named=False)
         for key, value in self.defaults.items():
-            if not same(value, runner.defaults.get(key, False)):
+            if not same(value, run_state.defaults.get(key, False)):
                 group.setdefault(key, value)
             elif group.get(key) is value and any(is_written(other, key) for other in groups):
                 del group[key]  # It was copied from the defaults, and stands for the schedule.
@@ -217,10 +221,10 @@ class Optimizer(ChainOptimizer):
         """
         loss = None
         if closure is not None or inputs:
-            loss, inputs = run_closure(self._runner, self, closure, inputs)
+            loss, inputs = run_closure(self._run_state, self, closure, inputs)
         try:
             with torch.set_grad_enabled(False):
-                stepping.step(self, inputs)
+                self._stepper.step(self, inputs)
         except BaseException:
             for name in SCALER_INPUTS:  # The scaler would leave them, for the next step to apply.
                 self.__dict__.pop(name, None)
@@ -229,22 +233,22 @@ class Optimizer(ChainOptimizer):
 
     def eval(self) -> None:
         """Put the evaluation weights in the model, if the chain keeps any, until `train()`."""
-        evaluation.to_evaluation(self._runner, self)
+        evaluation.to_evaluation(self._run_state, self)
 
     def train(self) -> None:
         """Put the training weights back. Weights that were changed since `eval()` stay."""
-        evaluation.warn_of_changed(evaluation.to_training(self._runner, self))
+        evaluation.warn_of_changed(evaluation.to_training(self._run_state, self))
 
     def share_memory(self) -> None:
         """Make the slots now, in shared memory, for Hogwild workers. Counts stay each one's own."""
-        self._runner.ready(self, {})
+        self._stepper.prepare(self, {})
         for entry in self.state.values():
             for slot in [value for value in entry.values() if getattr(value, "ndim", 0)]:
                 slot.share_memory_()
 
     def set_chain(self, tx: Transform) -> LoadReport:
         report = super().set_chain(tx)
-        self._set_defaults(self._runner.route(self))
+        self._set_defaults(self._run_state.route(self))
         return report
 
     def branch(self, label: str) -> torch.optim.Optimizer:
@@ -262,14 +266,14 @@ class Optimizer(ChainOptimizer):
         It has the digits that the masters have kept. After `eval()` it has the evaluation
         weights. Sharded parameters give sharded tensors.
         """
-        runner = self._runner
-        route = runner.route(self)
-        if self.state or runner.early:
-            survey, state = runner.complete_state(self)
+        run_state = self._run_state
+        route = run_state.route(self)
+        if self.state or run_state.early:
+            survey, state = run_state.complete_state(self)
             route = survey.route
-            if runner.evaluating:
+            if run_state.evaluating:
                 route = route.holding(evaluation.training_weights(self, route.leaves.tensors))
-            found = masters(route, survey.stages, state, runner.evaluating)
+            found = masters(route, survey.stages, state, run_state.evaluating)
         else:
             found = [widened(param, param) for param in route.leaves.tensors]
         return dict(zip(route.leaves.paths, found, strict=True))
@@ -281,7 +285,7 @@ class Optimizer(ChainOptimizer):
         `weights` is a module, a state dict or what `master_params` returned, matched by name.
         Entries of other names, such as buffers, are ignored. The rest of the state stays.
         """
-        load_master_params(self._runner, self, weights)
+        load_master_params(self._run_state, self, weights)
 
     @torch.no_grad()
     def functional_state(self) -> State:
@@ -290,7 +294,7 @@ class Optimizer(ChainOptimizer):
         Numbers that groups or torch's schedulers have changed are not in it: they belong to the
         chain that it is used with. Nor are the default masters: `master_params` has their digits.
         """
-        survey, state = self._runner.complete_state(self)
+        survey, state = self._run_state.complete_state(self)
         own = {stage.name for stage in survey.stages if stage.hidden}
         copied: Any = {k: v for k, v in state.items() if k not in own}
         return optree.tree_map(copy_of, copied, namespace=NAMESPACE)  # type: ignore[arg-type,return-value]
@@ -298,7 +302,7 @@ class Optimizer(ChainOptimizer):
     @torch.no_grad()
     def load_functional_state(self, state: State) -> None:
         """Go on from a copy of a state that `tx.init` or `tx.update` returned."""
-        loading.from_functional(self._runner, self, state).commit(self._runner, self)
+        loading.from_functional(self._run_state, self, state).commit(self._run_state, self)
 
     @torch.no_grad()
     def from_torch(
@@ -315,42 +319,42 @@ class Optimizer(ChainOptimizer):
                     f"from_torch takes one or more of torch.optim's optimizers; got {type(given)}. "
                     "A checkpoint, or the state_dict() of a gradtx one, goes to load_state_dict"
                 )
-        refuse_evaluating(self._runner)
-        load = loading.from_optimizers(self._runner, self, optimizers, step)
-        if strict:
-            load.report.refuse()
-        load.commit(self._runner, self)
-        return load.report
+        refuse_evaluating(self._run_state)
+        load = loading.from_optimizers(self._run_state, self, optimizers, step)
+        report = load.settle(strict)
+        load.commit(self._run_state, self)
+        return report
 
     @torch.no_grad()
-    def to_torch(self) -> torch.optim.Optimizer:
+    def to_torch(self, *, strict: bool = True) -> torch.optim.Optimizer:
         """A torch.optim `SGD`, `Adam` or `AdamW` that goes on from here, with a copy of the state.
 
-        A group is split where a mask splits it. Stages that torch lacks, such as clipping, are left
-        out with a warning, and a scheduled rate stays at its next value.
+        A group is split where a mask splits it. A chain with more than torch has is refused. With
+        `strict=False`, clips, penalties and gates are left out, and a scheduled rate stays at its
+        next value.
         """
-        survey, state = self._runner.complete_state(self)
-        return exported(survey.route, survey.stages, self.param_groups, state)
+        survey, state = self._run_state.complete_state(self)
+        return exported(survey.route, survey.stages, self.param_groups, state, strict)
 
     def state_dict(self) -> dict[str, Any]:
         """The checkpoint, in torch's layout. As in torch, its tensors are the live ones."""
         run_hooks(self, "state_dict_pre")
-        self._runner.tidy(self)
-        saved = written(self.param_groups, self.state, self._runner.header(self))
+        header = saved_header(self._run_state, self)
+        saved = written(self.param_groups, self.state, header)
         return run_hooks(self, "state_dict_post", saved)
 
     @torch.no_grad()
     def load_state_dict(self, state_dict: dict[str, Any], strict: bool = True) -> LoadReport:  # type: ignore[override]
         """Load a copy of a checkpoint, matched by name where there are names.
 
-        It may be from a class of torch.optim, if the chain matches that. One from another chain or
-        model is refused, and changes nothing. With `strict=False`, what matches is loaded, as
+        It may be from a class of torch.optim, if the chain matches that. One from another recipe or
+        model, or one that is incomplete, is refused and changes nothing; but probes and clips may
+        be added or removed. With `strict=False`, what matches is loaded, as
         `set_chain` matches it, and the rest is reported.
         """
         saved = run_hooks(self, "load_state_dict_pre", dict(state_dict))
-        load = loading.from_checkpoint(self._runner, self, saved)
-        if strict:
-            load.report.refuse()
-        load.commit(self._runner, self)
+        load = loading.from_checkpoint(self._run_state, self, saved)
+        report = load.settle(strict)
+        load.commit(self._run_state, self)
         run_hooks(self, "load_state_dict_post")
-        return load.report
+        return report

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping, MutableMapping
 from copy import deepcopy
@@ -56,11 +55,6 @@ def _agree(a: object, b: object) -> bool:
     if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return False
     return a is b or a.is_meta or b.is_meta or a.tolist() == b.tolist()
-
-
-def _is_checkpoint_asking() -> bool:
-    """Whether a method's caller is torch's loader, which restores only the keys that it finds."""
-    return sys._getframe(2).f_globals.get("__name__", "").startswith("torch.distributed.checkpoint")
 
 
 if TYPE_CHECKING:
@@ -151,13 +145,8 @@ class ParameterState(_OpenDict):
         return dict.__contains__(self, self._keys_for(name)[0])
 
     def __iter__(self) -> Iterator[str]:
-        if _is_checkpoint_asking():
-            return iter(list(dict.keys(self)))
         hidden = set(self._like_step()) - {STEP} if dict.__contains__(self, STEP) else ()
         return iter([key for key in dict.keys(self) if key not in hidden])
-
-    def keys(self) -> Any:
-        return dict.keys(self) if _is_checkpoint_asking() else super().keys()
 
     def __len__(self) -> int:
         return sum(1 for _ in self)

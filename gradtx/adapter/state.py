@@ -9,22 +9,26 @@ import re
 from collections.abc import Collection, Iterator, Mapping, MutableMapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
-from gradtx.adapter.counter import COUNTER
 from gradtx.adapter.counterparts import TORCH_NAMES, counterpart, stages_by_leaf, torch_name
+from gradtx.adapter.hidden import COUNTER
+from gradtx.adapter.names import HEADER, Group
 from gradtx.adapter.parameter_state import STEP, ParameterState, as_count, as_slot, stored
-from gradtx.adapter.parameters import HEADER, Group
-from gradtx.adapter.versions import version_for
 from gradtx.core.tensors.form import is_blank
 from gradtx.routing.route import Route
 from gradtx.routing.stage import Stage, rule_name
 from gradtx.state import schema as states
 from gradtx.state.schema import State
 from gradtx.state.slots import Form
+from gradtx.state.upgrade import has_exact_slots
+from gradtx.transforms.moments import WEIGHT
 
 # Between eval() and train(), the header says so and each parameter's entry has its other weights.
+# Otherwise the entry has a 0 there, since torch's distributed loader fills only keys that exist.
 EVALUATING, TRAINING_WEIGHTS = "evaluating", "training_weights"
+VERSIONS = (1, 2)
 Entry: TypeAlias = "dict[str, Any]"
 #: An optimizer's `state`.
 Store: TypeAlias = "MutableMapping[Tensor, Entry]"
@@ -77,6 +81,21 @@ def fingerprint(route: Route) -> str:
         return ",".join(stage.name for stage in stages if not stage.hidden)
 
     return route.derived("fingerprint", make)
+
+
+def version_for(route: Route) -> int:
+    """The oldest format that has all of a chain's state."""
+
+    def find() -> int:
+        return 2 if any(map(_needs_version_2, route.stages)) else 1
+
+    return route.derived("format version", find)
+
+
+def _needs_version_2(stage: Stage) -> bool:
+    follows_weight = any(name.endswith(WEIGHT) for name in (*stage.tallies, *stage.shared))
+    is_default_master = stage.hidden and stage.keeps_master
+    return follows_weight or is_default_master or has_exact_slots(stage) or stage.rule.evaluates
 
 
 def full_header(route: Route, header: Mapping[str, Any]) -> dict[str, Any]:
@@ -210,9 +229,14 @@ def flattened(state: State) -> tuple[dict[str, Entry], dict[str, Any]]:
     return entries, header
 
 
+def no_weights() -> Tensor:
+    return torch.zeros((), device="cpu")
+
+
 def publish(route: Route, entries: Mapping[str, Entry], store: Store) -> None:
     """Add entries by path to an optimizer's state, in place of what torch's names held there."""
-    for path, param in zip(route.leaves.paths, route.leaves.tensors, strict=True):
+    swapped = {i for stage in route.stages if stage.rule.evaluates for i in stage.members}
+    for i, (path, param) in enumerate(zip(route.leaves.paths, route.leaves.tensors, strict=True)):
         if not entries.get(path):
             continue
         own = store.get(param)
@@ -220,6 +244,8 @@ def publish(route: Route, entries: Mapping[str, Entry], store: Store) -> None:
             own = store[param] = ParameterState(own)
         own.is_complex = param.is_complex()
         dict.update(own, entries[path])
+        if i in swapped:
+            dict.setdefault(own, TRAINING_WEIGHTS, no_weights())
         for name in TORCH_NAMES.intersection(dict.keys(own)):
             if name in map(torch_name, entries[path]):
                 dict.__delitem__(own, name)

@@ -305,6 +305,9 @@ class _ByParamGroup(Chooser):
     def __repr__(self) -> str:
         return "by_param_group"
 
+    def __reduce__(self) -> str:
+        return "by_param_group"
+
 
 by_param_group = _ByParamGroup()
 

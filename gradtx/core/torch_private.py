@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar, cast
 
-import optree
 import torch
 import torch.utils._cxx_pytree  # Shows classes registered with torch's pytree to optree.
 from torch import Tensor
@@ -160,26 +159,15 @@ def with_hooks(step: F) -> F:
 
 
 def register_as_dict(cls: type[dict[Any, Any]]) -> None:
-    """Let the `tree_map` of torch and of optree walk a subclass of dict, and build a plain one."""
+    """Let torch's `tree_map` walk a subclass of dict, and build a plain one."""
 
     def flatten(node: Any) -> Any:
         return list(node.values()), tuple(node)
 
-    def build(keys: Any, values: Any) -> Any:
+    def build(values: Any, keys: Any) -> Any:
         return dict(zip(keys, values, strict=True))
 
-    torch.utils._cxx_pytree.register_pytree_node(cls, flatten, lambda vs, keys: build(keys, vs))
-    everywhere = vars(optree.registry)["__GLOBAL_NAMESPACE"]
-    optree.register_pytree_node(cls, flatten, build, namespace=everywhere)
-
-
-def reshard_modules() -> None:
-    """Make every FSDP2 module drop its gathered weights. A parameter does not know its module."""
-    from torch.distributed._composable_state import _module_state_mapping
-    from torch.distributed.fsdp import FSDPModule
-
-    for module in [module for module in _module_state_mapping if isinstance(module, FSDPModule)]:
-        module.reshard()
+    torch.utils._cxx_pytree.register_pytree_node(cls, flatten, build)
 
 
 def is_fsdp_flattened(param: Tensor) -> bool:
@@ -198,19 +186,14 @@ def backward_id() -> int:
     return torch._C._current_graph_task_id()
 
 
+def is_inside_node() -> bool:
+    """In a callback at the end of a backward: whether a node of another backward started that."""
+    return torch._C._current_autograd_node() is not None
+
+
 def after_backward(callback: Callable[[], None]) -> None:
     """Call it inside a backward, to have `callback` run when that ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
-
-
-def has_scaled(scaler: torch.amp.GradScaler) -> bool:
-    """Whether a scaler has multiplied any loss yet."""
-    return getattr(scaler, "_scale", None) is not None
-
-
-def has_unscaled(scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer) -> bool:
-    """Whether a scaler has unscaled an optimizer's gradients since its last `update`."""
-    return id(optimizer) in scaler._per_optimizer_states
 
 
 def mutates(op: Any) -> bool:

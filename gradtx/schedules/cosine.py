@@ -84,6 +84,9 @@ class sgdr_schedule(ScheduleRecord):
     cosine_kwargs: Sequence[Mapping[str, Any]] = required(cleaned(_clean_cycles))
 
     def validate(self) -> None:
+        self._cycles()
+
+    def _cycles(self) -> join_schedules:
         cycles, starts = [], [0]
         for i, arguments in enumerate(self.cosine_kwargs):
             try:
@@ -91,7 +94,7 @@ class sgdr_schedule(ScheduleRecord):
             except (TypeError, ValueError) as error:
                 raise type(error)(f"sgdr_schedule: cosine_kwargs[{i}]: {error}") from None
             starts.append(starts[-1] + cycles[-1].decay_steps)
-        object.__setattr__(self, "_joined", join_schedules(cycles, starts[1:-1]))
+        return join_schedules(cycles, starts[1:-1])
 
     def at(self, step: Tensor, x: Any) -> Tensor:
-        return self._joined(step)  # type: ignore[attr-defined,no-any-return]
+        return self._cycles()(step)

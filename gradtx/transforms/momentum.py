@@ -8,7 +8,18 @@ from dataclasses import KW_ONLY
 import torch
 from torch import Tensor
 
-from gradtx.kit import Descent, Hyper, Rule, Step, View, flag, hyper, is_fixed, required
+from gradtx.kit import (
+    Descent,
+    Hyper,
+    Rule,
+    Step,
+    View,
+    flag,
+    hyper,
+    is_fixed,
+    is_scheduled,
+    required,
+)
 from gradtx.transforms.moments import Debiasing, averaged
 
 
@@ -18,6 +29,7 @@ class trace(Rule):
         b = momentum b + (1 - dampening) g      (a leaf's first b is g itself)
         u = b, or with nesterov, g + momentum b
 
+    While the momentum is set to 0, `b` is kept for later, as in torch.
     Sutskever et al., "On the importance of initialization and momentum in deep learning", 2013.
 
     >>> tx = gtx.chain(gtx.trace(0.9, nesterov=True), gtx.scale_by_lr(0.1))
@@ -38,10 +50,15 @@ class trace(Rule):
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"buffer": 0.0}
 
+    def derive(self, x: View) -> dict[str, Tensor]:
+        rests = (x.momentum == 0) & (not is_scheduled(self.momentum))
+        return {"rests": rests, "count": torch.where(rests, x.count - 1, x.count)}
+
     def apply(self, g: Tensor, x: View) -> Step:
         undamped = (x.count == 1) | (x.momentum == 0)
         buffer = x.momentum * x.buffer + torch.where(undamped, 1.0, 1 - x.dampening) * g
-        return g + buffer * x.momentum if self.nesterov else buffer, {"buffer": buffer}
+        update = g + buffer * x.momentum if self.nesterov else buffer
+        return update, {"buffer": torch.where(x.rests, x.buffer, buffer)}
 
 
 class ema(Debiasing):

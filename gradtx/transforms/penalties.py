@@ -64,6 +64,7 @@ class add_proximal_term(Rule):
     mu: Hyper = required(hyper(off=True))
 
     events = ("anchor",)
+    outlasts_reset = True
     sparse = True
     role = "penalty"
 

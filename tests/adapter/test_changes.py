@@ -299,15 +299,12 @@ def test_a_branch_leaves_the_others_alone():
         driven.branch("a")
 
 
-def test_merged_groups_that_differ_take_the_chains_number_and_a_scheduler_is_warned_of():
+def test_merged_groups_that_differ_take_the_chains_number():
     opt = gtx.Optimizer(network(), gtx.partition({"a": gtx.adam(0.1), "b": gtx.adam(0.1)}, HALVES))
     for group, lr in zip(opt.param_groups, (0.0, 0.2)):
         group.update(lr=lr, eps=0.5)
     assert not opt.set_chain(gtx.adam(0.1))
     assert [(group["lr"], group["eps"]) for group in opt.param_groups] == [(0.1, 0.5)]
-    torch.optim.lr_scheduler.LambdaLR(opt, lambda _: 1.0)
-    with pytest.warns(UserWarning, match="build the scheduler again"):
-        opt.set_chain(gtx.adam(0.01))
 
 
 def test_a_new_plateau_does_not_inherit_another_labels_cuts():

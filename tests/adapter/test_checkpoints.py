@@ -159,8 +159,7 @@ def test_over_from_torch_and_back(preset, cls, options, named, fused):
     )
     opt.load_state_dict(saved_and_loaded(theirs.state_dict()))
     train(model, opt, range(3, 6))
-    with pytest.warns(UserWarning, match="clip_by_global_norm"):
-        exported = opt.to_torch()
+    exported = opt.to_torch(strict=False)
     assert type(exported) is cls
     theirs = cls(model.parameters())
     theirs.load_state_dict(saved_and_loaded(exported.state_dict()))
@@ -179,7 +178,10 @@ def test_decay_groups_become_a_mask_and_back_and_a_schedule_goes_on():
     )
     opt.load_state_dict(theirs.state_dict())
     train(model, opt, range(3, 6))
-    close(train(model, opt.to_torch(), range(6, 9)), train(twin, torch_adamw(twin), range(9)))
+    close(
+        train(model, opt.to_torch(strict=False), range(6, 9)),
+        train(twin, torch_adamw(twin), range(9)),
+    )
 
 
 @pytest.mark.parametrize(

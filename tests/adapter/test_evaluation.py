@@ -57,6 +57,11 @@ def test_batch_statistics_move_once_a_step(tx, known):
         loss.backward()
         return loss
 
+    if not known:
+        with pytest.raises(ValueError, match="pass names=model"):
+            opt.step(closure)
+        model.num_batches_tracked.zero_()
+        opt = gtx.Optimizer(model.parameters(), tx, names=model)
     opt.step(closure)
     close(model.running_mean, [0.1], 1e-6)
     assert model.running_mean is mean and model.num_batches_tracked == 1

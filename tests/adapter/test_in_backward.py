@@ -41,6 +41,10 @@ def weights(model):
     return cloned(dict(model.named_parameters()))
 
 
+def waiting(model):
+    return [name for name, param in model.named_parameters() if param.grad is not None]
+
+
 def tensors_in(opt):
     saved = opt.state_dict()
     shared = saved["param_groups"][0]["gradtx"]
@@ -163,9 +167,10 @@ def test_gradients_are_freed_as_backward_goes():
         param.register_post_accumulate_grad_hook(note)
     opt, before = gtx.Optimizer(model, gtx.adam(0.1), in_backward=True), weights(model)
     model(torch.ones(8)).sum().backward()
-    assert most == [1] * 8 and all(param.grad is None for param in model.parameters())
-    assert not any(torch.equal(p, before[name]) for name, p in model.named_parameters())
+    assert max(most) == 2 and waiting(model) == ["7.weight"]
+    assert [k for k, p in model.named_parameters() if torch.equal(p, before[k])] == ["7.weight"]
     opt.step()
+    assert not waiting(model)
 
 
 class Share(gtx.Rule):
@@ -213,26 +218,54 @@ def test_a_second_backward_is_refused_and_the_first_still_counts():
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("reentrant", [None, True])
 @pytest.mark.parametrize("steps_before", [0, 1])
-def test_a_scaler_is_refused_before_anything_is_written(reentrant, steps_before):
+def test_a_scaler_is_refused(reentrant, steps_before):
     model, scaler = Net(reentrant).float(), torch.amp.GradScaler("cpu")
     opt = gtx.Optimizer(model, gtx.sgd(0.1), in_backward=True)
     train(model, opt, range(steps_before))
-    before = weights(model)
     (scaler.scale(model(0)) / 2).backward()
     with pytest.raises(ValueError, match="GradScaler"):
         scaler.step(opt)
-    identical(weights(model), before)
 
 
 @pytest.mark.cpu_only
-def test_another_optimizers_scaler_costs_only_memory():
+def test_another_optimizers_scaler_is_no_matter():
     (model, opt, twin, ordinary), scaler = pair(), torch.amp.GradScaler("cpu")
     scaler.scale(torch.ones(()))
-    with pytest.warns(UserWarning, match="saves no memory while a GradScaler") as warned:
-        train(model, opt)
-    train(twin, ordinary)
+    model(0).backward()
+    assert len(waiting(model)) == 1
+    opt.step()
+    train(twin, ordinary, range(1))
     identical(weights(model), weights(twin))
-    assert warned[0].filename == __file__
+
+
+CLIPS = {
+    "norm": lambda params: nn.utils.clip_grad_norm_(params, 1e6),
+    "value": lambda params: nn.utils.clip_grad_value_(params, 1e6),
+}
+
+
+@pytest.mark.parametrize("clip", CLIPS.values(), ids=CLIPS)
+@pytest.mark.parametrize("steps_before", [0, 1])
+def test_a_clip_after_backward_is_refused(clip, steps_before):
+    model, opt, twin, ordinary = pair()
+    train(model, opt, range(steps_before))
+    model(steps_before).backward()
+    clip(model.parameters())
+    with pytest.raises(ValueError, match="clip_grad_norm_"):
+        opt.step()
+    opt.zero_grad(), opt.step()
+    train(twin, ordinary, range(steps_before + 1))
+    identical(weights(model), weights(twin))
+
+
+def test_a_clip_at_infinity_is_none():
+    model, opt, twin, ordinary = pair()
+    for step in range(3):
+        model(step).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), torch.inf)
+        opt.step()
+    train(twin, ordinary, range(3))
+    identical(weights(model), weights(twin))
 
 
 def test_a_multiplied_loss_is_no_scaler():
@@ -262,13 +295,14 @@ def test_a_half_written_step_can_only_be_ended(call):
     identical(tensors_in(opt), tensors_in(ordinary))
 
 
-def test_a_rate_that_comes_too_late_is_warned_of():
+def test_a_rate_that_comes_too_late_is_refused():
     model, opt, _, _ = pair()
     model(0).backward()
     opt.param_groups[0]["lr"] = 0.5
-    with pytest.warns(UserWarning, match="too late") as warned:
+    with pytest.raises(ValueError, match="too late"):
         opt.step()
-    assert warned[0].filename == __file__
+    opt.param_groups[0]["lr"] = 0.1
+    opt.step()
 
 
 def test_hooks_go_with_the_optimizer_and_yield_to_a_newer_one():

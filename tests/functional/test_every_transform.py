@@ -178,7 +178,7 @@ def test_a_whole_step_is_one_graph(row):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["radam", "lookahead"])
-def test_and_so_in_float32_where_scalars_are_lifted(name):
+def test_and_so_in_float32_where_scalars_stay_float64(name):
     compiles_once(ROWS[name], "eager", torch.float32)
 
 

@@ -9,7 +9,9 @@ import torch
 import transformers
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.cli import LightningCLI
+from lightning.pytorch.strategies import ModelParallelStrategy
 from safetensors.torch import load_file
+from torch.distributed.fsdp import fully_shard
 
 import gradtx as gtx
 from gradtx.integrations import lightning as for_lightning, transformers as for_transformers
@@ -163,3 +165,41 @@ def test_a_chain_in_lightning_clis_yaml(tmp_path, monkeypatch):
             gtx.clip_by_global_norm(1), gtx.partition(branches, labels)
         )
         config.write_text(cli.parser.dump(cli.config))
+
+
+class Sharded(Lit):
+    def configure_model(self):
+        fully_shard(self.net, mesh=self.device_mesh["data_parallel"])
+
+
+@pytest.mark.parametrize("distributed_checkpoint", [True, False])
+def test_lightnings_model_parallel_strategy(distributed_checkpoint, tmp_path, monkeypatch):
+    monkeypatch.setenv("MASTER_ADDR", "127.0.0.1")
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    tx, path = AVERAGES[0], tmp_path / "saved.ckpt"
+
+    def sharded_fit(epochs, resume=None):
+        trainer = lightning.Trainer(
+            max_epochs=epochs,
+            accelerator="cpu",
+            strategy=ModelParallelStrategy(save_distributed_checkpoint=distributed_checkpoint),
+            callbacks=[for_lightning.EvaluationWeights()],
+            use_distributed_sampler=False,
+            logger=False,
+            enable_checkpointing=False,
+            enable_progress_bar=False,
+            enable_model_summary=False,
+        )
+        module = Sharded(tx)
+        trainer.fit(module, loader(range(4)), loader([9]), ckpt_path=resume)
+        if resume is None:
+            trainer.save_checkpoint(path)
+        return {name: weights.full_tensor() for name, weights in module.state_dict().items()}
+
+    try:
+        sharded_fit(1)
+        resumed = sharded_fit(2, path)
+    finally:
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+    close(resumed, averaged(tx, 8))

@@ -123,10 +123,43 @@ def test_hugging_face_trainer(route, fused, tmp_path):
     identical(resumed, straight)
 
 
-def test_trainers_default_groups_zero_the_decay_with_a_warning(tmp_path):
+def test_trainers_default_groups_would_zero_the_decay(tmp_path):
     options = {"optimizer_cls_and_kwargs": (gtx.optimizer_class(gtx.adamw), {"weight_decay": 0.1})}
-    with pytest.warns(UserWarning, match="every parameter group sets weight_decay=0"):
+    with pytest.raises(ValueError, match="every parameter group sets weight_decay=0"):
         run_trainer(tmp_path, lambda model: options)
+
+
+@pytest.mark.parametrize("route", ["optimizers", "class"])
+def test_a_stock_checkpoint_of_the_trainer_resumes(route, tmp_path):
+    def factory(lr):
+        return gtx.adamw(lr, mask=gtx.weight_decay_mask())
+
+    def ours(model):
+        if route == "class":
+            cls = gtx.optimizer_class(factory, names=model)
+            return {"optimizer_cls_and_kwargs": (cls, {"lr": 0.01})}
+        opt = gtx.Optimizer(model, factory(gtx.linear_schedule(0.01, 0.0, 8)))
+        return {"optimizers": (opt, gtx.PassiveLR(opt))}
+
+    options = {"learning_rate": 0.01, "weight_decay": 0.1, "optim": "adamw_torch"}
+    stock = run_trainer(tmp_path / "a", lambda model: {}, **options)
+    close(
+        run_trainer(tmp_path / "b", ours, str(tmp_path / "a/checkpoint-4"), **options), stock, 1e-7
+    )
+
+
+def test_lightning_logs_numbers_for_muon(tmp_path):
+    def ours(model):
+        opt = gtx.Optimizer(model, gtx.muon(0.1))
+        return opt, gtx.PassiveLR(opt)
+
+    monitor = LearningRateMonitor("step", log_momentum=True, log_weight_decay=True)
+    options = {"enable_checkpointing": False, "enable_progress_bar": False, "log_every_n_steps": 1}
+    trainer = lightning.Trainer(
+        max_steps=2, accelerator="cpu", callbacks=[monitor], logger=CSVLogger(tmp_path), **options
+    )
+    trainer.fit(Lit(ours, True), torch.utils.data.DataLoader([batch(0)] * 2, batch_size=None))
+    assert list(monitor.last_weight_decay_values.values()) == [0.1]
 
 
 @both_modes
@@ -158,7 +191,7 @@ def test_trainer_steps_in_backward_unless_it_would_clip(tmp_path):
         return {"optimizers": (torch.optim.AdamW(model.parameters(), 0.01), None)}
 
     close(run_trainer(tmp_path, ours), run_trainer(tmp_path, theirs), 1e-7)
-    with pytest.raises(ValueError, match=r"max_grad_norm=1.0 would clip nothing"):
+    with pytest.raises(ValueError, match="a trainer's max_grad_norm"):
         run_trainer(tmp_path, ours, max_grad_norm=1.0)
 
 
@@ -175,5 +208,5 @@ def test_lightning_steps_in_backward_unless_it_would_clip():
         return module.state_dict()
 
     close(fit(ours), fit(by_hand))
-    with pytest.raises(ValueError, match=r"gradient_clip_val=0.5 would clip nothing"):
+    with pytest.raises(ValueError, match="gradient_clip_val"):
         fit(ours, gradient_clip_val=0.5)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.distributed.checkpoint import DefaultLoadPlanner
 
 import gradtx as gtx
 from tests.catalogue import ROWS
@@ -51,7 +52,10 @@ def test_a_saved_run_goes_on(release, name, way, monkeypatch):
     run = way(row.tx, old["params"])
     if way is Adapter:
         run.opt.load_state_dict(old["checkpoint"])
-        identical(run.opt.state_dict()["state"], old["checkpoint"]["state"])
+        now = run.opt.state_dict()["state"]
+        for entry in now.values():
+            entry.pop("training_weights", None)
+        identical(now, old["checkpoint"]["state"])
     else:
         run.state = cloned(old["state"])
     close(run.step(record.gradients_of(row)[-1], **row.inputs), old["next"], 1e-9)
@@ -81,7 +85,7 @@ def test_a_pickled_optimizer_still_steps_in_backward():
     opt = record.unpickled(saved("fe6e140", "pickles")["in_backward"]["file"])
     params = opt.param_groups[0]["params"]
     sum(p.sum() for p in params).backward()
-    assert all(p.grad is None for p in params)
+    assert sum(p.grad is not None for p in params) == 1  # The smallest waits for step().
 
 
 def test_a_pickled_step_with_a_required_input_still_runs():
@@ -115,5 +119,7 @@ def test_a_checkpoint_from_two_ranks_goes_on_in_one(release, layout, name):
     model = record.model()
     opt = gtx.Optimizer(model, record.SHARDED[name])
     options = record.FLATTENED if layout == "flattened" else None
-    load_distributed(distributed(release, layout), model, opt, options, key=name)
+    # The changelog's step for a chain with evaluation weights.
+    planner = DefaultLoadPlanner(allow_partial_load="evaluating" in opt.param_groups[0]["gradtx"])
+    load_distributed(distributed(release, layout), model, opt, options, name, planner)
     close(record.train(opt, [record.STEPS]), saved(release, "sharded_next")[name])

@@ -48,7 +48,8 @@ NOW_EXACT = {
     "soap-int8_state": ("scale_by_soap/m", "scale_by_soap/gram", "scale_by_soap/basis"),
 }
 #: The runs that have state which the release did not keep.
-GROWN = [*SIXTEEN_BIT_WEIGHTS, *[name for name in RUNS if name.endswith("-scheduled")]]
+EVALUATED = [name for name in RUNS if name.startswith(("schedule_free", "average_params"))]
+GROWN = [*SIXTEEN_BIT_WEIGHTS, *EVALUATED, *[name for name in RUNS if name.endswith("-scheduled")]]
 #: It is refused now, and goes on with 32 bits.
 COARSE = "prodigy-24_bit_masters"
 SAVED_FORMS = [form for form in FORMS if form != "functional"]
@@ -90,7 +91,7 @@ def opened(name, form, **options):
     opt = gtx.Optimizer(model, chain_for(name), **options)
     if name in NOW_EXACT:
         make_room_for_scales(model, opt, NOW_EXACT[name])
-    load(name, form, model, opt, partial=name in (*GROWN, COARSE) and not options)
+    load(name, form, model, opt, partial=name in (EVALUATED if options else (*GROWN, COARSE)))
     return opt
 
 

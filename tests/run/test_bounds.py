@@ -74,11 +74,11 @@ def test_memory_that_no_longer_fits_is_refused(victim, spoil, fused):
     opt = gtx.Optimizer([("first", first), ("p", p)], gtx.adam(0.1), fused=fused)
     first.grad, p.grad = torch.ones_like(first), torch.ones_like(p)
     opt.step()
-    before = cloned((first, opt.state[first]))
+    before = cloned((first, dict(opt.state[first])))
     spoil({"param": p, "grad": p.grad, "slot": opt.state[p]["scale_by_adam/m"]}[victim])
     with pytest.raises(ValueError, match="'p'"):
         opt.step()
-    identical((first.detach(), opt.state[first]), before)
+    identical((first.detach(), dict(opt.state[first])), before)
 
 
 CHANGES = {

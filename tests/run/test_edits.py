@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import gc
+import pickle
 import random
 import sys
 import weakref
@@ -52,7 +53,7 @@ def no_collector():
 
 def watch(tree):
     """A function that counts how many of these tensors, or of their storages, are alive."""
-    leaves = [leaf for leaf in optree.tree_leaves(tree) if torch.is_tensor(leaf)]
+    leaves = [leaf for leaf in optree.tree_leaves(tree, namespace="torch") if torch.is_tensor(leaf)]
     references = [weakref.ref(x) for leaf in leaves for x in (leaf, leaf.untyped_storage())]
     assert references
     return lambda: sum(reference() is not None for reference in references)
@@ -232,6 +233,10 @@ def test_an_interrupt_at_any_line_leaves_the_optimizer_usable(scheduled, fused):
     assert 100 < line < 9999
 
 
+def by_rank(_, param):
+    return "ab"[param.ndim % 2]
+
+
 class Twin:
     """An optimizer, ours or torch's, and the edits that a user might make to it."""
 
@@ -364,7 +369,7 @@ class Twin:
         self.opt.reset_state([p]) if self.is_ours else self.opt.state.pop(p, None)
 
     def change_the_chain(self, rng):
-        adamw, by_rank = gtx.adamw(0.1), lambda _, p: "ab"[p.ndim % 2]
+        adamw = gtx.adamw(0.1)
         inner = gtx.chain(gtx.scale_by_adam(), gtx.add_decayed_weights(0.01))
         branches = gtx.chain(gtx.partition({"a": inner, "b": inner}, by_rank), gtx.scale_by_lr(0.1))
         tx = rng.choice([adamw, gtx.skip_nonfinite(adamw), branches])
@@ -389,6 +394,42 @@ class Twin:
 
     def reload(self, rng):
         self.opt.load_state_dict(copy.deepcopy(self.opt.state_dict()))
+
+    def reload_with_another_step(self, rng):
+        saved, count = copy.deepcopy(self.opt.state_dict()), rng.randrange(1, 9)
+        if self.is_ours and "skip_nonfinite" in repr(self.opt.tx):
+            self.opt.set_chain(gtx.adamw(0.1))
+            saved = copy.deepcopy(self.opt.state_dict())
+        for entry in saved["state"].values():
+            if entry.get("step", 0) > 0:
+                entry["step"] = torch.full_like(entry["step"], count)
+        self.opt.load_state_dict(saved)
+
+    def load_into_another_recipe(self, rng):
+        if self.is_ours:
+            groups = [{"params": group["params"]} for group in self.opt.param_groups]
+            other = gtx.Optimizer(groups, gtx.adamw(0.1, amsgrad=True))
+            with pytest.raises(ValueError, match="another chain"):
+                other.load_state_dict(self.opt.state_dict())
+
+    def load_with_a_probe(self, rng):
+        if self.is_ours:
+            saved, tx = copy.deepcopy(self.opt.state_dict()), self.opt.tx
+            self.opt.set_chain(gtx.chain(gtx.track_norm("g"), tx))
+            assert self.opt.load_state_dict(saved).missing
+            self.opt.set_chain(tx)
+
+    def export(self, rng):
+        if self.is_ours and "skip_nonfinite" in repr(self.opt.tx):
+            with pytest.raises(ValueError, match="would lack skip_nonfinite"):
+                self.opt.to_torch()
+
+    def log_the_numbers(self, rng):
+        for group in self.opt.param_groups:
+            assert all(float(n) >= 0 for n in (group["lr"], group["weight_decay"], *group["betas"]))
+
+    def pickle_whole(self, rng):
+        self.params, self.opt = pickle.loads(pickle.dumps((self.params, self.opt)))
 
     def copy_whole(self, rng):
         self.params, self.opt = copy.deepcopy((self.params, self.opt))

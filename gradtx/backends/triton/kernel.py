@@ -2,7 +2,7 @@
 
     kernel(table, inbox, workspace, partials)
 
-`table` starts with two words for each program: where its leaf's `Row` is, and its first element.
+`table` starts with two words for each program: where its leaf's row is, and its first element.
 `inbox` has the addresses of the step's tensors. So a kernel depends on no model and no number.
 """
 
@@ -26,7 +26,7 @@ THREADS, LANES = 128, 2048
 CHUNK = 8 * LANES
 
 
-class Row(NamedTuple):
+class KernelRow(NamedTuple):
     """Describes a job. A word for each port follows: a tensor's place in the inbox, a scalar's
     offset in the workspace, or where the partial sums of the leaf's chunks start.
     """
@@ -74,14 +74,14 @@ class _ChunkCode:
         self._source, self._v, self._tape = source, TritonVectors(source), branch.graph
         graph, let = branch.graph, source.let
         self._words = [
-            let(f"tl.load(row + {len(Row._fields) + n})") for n in range(len(graph.ports))
+            let(f"tl.load(row + {len(KernelRow._fields) + n})") for n in range(len(graph.ports))
         ]
         self._steady: dict[Value, Vector] = {}
         self._addresses: dict[int, str] = {}
         stored = iter(branch.scalars)
         for n, port in enumerate(graph.ports):
             self._locate(n, port, next(stored) if port.access == "scalar" else port.value.dtype)
-        floats = let(f"table + tl.load(row + {Row._fields.index('floats')})")
+        floats = let(f"table + tl.load(row + {KernelRow._fields.index('floats')})")
         self._floats = {
             (n, k): Vector(let(f"tl.load({floats} + {place}).to(tl.float64, bitcast=True)"), F64)
             for place, (n, k, _) in enumerate(_float_operands(graph))
@@ -201,8 +201,8 @@ def source(branches: Sequence[KernelBranch]) -> str:
     text.do("program = table + 2 * tl.program_id(0).to(tl.int64)")
     text.do("row = table + tl.load(program)")
     text.do("start = tl.load(program + 1)")
-    text.do(f"branch = tl.load(row + {Row._fields.index('branch')})")
-    text.do(f"size = tl.load(row + {Row._fields.index('size')})")
+    text.do(f"branch = tl.load(row + {KernelRow._fields.index('branch')})")
+    text.do(f"size = tl.load(row + {KernelRow._fields.index('size')})")
     text.do(f"length = tl.minimum(size - start, {CHUNK}).to(tl.int32)")
     for n, branch in enumerate(branches):
         with text.block(f"if branch == {n}"):

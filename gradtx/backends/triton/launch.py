@@ -19,7 +19,7 @@ from gradtx.backends.operations import lacks
 from gradtx.backends.table import Job, ScalarEntry, Table
 from gradtx.backends.triton import jit, kernel
 from gradtx.backends.triton.instructions import Fold, folding
-from gradtx.backends.triton.kernel import CHUNK, KernelBranch, Row
+from gradtx.backends.triton.kernel import CHUNK, KernelBranch, KernelRow
 from gradtx.backends.triton.vectors import MISSING
 from gradtx.backends.triton.workspace import DeviceWorkspace, as_tensor
 from gradtx.core.tensors.device import Resident
@@ -79,7 +79,7 @@ class _TritonLaunch:
         for job, chunks in zip(jobs, starts, strict=True):
             row = 2 * self._programs + len(rest)
             head.extend(chain.from_iterable(zip(repeat(row), chunks)))
-            rest.extend(Row(branch_of[job.graph], math.prod(job.shape), floats[job.graph]))
+            rest.extend(KernelRow(branch_of[job.graph], math.prod(job.shape), floats[job.graph]))
             for port, place in zip(job.graph.ports, job.places, strict=True):
                 word = (
                     kernels.layout.offset(place) if isinstance(place, ScalarEntry) else place or 0

@@ -66,6 +66,8 @@ class BaseRule(Tunable):
     #: The counters among its shared state that must never start again. They outlive the state of
     #: its leaves, and go on from any stage of an earlier chain that had them.
     lasting: ClassVar[Sequence[str]] = ()
+    #: Its state is what the user gave, as an anchor is, so `reset_state` leaves it.
+    outlasts_reset: ClassVar[bool] = False
 
     def covers(self, path: str, param: Tensor) -> bool:
         """Whether a leaf goes through this rule. `param` has a shape and dtype, but no values."""

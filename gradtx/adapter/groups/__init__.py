@@ -1,0 +1,1 @@
+"""The numbers in the parameter groups: `lr`, `betas`, `momentum`, `weight_decay`."""

@@ -1,0 +1,1 @@
+"""What gradtx offers beyond torch's contract: wrap, branches, closures, steps inside backward."""

@@ -1,0 +1,1 @@
+"""Saving, loading and converting an optimizer, and carrying its state over to another chain."""
