@@ -119,7 +119,9 @@ class _DirectStep(StepDefinition):
     def _device_for(self, on: p.StagePlan, given: Mapping[p.Scalar, Any]) -> torch.device:
         """The CPU, if a stage's scalars follow from nothing that is on the device."""
         stage = on.stage
-        if not self._uses_host or stage.measures or on.called or not stage.is_built_in:
+        # gradtx's rules that branch give a user's function only leaves, never their scalars.
+        is_known = stage.is_built_in or (stage.vouched and bool(stage.branches_on))
+        if not self._uses_host or stage.measures or on.called or not is_known:
             return self.plan.device
         flags = [p.live(stage.level), p.present(stage.level)]
         read = [value for key, value in self.scalars.items() if key in flags or key.name == "lr"]
