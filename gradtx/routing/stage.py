@@ -6,7 +6,6 @@ import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
-import optree
 import torch
 from torch import Tensor
 
@@ -18,7 +17,7 @@ from gradtx.core.rules.base import BaseMatrixRule, BaseRule, BaseTreeRule, defin
 from gradtx.core.rules.matrices import Matrices, clean_blocks
 from gradtx.core.rules.view import Lookup, View
 from gradtx.core.select import clean_labels, clean_selector, clean_selectors
-from gradtx.core.trees.leaves import listing
+from gradtx.core.trees.leaves import leaves_of, listing
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -262,7 +261,7 @@ class Stage:
         rule, selectors = self.rule, (clean_selector, clean_selectors, clean_labels, clean_blocks)
         routed = {*rule._specs, *[name for name, clean in rule._cleaners if clean in selectors]}
         fields: Any = [getattr(rule, name) for name in rule._fields if name not in routed]
-        items = [x for x in optree.tree_leaves(fields) if callable(x) or isinstance(x, Tensor)]
+        items = [x for x in leaves_of(fields)[0] if callable(x) or isinstance(x, Tensor)]
         return [item for item in items if plain_data(item) is None]
 
     @property
