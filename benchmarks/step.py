@@ -143,7 +143,7 @@ def compare(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--trees", nargs="+", choices=TREES, default=list(TREES))
+    parser.add_argument("--trees", nargs="+", choices=TREES, default=list(TREES)[:5])
     parser.add_argument("--suites", nargs="+", choices=SUITES, default=list(SUITES))
     parser.add_argument("--recipes", nargs="+", help="only these, such as adamw, five or lion")
     parser.add_argument("--device", default="cpu")

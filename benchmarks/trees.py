@@ -38,6 +38,7 @@ TREES: dict[str, list[Shape]] = {
     "mid": _gpt(256, 12, 8000),
     "gpt2": _gpt(768, 12, 50257),
     "resnet50": _resnet50(),
+    "convolutions": [(256, 256, 3, 3)] * 20,
 }
 
 

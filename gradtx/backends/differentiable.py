@@ -35,7 +35,7 @@ class DifferentiableKernels:
     def launch(self, jobs: Sequence[tuple[Job, Replay]]) -> Routine:
         return lambda table: _Launched(table, self._device).run(jobs)
 
-    def code(self, graphs: Sequence[Graph]) -> list[str]:
+    def code(self, jobs: Sequence[Job]) -> list[str]:
         return []
 
 

@@ -7,6 +7,7 @@ from array import array
 from collections.abc import Callable, Hashable, Mapping, MutableMapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
+import torch
 from torch import Tensor
 
 from gradtx.graph.nodes import Graph, Value
@@ -54,18 +55,42 @@ class ScalarEntry(NamedTuple):
 CACHED = 1 << 22
 
 
+def dense_strides(shape: Sequence[int], axes: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Given the axes from the outermost in memory to the innermost; by default, in row-major."""
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(range(len(shape)) if axes is None else axes):
+        strides[axis], stride = stride, stride * shape[axis]
+    return tuple(strides)
+
+
+def dtype_of_totals(dtype: torch.dtype, terms: int) -> torch.dtype:
+    """Many terms are added up in float64. Few are not, since their totals take much memory."""
+    return torch.float64 if terms > 64 else dtype
+
+
+class Strided(NamedTuple):
+    """How a tensor lies. Along an axis of length 1 it is repeated, or takes the totals."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+
+
 class Job(NamedTuple):
     """An elementwise graph to run on one leaf."""
 
     graph: Graph
     shape: tuple[int, ...]
-    #: The leaf's axes from the outermost in memory to the innermost. None unless all the job's
-    #: tensors are dense and lie alike, in an order that the graph can take.
+    #: The order in which to walk its axes, from the outermost to the innermost. None if a kernel
+    #: cannot walk one of its tensors.
     axes: tuple[int, ...] | None
     #: For each of the graph's ports: a tensor's place in the table, or a scalar's entry.
     places: tuple[int | ScalarEntry | None, ...]
+    #: For each port: None if it is a dense tensor of the job's shape in that order, or no tensor.
+    strided: tuple[Strided | None, ...]
     #: The tensors that it writes are new, so aligned, and too many to stay in the cache.
     streams: bool = False
+    #: For each of its totals along axes, by its place among the ports, the dtype in memory.
+    totals: Mapping[int, torch.dtype] = {}
 
 
 #: Some work on a step's table.
@@ -93,8 +118,8 @@ class Kernels(Protocol):
     def launch(self, jobs: Sequence[Any]) -> Routine:
         """Some prepared jobs, for any table that has their tensors as plain, dense memory."""
 
-    def code(self, graphs: Sequence[Graph]) -> list[str]:
-        """Each kernel that is generated for a launch of these graphs."""
+    def code(self, jobs: Sequence[Job]) -> list[str]:
+        """Each kernel that is generated for a launch of these jobs."""
 
 
 class ScalarBackend(Protocol):

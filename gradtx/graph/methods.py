@@ -20,6 +20,7 @@ from gradtx.core.tensors.memory import is_plain
 from gradtx.core.tensors.primitives import PRIMITIVES
 from gradtx.core.torch_private import mutates
 from gradtx.graph.nodes import Graph, Kind, Node, Port, Value
+from gradtx.graph.reductions import REDUCTIONS, Reduce, Reducible, Shape, true_shapes
 from gradtx.graph.tracer import FACTORIES, STAND_IN, Tracer, example
 
 #: What traced code may ask about its leaf. A trace holds only for leaves with the same answers.
@@ -52,6 +53,8 @@ _ALSO_POINTWISE = {
     *("_to_copy", "alias", "clone", "detach", "where", "masked_fill"),
     *("full_like", "ones_like", "zeros_like", "floor_divide", "heaviside"),
 }
+_AS_IN_NUMPY = {"axis": "dim", "keepdims": "keepdim"}
+_WIDE = torch.float32, torch.float64
 
 
 class _Traits(NamedTuple):
@@ -78,7 +81,7 @@ def is_pointwise(node: Node) -> bool:
     """Whether a node treats each number alone."""
     if node.name == "view" and isinstance(node.args[1], torch.dtype):
         return bool(node.args[0].dtype.itemsize == node.args[1].itemsize)
-    return node.name != "total" and _traits(node.name, node.op).pointwise
+    return node.name not in ("total", "reduce") and _traits(node.name, node.op).pointwise
 
 
 def _indexes_by_mask(node: Node) -> bool:
@@ -98,13 +101,13 @@ class Trace:
     """What one call did. The graph's inputs are its arguments, and the tensors `captured`."""
 
     graph: Graph
-    #: All its operations on a leaf's tensors, and on scalars, had to be pointwise.
+    #: All its operations on a leaf's tensors, and on scalars, had to be pointwise or `reduce`.
     pointwise: bool
     asked: frozenset[Fact] = frozenset()
     captured: tuple[Tensor, ...] = ()
     #: What it returned besides tensors.
     notes: Mapping[str, Any] = field(default_factory=dict)
-    #: Why the graph is empty, as in "calls mean"; and the exception that was the cause, if any.
+    #: Why the graph is empty, as in "calls cumsum"; and the exception that was the cause, if any.
     obstacle: str | None = None
     error: Exception | None = None
     #: The obstacle is a draw from torch's generator; or a write to this argument.
@@ -132,7 +135,7 @@ class MethodTracer(Tracer):
         self.asked: set[Fact] = set()
         self._pointwise = pointwise
         self._arguments: dict[Hashable, Tensor] = {}
-        self._shapes: dict[Value, tuple[int, ...]] = {}
+        self._shapes: dict[Hashable, Shape] = {}
         self._operations = 0
         #: It stays, even if the traced code catches the exception and goes on.
         self._failure: Trace | None = None
@@ -152,7 +155,7 @@ class MethodTracer(Tracer):
                 stand_in = example(shape, form.dtype)
             access: Any = "scalar" if is_scalar else "element"
             self._arguments[key] = self.input(key, stand_in, form.kind, access)
-            self._shapes[self.inputs[-1].value] = form.shape
+            self._shapes[key] = form.shape
         return self._arguments[key]
 
     def _capture(self, tensor: Tensor) -> None:
@@ -160,12 +163,32 @@ class MethodTracer(Tracer):
             self.give_up(f"uses a tensor of its own, of shape {tuple(tensor.shape)}")
         super()._capture(tensor)
 
+    def _true_shape(self, value: Value) -> Shape:
+        return true_shapes(self.graph([]), self._shapes)[value]
+
     def _answer(self, function: Any, value: Value, args: Any, kwargs: Any) -> Any:
         """Ask a tensor of a value's true shape."""
-        sources = self.graph([]).sliced([Port(None, value, "element")]).inputs
-        one = example((), value.dtype)
-        shaped = [one.expand(self._shapes.get(port.value, ())) for port in sources]
-        return function(torch.broadcast_tensors(one, *shaped)[0], *args, **kwargs)
+        return function(example((), value.dtype).expand(self._true_shape(value)), *args, **kwargs)
+
+    def _reduces_a_leaf(self, function: Any, args: Any) -> bool:
+        if not (self._pointwise and function in REDUCTIONS and args):
+            return False
+        if any([isinstance(other, Tensor) for other in args[1:]]):  # As in `torch.max(a, b)`.
+            return False
+        known = self._known.get(id(args[0]))
+        return known is not None and not known.value.is_scalar and known.value.dtype in _WIDE
+
+    def _reduction(self, function: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        def record(op: Reduce, terms: Tensor) -> Any:
+            return self.add("reduce", op, (terms,), {}, Kind.REDUCED)
+
+        self.asked.add("shape")
+        reducible = Reducible(x, self._true_shape(self.value_of(x)), record)
+        options = {_AS_IN_NUMPY.get(k, k): item for k, item in kwargs.items() if item is not None}
+        try:
+            return REDUCTIONS[function](reducible, *args, **options)
+        except (TypeError, ValueError, IndexError):
+            self.give_up(f"calls {function.__name__} without keepdim=True, or with other options")
 
     def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if not self._recording or function in ABOUT_DTYPE_OR_DEVICE:
@@ -181,9 +204,11 @@ class MethodTracer(Tracer):
         name = getattr(function, "__name__", "a function")
         if name == "__set__":
             self.give_up("sets an attribute of a tensor, such as data")
-        before = self._operations
+        before, call = self._operations, function
+        if self._reduces_a_leaf(function, args):
+            call = functools.partial(self._reduction, function)
         try:
-            result = super()._on_function(function, args, kwargs)
+            result = super()._on_function(call, args, kwargs)
         except Exception as error:
             self.give_up(f"cannot run on a stand-in ({error!r})", error)
         if not self._was_recorded(function, args, kwargs, result, self._operations > before):
@@ -218,7 +243,7 @@ class MethodTracer(Tracer):
         return tensor
 
     def _check(self, node: Node) -> None:
-        if node.name == "total":  # gradtx's own, and a new function each time.
+        if node.name in ("total", "reduce"):  # gradtx's own, and a new function each time.
             return
         name, traits = node.name, _traits(node.name, node.op)
         if traits.draws:

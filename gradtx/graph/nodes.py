@@ -65,7 +65,10 @@ Access: TypeAlias = Literal[
     "position",  # Each element's index in row-major order, which takes no memory.
     "sum",  # A scalar that is the sum of the elements, in float64.
     "max",  # Or their maximum, and 0 at least.
+    "sum along",  # A tensor to which the sums along some axes are added.
+    "max along",  # Likewise for maxima.
 ]
+ALONG_AXES = "sum along", "max along"
 
 
 class Port(NamedTuple):

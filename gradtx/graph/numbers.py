@@ -64,7 +64,9 @@ def split_numbers(trace: Trace) -> tuple[list[Any], Numbers]:
     structure += [(key, ranks[value], value.dtype, value.shape) for key, value, _ in graph.ports]
     structure += [(name, type(note), vars(note)) for name, note in trace.notes.items()]
     for n, node in enumerate(graph.nodes):
-        structure.append(getattr(node.op, "__name__", node.name))
+        structure.append(
+            node.op if node.name == "reduce" else getattr(node.op, "__name__", node.name)
+        )
         arguments: list[tuple[int | str, Any]] = [*enumerate(node.args), *node.kwargs.items()]
         for place, item in arguments:
             if type(item) in (int, float) and node.name in WITH_TENSORS:

@@ -100,12 +100,16 @@ def _wide(scalar: Tensor) -> Tensor:
 
 
 def call_trace(
-    trace: Trace, caller: Caller, numbers: Mapping[NumberPlace, Tensor] | None = None
+    trace: Trace,
+    caller: Caller,
+    numbers: Mapping[NumberPlace, Tensor] | None = None,
+    reduce: Callable[[Node, Tensor], Tensor] | None = None,
 ) -> dict[Any, Tensor]:
     """Do what a trace did, on other tensors, and with other tensors for some of its numbers.
 
     In a pointwise trace, work on scalars alone is done in float64, before the leaf's entry is
-    taken. So `1 - beta**count` keeps its digits, and is done once for all the leaves.
+    taken. So `1 - beta**count` keeps its digits, and is done once for all the leaves. A trace with
+    nodes that `reduce` needs a function for those.
     """
     graph, numbers = trace.graph, numbers or {}
     values = {port.value: caller.argument(port.key) for port in graph.inputs}
@@ -124,7 +128,10 @@ def call_trace(
         on_scalars = node.results[0].is_scalar
         operands = {value: operand(value, on_scalars) for value in node.reads}
         own_numbers = {place.argument: t for place, t in numbers.items() if place.node == n}
-        if not own_numbers:
+        if node.name == "reduce":
+            assert reduce is not None
+            result = reduce(node, operands[node.reads[0]])
+        elif not own_numbers:
             result = _called(node.op, node, operands)
         elif on_scalars:
             result = _with_numbers(node, operands, own_numbers)

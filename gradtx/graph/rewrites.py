@@ -64,7 +64,7 @@ def _is_zero(graph: Graph, value: Value) -> bool:
 
 
 def _can_stand_for(value: Value, result: Value) -> bool:
-    return value.kind is Kind.ELEMENT and value.dtype is result.dtype
+    return not value.is_scalar and value.dtype is result.dtype
 
 
 def with_known_flags(graph: Graph, flags: Mapping[Hashable, bool], like: Port) -> Graph:
@@ -76,7 +76,7 @@ def with_known_flags(graph: Graph, flags: Mapping[Hashable, bool], like: Port) -
         branch, result = node.args[1 if flags[key] else 2], node.results[0]
         if _can_stand_for(branch, result):
             chosen[result] = branch
-        elif _is_zero(graph, branch):
+        elif _is_zero(graph, branch) and result.kind is Kind.ELEMENT:
             zeros.add(result)
     return substituted(with_zeros(graph, zeros, like), chosen)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
+from gradtx.backends.table import Strided
 from gradtx.recording.temporaries import Temporary
 from gradtx.routing.route import Route
 from gradtx.routing.stage import Stage
@@ -152,6 +153,9 @@ class TableLayout:
         for i in leaves:
             self._places.setdefault((key, i), 2 * self.leaves + self.state.size + self.temporaries)
 
+    def has(self, key: Temporary, leaf: int) -> bool:
+        return (key, leaf) in self._places
+
     def places_of(self, leaf: int) -> list[int]:
         """Those of a leaf's parameter and slots."""
         return [leaf, *[self.leaves + place for place in self.state.slots[leaf]]]
@@ -180,12 +184,10 @@ class LeafLayout(NamedTuple):
     repeated: tuple[Slot, ...] = ()
     #: The tensors that a kernel cannot walk, each with the reason.
     obstacles: tuple[tuple[LeafTensor, str], ...] = ()
+    #: Those that it can, but that have another shape or other strides than the parameter.
+    unlike: tuple[tuple[LeafTensor, Strided], ...] = ()
     #: The real dtype of its gradient, if it has one; and whether that was sparse.
     gradient: torch.dtype | None = None
     sparse: bool = False
     #: The table has only the rows that the gradient has, so `shape` is that of the room for them.
     by_rows: bool = False
-
-    @property
-    def row_major(self) -> bool:
-        return self.axes == tuple(range(len(self.axes)))

@@ -16,9 +16,12 @@ import torch
 from gradtx.backends.table import CACHED, Job, Kernels, ScalarEntry
 from gradtx.core.tensors.storage import SCALE
 from gradtx.graph import rewrites
-from gradtx.graph.nodes import Graph, Port, Value
+from gradtx.graph.nodes import ALONG_AXES, Graph, Kind, Port, Value
+from gradtx.graph.reductions import Shape
+from gradtx.program.cutting import Part, cut
+from gradtx.program.jobs import disorder, job_for, local_shape
 from gradtx.program.layout import LeafLayout, TableLayout
-from gradtx.recording.step_graph import LeafValues, StepGraph
+from gradtx.recording.step_graph import AxisSum, LeafValues, StepGraph
 from gradtx.recording.temporaries import PATTERN, POSITIONS, RESULT, Temporary
 from gradtx.step import plan as p
 
@@ -40,14 +43,40 @@ class Fresh(NamedTuple):
     dtype: torch.dtype | None
 
 
+class Scratch(NamedTuple):
+    """A reduced tensor to make before a pass: flat, in row-major order, and full of `first`."""
+
+    place: int
+    size: int
+    dtype: torch.dtype
+    device: torch.device
+    first: float
+
+
+class Unfinished(NamedTuple):
+    """Totals that a pass leaves to be completed, over blocks of rows or over ranks."""
+
+    leaf: int
+    place: int
+    shape: Shape
+    how: AxisSum
+
+
+class LeafJob(NamedTuple):
+    job: Job
+    #: Why it does not run on the kernel, if so. It is "" if nothing does.
+    obstacle: str | None
+
+
 class LeafWork(NamedTuple):
     """A pass's work on one leaf. Places are in the step's table."""
 
     leaf: int
-    job: Job | None
-    #: Why it does not run on the kernel, if so. It is "" if nothing does.
-    obstacle: str | None
+    #: They must run in this order.
+    jobs: list[LeafJob]
     fresh: list[Fresh]
+    scratch: list[Scratch]
+    unfinished: list[Unfinished]
     #: The places that take the tensor at another place, as it is.
     aliases: list[tuple[int, int]]
     #: The parameter and slots that it overwrites.
@@ -56,6 +85,12 @@ class LeafWork(NamedTuple):
     replaced: list[tuple[int, int]]
     #: A gate keeps the leaf from having an update.
     held_back: bool
+
+
+class _Fitted(NamedTuple):
+    parts: list[Part]
+    #: The keys of the outputs that are just another tensor, each with the key of that.
+    aliases: dict[Hashable, Hashable]
 
 
 class _Situation(NamedTuple):
@@ -74,6 +109,7 @@ class Pass:
     Args:
         goal: To "measure" for a `call`; to "feed" an opaque one; or the program's ending.
         kernels: None if nothing may be compiled.
+        takes: With a call, the key of what it takes among each leaf's values.
         differentiable: The kernels are torch's own operations, which make their results.
     """
 
@@ -85,16 +121,17 @@ class Pass:
         layout: TableLayout,
         kernels: Kernels | None,
         differentiable: bool,
+        takes: Hashable,
     ) -> None:
         self.goal, self.call, self._graph, self._plan = goal, call, graph, graph.plan
         self._layout, self._kernels, self._differentiable = layout, kernels, differentiable
         #: It is the same for the copies that `restricted` makes.
-        self.key = goal, None if call is None else call.key
+        self.key, self._takes = (goal, takes), takes
         self.leaves = list(range(len(self._plan.paths)) if call is None else call.on.places)
         self._streams = goal == "update" and CACHED < sum(
             [math.prod(form.shape) for form in self._plan.forms]
         )
-        self._graphs: dict[Hashable, tuple[Graph, dict[Hashable, Hashable]]] = {}
+        self._graphs: dict[Hashable, _Fitted] = {}
         self._lacks: dict[Graph, str | None] = {}
         #: The flags of the gates that come before its goal, each with the places of its leaves.
         self.flags = [
@@ -124,7 +161,7 @@ class Pass:
 
     def _outputs(self, values: LeafValues, known: Mapping[Value, bool], sparse: bool) -> list[Port]:
         if self.call is not None:
-            taken = values.taken.get(self.call.key, ())
+            taken = values.taken.get(self._takes, ())
             if self.goal == "feed":
                 return [port for port in taken if sparse or port.key[1] != p.PATTERN]  # type: ignore[index]
             works = self._graph.scalars.get(self.call.on.works)
@@ -168,69 +205,112 @@ class Pass:
         outputs, aliases = [], {}
         for port in graph.outputs:
             source = keys.get(port.value)
-            if self.goal == "feed" and (source == p.GRADIENT or isinstance(source, Temporary)):
+            is_whole = port.value.kind is Kind.ELEMENT
+            is_update = is_whole and (source == p.GRADIENT or isinstance(source, Temporary))
+            if self.goal == "feed" and is_update:
                 aliases[port.key] = source
             elif not (isinstance(source, p.Slot) and port.key in (source, Temporary("", source))):
                 outputs.append(port)
-        return rewrites.with_own_outputs(graph.sliced(outputs)), aliases  # type: ignore[return-value]
+        return graph.sliced(outputs), aliases  # type: ignore[return-value]
 
     def _place(self, port: Port, i: int) -> int | ScalarEntry | None:
         if isinstance(port.key, Value):
             return ScalarEntry(port.key, self._graph.places[port.key][i] if port.key.shape else 0)
         return None if port.access == "position" else self._layout.place(port.key, i)
 
-    def _disorder(self, graph: Graph, leaf: LeafLayout) -> str | None:
-        """Why a job's tensors cannot be walked together in the order of their memory, if so."""
-        path = self._plan.paths[leaf.leaf]
-        for key, reason in leaf.obstacles:
-            if key == p.PARAM:
-                return f"{path!r} {reason}"
-            if any(port.key == key for port in graph.ports):
-                what = f"the slot {key} of" if isinstance(key, p.Slot) else "the gradient of"
-                return f"{what} {path!r} {reason}"
-        if not leaf.row_major and any(port.access in ("block", "position") for port in graph.ports):
-            return f"noise and rounding go in row-major order, which {path!r} is not in"
-        return None
+    def _cut(self, i: int, values: LeafValues, graph: Graph) -> _Fitted:
+        graph, aliases = self._without_copies(graph)
+        if not graph.outputs:
+            return _Fitted([], aliases)
+        if not values.shapes:
+            graph = rewrites.with_own_outputs(graph)
+            return _Fitted([Part(graph, None, (None,) * len(graph.ports))], aliases)
+        results = [node.results[0] for node in graph.nodes]
+        has_room = {value for value in results if self._layout.has(Temporary("", value), i)}
+        return _Fitted(cut(graph, values, self._plan.forms[i].real_shape, has_room), aliases)
 
-    def _job(self, graph: Graph, leaf: LeafLayout) -> tuple[Job, str | None]:
-        i, disorder = leaf.leaf, self._disorder(graph, leaf)
-        places = tuple([self._place(port, i) for port in graph.ports])
-        job = Job(graph, leaf.shape, None if disorder else leaf.axes, places, self._streams)
+    def _job(self, part: Part, values: LeafValues, leaf: LeafLayout) -> LeafJob:
+        i, graph = leaf.leaf, part.graph
+        job = job_for(part, leaf, tuple([self._place(port, i) for port in graph.ports]))
+        if values.sums:
+            totals = {n: values.sums[port.key].dtype for n, port in _totals_of(graph)}  # type: ignore[index]
+            job = job._replace(totals=totals)
+        if self._streams and not any(job.strided[len(graph.inputs) :]):
+            job = job._replace(streams=True)
+        if reason := disorder(part, leaf, self._plan.paths[i]):
+            job = job._replace(axes=None)
         device, home = self._plan.forms[i].device, self._plan.device
         if self._kernels is None or self._differentiable:
-            return job, None if self._differentiable else ""
+            return LeafJob(job, None if self._differentiable else "")
         if device != home:
-            return job, f"{self._plan.paths[i]!r} is on {device}, and the scalars on {home}"
+            return LeafJob(
+                job, f"{self._plan.paths[i]!r} is on {device}, and the scalars on {home}"
+            )
         if graph not in self._lacks:
             self._lacks[graph] = self._kernels.lacks(graph)
-        return job, disorder or self._lacks[graph]
+        return LeafJob(job, reason or self._lacks[graph])
+
+    def _add_totals(self, work: LeafWork, values: LeafValues, leaf: LeafLayout) -> None:
+        """Also behind a shut gate: a later pass may read them, only to discard the result."""
+        i, form = leaf.leaf, self._plan.forms[leaf.leaf]
+        for key, _, access in values.taken.get(self._takes, ()):
+            if access in ALONG_AXES:
+                how, place = values.sums[key], self._layout.place(key, i)  # type: ignore[index]
+                shape, first = local_shape(how.span.kept, leaf), -math.inf if how.by_max else 0.0
+                work.scratch.append(Scratch(place, math.prod(shape), how.dtype, form.device, first))
+                if how.span.blocks is not None or form.shard is not None:
+                    work.unfinished.append(Unfinished(i, place, shape, how))
+
+    def _add_output(
+        self, work: LeafWork, leaf: LeafLayout, port: Port, whole: Shape | None
+    ) -> None:
+        """`whole` is its shape, if it is reduced."""
+        i, place, (key, value, access) = leaf.leaf, self._layout.place, port
+        form = self._plan.forms[i]
+        if isinstance(key, Value) or access in ALONG_AXES:
+            return
+        if not isinstance(key, Temporary):
+            work.written.append(place(key, i))
+            return
+        if isinstance(key.of, p.Slot):
+            work.replaced.append((place(key, i), place(key.of, i)))
+        if self._differentiable:
+            return
+        if whole is not None and isinstance(key.of, Value):
+            size = math.prod(local_shape(whole, leaf))
+            work.scratch.append(Scratch(place(key, i), size, value.dtype, form.device, 0.0))
+        elif whole is not None or access == "block":
+            work.fresh.append(Fresh(place(key, i), place(key.of, i), value.dtype))
+        else:
+            dtype = None if value.dtype is form.dtype else value.dtype
+            work.fresh.append(Fresh(place(key, i), place(p.PARAM, i), dtype))
 
     def work_on(self, leaf: LeafLayout, flags: KnownFlags) -> LeafWork:
         i, place, known = leaf.leaf, self._layout.place, dict(flags)
         values = self._graph.leaves[i][leaf.gradient is not None]
         outputs = self._outputs(values, known, leaf.sparse)
         situation = _Situation(flags, leaf.gradient, leaf.sparse, leaf.by_rows, leaf.repeated)
-        key = *outputs, values.param, situation
+        key = *outputs, values if values.shapes else values.param, situation
         if key not in self._graphs:
-            self._graphs[key] = self._without_copies(self._fitted(values, outputs, situation))
-        graph, aliases = self._graphs[key]
+            self._graphs[key] = self._cut(i, values, self._fitted(values, outputs, situation))
+        parts, aliases = self._graphs[key]
 
-        fresh, written, replaced = [], [], []
-        for output, value, access in graph.outputs:
-            if isinstance(output, Temporary) and isinstance(output.of, p.Slot):
-                replaced.append((place(output, i), place(output.of, i)))
-            if isinstance(output, Temporary) and not self._differentiable:
-                like = place(output.of if access == "block" else p.PARAM, i)
-                alike = access != "block" and value.dtype is self._plan.forms[i].dtype
-                fresh.append(Fresh(place(output, i), like, None if alike else value.dtype))
-            if not isinstance(output, (Temporary, Value)):
-                written.append(place(output, i))
-        has_job = graph.outputs and (self._differentiable or 0 not in leaf.shape)
-        job, obstacle = self._job(graph, leaf) if has_job else (None, None)
         copies = [(place(output, i), place(source, i)) for output, source in aliases.items()]
-        return LeafWork(
-            i, job, obstacle, fresh, copies, written, replaced, _is_held_back(values, known)
-        )
+        work = LeafWork(i, [], [], [], [], copies, [], [], _is_held_back(values, known))
+        if values.sums:
+            self._add_totals(work, values, leaf)
+        for part in parts:
+            shapes = part.shapes[len(part.graph.inputs) :]
+            for port, whole in zip(part.graph.outputs, shapes, strict=True):
+                self._add_output(work, leaf, port, whole)
+            shape = leaf.shape if part.over is None else local_shape(part.over, leaf)
+            if self._differentiable or 0 not in shape:
+                work.jobs.append(self._job(part, values, leaf))
+        return work
+
+
+def _totals_of(graph: Graph) -> list[tuple[int, Port]]:
+    return [(n, port) for n, port in enumerate(graph.ports) if port.access in ALONG_AXES]
 
 
 def _is_held_back(values: LeafValues, known: Mapping[Value, bool]) -> bool:

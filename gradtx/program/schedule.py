@@ -19,12 +19,13 @@ from gradtx.core.tensors.device import CPU
 from gradtx.graph.tracer import building
 from gradtx.program.batching import in_batches
 from gradtx.program.choice import Backend, Target
+from gradtx.program.cutting import early_values
 from gradtx.program.layout import StateLayout, TableLayout
 from gradtx.program.passes import Ending, Goal, Pass
 from gradtx.program.program import DirectCall, Measuring, Program, Task
 from gradtx.program.scalar_schedule import ScalarSchedule
 from gradtx.recording import queries
-from gradtx.recording.step_graph import OpaqueCall, Reduction, StepGraph
+from gradtx.recording.step_graph import LeafValues, OpaqueCall, Reduction, StepGraph
 from gradtx.recording.temporaries import PATTERN, POSITIONS, RESULT, Temporary, fed_to, result_of
 from gradtx.routing.route import Route
 from gradtx.step import plan as p
@@ -88,6 +89,15 @@ def _table_layout(graph: StepGraph, state: StateLayout, ending: Ending) -> Table
         if ending != "step":
             for slot in on.slots:
                 layout.add(Temporary("", p.Slot(name, slot)), on.places)
+    with_reduced: dict[LeafValues, list[int]] = {}
+    for i, pair in enumerate(graph.leaves):
+        for values in [values for values in pair if values.shapes]:
+            with_reduced.setdefault(values, []).append(i)
+    for values, leaves in with_reduced.items():
+        work, shape = graph.on_elements(values.values()), plan.forms[leaves[0]].real_shape
+        early = [Temporary("", value) for value in early_values(work, values, shape)]
+        for temporary in (*values.sums, *early):
+            layout.add(temporary, leaves)
     return layout
 
 
@@ -127,16 +137,17 @@ def _scheduled(
     by_torch = ending == "transform"
     host = scalars.host(by_torch, sends=target.backend == "triton")
 
-    def pass_(goal: Goal, call: p.MethodCall | None) -> Pass:
-        return Pass(goal, call, graph, layout, kernels, differentiable)
+    def pass_(goal: Goal, call: p.MethodCall | None, takes: Hashable = None) -> Pass:
+        return Pass(goal, call, graph, layout, kernels, differentiable, takes)
 
     tasks: list[Task | None] = [scalars.work(0)]
     for n, node in enumerate(graph.barriers, 1):
         if isinstance(node.op, Reduction):
-            tasks.append(Measuring(node.results, pass_("measure", node.op.call)))
+            tasks.append(Measuring(node.results, pass_("measure", node.op.call, node.op.key)))
         elif isinstance(node.op, OpaqueCall):
-            parts = node.results if node.op.call.measures else ()
-            tasks.append(DirectCall(node.op, parts, pass_("feed", node.op.call)))
+            call = node.op.call
+            parts = node.results if call.measures else ()
+            tasks.append(DirectCall(node.op, parts, pass_("feed", call, call.key)))
         else:
             tasks.append(node)
         tasks.append(scalars.work(n))

@@ -42,7 +42,7 @@ def all_reduce(values: Tensor, group: Any, by_max: bool) -> Tensor:
     """The sum of a tensor over the ranks of a group, or its maximum."""
     refuse_transforms([values])
     # Backends differ on whether MAX keeps a NaN.
-    values = values.nan_to_num(math.inf, math.inf) if by_max else values.clone()
+    values = values.nan_to_num(math.inf, math.inf, -math.inf) if by_max else values.clone()
     dist.all_reduce(values, dist.ReduceOp.MAX if by_max else dist.ReduceOp.SUM, group)
     return values
 

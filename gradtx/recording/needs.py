@@ -21,6 +21,7 @@ from gradtx.core.trees.nameless import reads_path
 from gradtx.graph.methods import Argument, MethodTracer, Trace
 from gradtx.graph.nodes import Kind
 from gradtx.graph.tracer import building, example
+from gradtx.recording.fusing import goes_by_axes
 from gradtx.recording.queries import mixes_leaves, names_read, totals_over_leaves
 from gradtx.recording.record import record
 from gradtx.recording.step_graph import StepGraph
@@ -94,9 +95,8 @@ def _asks_shape(trace: Trace) -> bool:
 
 def _mixes_elements(trace: Trace) -> bool:
     """Whether an element's result depends on other elements of its leaf."""
-    reduced = any([port.value.kind is Kind.REDUCED for port in trace.graph.inputs])
-    by_leaf = any([stat.is_along_axes or stat.per_leaf for stat in trace.notes.values()])
-    return trace.obstacle is not None or reduced or by_leaf
+    by_leaf = any([stat.per_leaf for stat in trace.notes.values()])
+    return trace.obstacle is not None or goes_by_axes(trace) or by_leaf
 
 
 def _of_stage(graph: StepGraph, stage: Stage) -> Iterator[Dependence]:

@@ -56,6 +56,7 @@ def is_differentiable(graph: StepGraph) -> bool:
     return (
         all([stage.is_built_in and stage.storage is None for stage in stages])
         and all([isinstance(node.op, Reduction) for node in graph.barriers])
+        and not any([values.shapes for pair in graph.leaves for values in pair])
         and not any(["requires_grad" in trace.asked for trace in traces])
     )
 
@@ -101,6 +102,7 @@ def steps_by_rows(graph: StepGraph) -> set[int]:
     """The leaves whose stages all fuse, and leave the rows without a gradient as they are."""
     plan = graph.plan
     leaves = {i for i, form in enumerate(plan.forms) if form.shard is None and 0 not in form.shape}
+    leaves -= {i for i in leaves if graph.leaves[i][True].shapes}
     opaque = {one.call.on.stage for one in graph.opaque_calls}
     for on in plan.stages.values():
         stage = on.stage

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -15,7 +16,8 @@ from gradtx.graph.methods import Trace
 from gradtx.graph.nodes import Kind, Port
 from gradtx.graph.numbers import NumberPlace, differences, split_numbers
 from gradtx.graph.replay import call_trace
-from gradtx.graph.tracer import STAND_IN, Captured, building, example
+from gradtx.graph.tracer import STAND_IN, Captured, building
+from gradtx.recording.fusing import goes_by_axes, why_not_fused
 from gradtx.recording.stand_ins import Inlined, StandIn, StepTracer
 from gradtx.recording.step_graph import (
     AcrossRanks,
@@ -33,28 +35,17 @@ from gradtx.step.checks import overwritten, refuse_stuck_slots, warn_of_unread
 from gradtx.step.definition import StepDefinition
 from gradtx.step.example import example_leaf, statistics_of
 from gradtx.step.scalars import Collective, ScalarResults, StageScalars
-from gradtx.step.traces import G, ScalarMethod, Traces, answers
+from gradtx.step.traces import G, ScalarMethod, Traces, answers, output_shapes
 
-ALONG_AXES = "takes statistics along axes"
 #: The int8 slots of each leaf that come as floats: see `step.whole.scales`.
 DecodedSlots = frozenset[tuple[p.Slot, int]]
 
 
-def _why_not_fused(trace: Trace, leaf: StandIn, on: p.StagePlan) -> str | None:
-    if trace.obstacle is not None:
-        return trace.obstacle
-    if any([stat.is_along_axes for stat in trace.notes.values()]):
-        return ALONG_AXES
-    used = {port.key for port in trace.graph.inputs + (() if trace.notes else trace.graph.outputs)}
-    for name in filter(used.__contains__, on.slots_of(leaf.path)):
-        if on.slots[name][leaf.path][0] != leaf.form.real_shape or (name, leaf.path) in on.along:
-            return f"has the slot {name!r}, of another shape than its leaf"
-    if any([port.value.is_scalar for port in trace.graph.outputs]):
-        return "returns something of another shape than its leaf"
-    master = leaf.plan.masters.get(leaf.index)
-    if master and "param" in used and (master.stage.name, "master_param") not in leaf.methods:
-        return "reads a master that cannot be traced"
-    return None
+class _CannotFuse(Exception):
+    """A stage's statistics along axes are in the graph, but a method that reads them is not."""
+
+    def __init__(self, stage: str, reason: str) -> None:
+        self.stage, self.reason = stage, reason
 
 
 def _refuse_impure(call: p.MethodCall, trace: Trace) -> None:
@@ -89,6 +80,7 @@ class _Recording(StepDefinition):
         decoded: DecodedSlots,
         traces: Traces,
         earlier: Sequence[TracedCall],
+        unfused: Mapping[str, str],
     ) -> None:
         super().__init__(plan)
         self._route, self._decoded, self._traces, self._earlier = route, decoded, traces, earlier
@@ -100,7 +92,8 @@ class _Recording(StepDefinition):
         self._by_stage: dict[str, dict[Trace, None]] = {name: {} for name in plan.stages}
         self._statistics: dict[str, list[Sum]] = {}
         self._opaque: set[str] = set()
-        self._along_axes: set[str] = set()
+        #: The stages whose further methods must be opaque calls, each with the reason.
+        self._unfused = dict(unfused)
 
     def _make_stand_ins(self) -> None:
         plan = self.plan
@@ -140,8 +133,9 @@ class _Recording(StepDefinition):
     def _split(self, leaf: StandIn, trace: Trace) -> list[StandIn]:
         """A stand-in for each answer that its leaves give to a trace's questions."""
         parts: dict[Hashable, list[int]] = {}
+        asked = trace.asked.union(["shape"] if goes_by_axes(trace) else [])
         for i in leaf.members:
-            parts.setdefault(answers(self.plan, i, trace.asked), []).append(i)
+            parts.setdefault(answers(self.plan, i, asked), []).append(i)
         if len(parts) < 2:
             return [leaf]
         found = [leaf.for_leaves(members) for members in parts.values()]
@@ -181,8 +175,8 @@ class _Recording(StepDefinition):
     def _trace_method(self, call: p.MethodCall, leaves: list[StandIn]) -> str | None:
         """Give each stand-in a method's trace. If one cannot fuse, none does: returns why."""
         on, found = call.on, []
-        if on.stage.name in self._along_axes:
-            return ALONG_AXES
+        if on.stage.name in self._unfused:
+            return self._unfused[on.stage.name]
         if not self.plan.paths:  # Only for the questions about a chain that has no leaves.
             made_up = self.tracer.unrecorded(
                 example_leaf, self.plan, call, self.scalars, self.arrays
@@ -196,13 +190,16 @@ class _Recording(StepDefinition):
             self._by_stage[on.stage.name][trace] = None
             if not on.stage.vouched:
                 _refuse_impure(call, trace)
-            if reason := _why_not_fused(trace, waiting[-1], on):
-                return reason
+            if trace.obstacle is not None:
+                return trace.obstacle
             leaf, *others = self._split(waiting.pop(), trace)
+            if reason := why_not_fused(trace, leaf, call):
+                return reason
             waiting += reversed(others)
             found.append((leaf, trace))
         for leaf, trace in found:
-            again = partial(Traces.on_leaf, leaf=leaf, call=call, earlier=trace)
+            as_it_is = leaf.for_leaves(leaf.members)  # Without the statistics that come later.
+            again = partial(Traces.on_leaf, leaf=as_it_is, call=call, earlier=trace)
             leaf.methods[call.key] = self._inline(on, (*call.key, leaf.index), trace, again)
         return None
 
@@ -210,11 +207,13 @@ class _Recording(StepDefinition):
         self,
         call: p.MethodCall,
         reason: str,
-        results: Sequence[tuple[Tensor, Kind]],
+        results: Sequence[Tensor],
         statistics: Mapping[str, Sum],
     ) -> None:
         on, stage, reads = call.on, call.on.stage, []
         for leaf in self._stand_ins_of(on):
+            if leaf.along_axes(stage):
+                raise _CannotFuse(stage.name, reason)
             fed = {key: None if key == p.APPLIED else leaf.read(key) for key in fed_to(call)}
             if call.on_matrices and leaf.update is not None:
                 fed[p.APPLIED] = leaf.for_matrices(stage, leaf.update)
@@ -230,8 +229,8 @@ class _Recording(StepDefinition):
         self._opaque.add(stage.name)
         self.tracer.barrier(OpaqueCall(call, reason, statistics), reads, results)
 
-    def _example(self, shape: Sequence[int], dtype: torch.dtype = torch.float64) -> Tensor:
-        return self.tracer.unrecorded(example, shape, dtype)  # type: ignore[no-any-return]
+    def _result(self, shape: Sequence[int], dtype: torch.dtype, kind: Kind) -> Tensor:
+        return self.tracer.unrecorded(self.tracer.result, shape, dtype, kind)  # type: ignore[no-any-return]
 
     def _input(self, key: p.Scalar, shape: tuple[int, ...], dtype: torch.dtype) -> None:
         self.scalars[key] = self.tracer.scalar_input(key, shape, dtype)
@@ -279,44 +278,72 @@ class _Recording(StepDefinition):
         ]
         return ScalarResults(values, per_leaf)
 
-    def measure(self, call: p.MethodCall) -> Mapping[str, Sum]:
-        on, tracer = call.on, self.tracer
-        reason = self._trace_method(call, self._reached(on))
-        stats: dict[str, Sum] = {}
-        terms: dict[StandIn, Mapping[str | None, Tensor]] = {}
-        if reason is None and on.places:
-            for leaf in self._reached(on):
-                terms[leaf], own = leaf.call(call, leaf.entering(on, leaf.update))
-                stats.update(own)
-        else:
-            plan = self.plan._replace(device=CPU)
-            found = tracer.unrecorded(statistics_of, plan, call, self.scalars, self.arrays)
-            stats = {name: stat for name, stat in found.items() if not stat.is_along_axes}
-            if len(stats) < len(found):
-                self._along_axes.add(on.stage.name)
-                reason = ALONG_AXES if on.stage.rule.elementwise else reason
-        parts = {name: self._example((len(on.places),)) for name in stats}
-        results = [(part, Kind.PER_LEAF) for part in parts.values()]
+    def _reduction_rounds(self, call: p.MethodCall, leaves: Sequence[StandIn]) -> None:
+        """After a method has been called on its stand-ins: the barriers of its `reduce` nodes."""
+        for n in itertools.count(1):
+            reduction = Reduction(call, n)
+            if not any([reduction.key in leaf.taken for leaf in leaves]):
+                return
+            self.tracer.barrier(reduction, [], [])
+
+    def _fused_statistics(self, call: p.MethodCall) -> dict[str, tuple[Sum, Tensor]]:
+        """Those that are scalars, each with its leaves' parts."""
+        on, tracer, leaves = call.on, self.tracer, self._reached(call.on)
+        found: dict[str, tuple[Sum, Tensor]] = {}
+        reads: list[Tensor] = []
+        for leaf in leaves:
+            shapes = output_shapes(leaf.methods[call.key].trace, leaf, call)
+            terms, stats = leaf.call(call, leaf.entering(on, leaf.update))
+            reads += terms.values()
+            for name, stat in stats.items():
+                shape, value = leaf.aligned(shapes[name]), tracer.value_of(terms[name])
+                if stat.is_along_axes:
+                    leaf.take_along_axes(call, name, stat, terms[name], shape)
+                    continue
+                if name not in found:
+                    part = self._result((len(on.places),), torch.float64, Kind.PER_LEAF)
+                    found[name] = stat, part
+                port = Port(tracer.value_of(found[name][1]), value, "max" if stat.by_max else "sum")
+                leaf.taken[call.key] = [*leaf.taken.get(call.key, ()), port]
+                if value.kind is Kind.REDUCED:
+                    leaf.shapes[port.key] = shape
+        self._reduction_rounds(call, leaves)
+        tracer.barrier(Reduction(call), reads, [part for _, part in found.values()])
+        return found
+
+    def _unfused_statistics(
+        self, call: p.MethodCall, reason: str | None
+    ) -> dict[str, tuple[Sum, Tensor]]:
+        """The same for an opaque call, or without a reason for a stage that has no leaves."""
+        on, plan = call.on, self.plan._replace(device=CPU)
+        every = self.tracer.unrecorded(statistics_of, plan, call, self.scalars, self.arrays)
+        stats = {name: stat for name, stat in every.items() if not stat.is_along_axes}
+        if len(stats) < len(every) and (reason is not None or not self.plan.paths):
+            # Only another opaque call can read the others.
+            reason = self._unfused.setdefault(on.stage.name, reason or "goes by axes")
+        parts = [self._result((len(on.places),), torch.float64, Kind.PER_LEAF) for _ in stats]
         if reason is None:
-            reads = [tensor for own in terms.values() for tensor in own.values()]
-            tracer.barrier(Reduction(call), reads, results)
+            self.tracer.barrier(Reduction(call), [], parts)
         else:
-            self._opaque_call(call, reason, results, stats)
-        for leaf, own_terms in terms.items():
-            leaf.taken[call.key] = [
-                Port(tracer.value_of(parts[k]), tracer.value_of(t), "max" if s.by_max else "sum")
-                for k, s in stats.items()
-                if (t := own_terms.get(k)) is not None
-            ]
-        for name, part in parts.items():
-            tracer.places[tracer.value_of(part)] = on.places
+            self._opaque_call(call, reason, parts, stats)
+        return dict(zip(stats, zip(stats.values(), parts, strict=True), strict=True))
+
+    def measure(self, call: p.MethodCall) -> Mapping[str, Sum]:
+        on = call.on
+        reason = self._trace_method(call, self._reached(on))
+        if reason is None and on.places:
+            found = self._fused_statistics(call)
+        else:
+            found = self._unfused_statistics(call, reason)
+        for name, (stat, part) in found.items():
+            self.tracer.places[self.tracer.value_of(part)] = on.places
             self.add_parts(call, name, part)
-        self._statistics.setdefault(on.stage.name, []).extend(stats.values())
-        return stats
+            self._statistics.setdefault(on.stage.name, []).append(stat)
+        return {name: stat for name, (stat, _) in found.items()}
 
     def across_ranks(self, on: p.StagePlan, collective: Collective, values: Tensor) -> Tensor:
-        result, kind = self._example(values.shape), self.tracer.value_of(values).kind
-        self.tracer.barrier(AcrossRanks(on, collective), [values], [(result, kind)])
+        result = self._result(values.shape, torch.float64, self.tracer.value_of(values).kind)
+        self.tracer.barrier(AcrossRanks(on, collective), [values], [result])
         return result
 
     def apply(self, call: p.MethodCall) -> None:
@@ -324,8 +351,9 @@ class _Recording(StepDefinition):
         reason = self._trace_method(call, self._reached(on))
         leaves, results = self._reached(on), {}
         if reason is not None:
-            results = {leaf.dtype: self._example(STAND_IN, leaf.dtype) for leaf in leaves}
-            self._opaque_call(call, reason, [(t, Kind.ELEMENT) for t in results.values()], {})
+            for dtype in dict.fromkeys([leaf.dtype for leaf in leaves]):
+                results[dtype] = self._result(STAND_IN, dtype, Kind.ELEMENT)
+            self._opaque_call(call, reason, list(results.values()), {})
         for result in results.values():
             value = self.tracer.value_of(result)
             self.tracer.sources[value] = Port(result_of(call), value, "element")
@@ -338,6 +366,7 @@ class _Recording(StepDefinition):
             leaf.passes = on.passes
             if leaf.update is not None or not stage.follows_missing:
                 leaf.update = update
+        self._reduction_rounds(call, leaves)
 
     def _applied(self, leaf: StandIn, on: p.StagePlan) -> Tensor:
         entered = leaf.entering(on, leaf.update)
@@ -396,5 +425,10 @@ def record(
         traces: Those that have been made for this step already.
         earlier: The calls in the plan's other graphs. A number that differs there becomes an input.
     """
+    traces, unfused = traces or Traces(), dict[str, str]()
     with building():
-        return _Recording(route, plan, decoded, traces or Traces(), list(earlier)).recorded()
+        while True:
+            try:
+                return _Recording(route, plan, decoded, traces, list(earlier), unfused).recorded()
+            except _CannotFuse as cause:
+                unfused[cause.stage] = cause.reason

@@ -7,10 +7,11 @@ which can be part of a loop over elements.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
+import torch
 from torch import Tensor
 
 from gradtx.core.cache import cached_property
@@ -19,17 +20,26 @@ from gradtx.core.rules.maths import Sum
 from gradtx.graph.methods import Trace
 from gradtx.graph.nodes import Graph, Node, Port, Value
 from gradtx.graph.numbers import NumberPlace, Numbers
+from gradtx.graph.reductions import Shape
 from gradtx.graph.tracer import Captured
+from gradtx.recording.temporaries import Temporary
 from gradtx.routing.stage import Stage
 from gradtx.step import plan as p
 from gradtx.step.scalars import Collective
 from gradtx.step.traces import Traces
+from gradtx.step.whole.axes import Axes
 
 
 class Reduction(NamedTuple):
     """Adds up each leaf's terms, for the statistics of a method."""
 
     call: p.MethodCall
+    #: From 1 on, it is instead for one round of the `reduce` nodes inside the method.
+    round: int = 0
+
+    @property
+    def key(self) -> Hashable:
+        return (*self.call.key, self.round) if self.round else self.call.key
 
 
 class AcrossRanks(NamedTuple):
@@ -43,7 +53,7 @@ class OpaqueCall(NamedTuple):
     """A method that is called on the real tensors."""
 
     call: p.MethodCall
-    #: Why it cannot be fused, as in "calls mean".
+    #: Why it cannot be fused, as in "calls cumsum".
     reason: str
     #: If it measures: what the node's results are parts of.
     statistics: Mapping[str, Sum]
@@ -52,13 +62,23 @@ class OpaqueCall(NamedTuple):
 Barrier: TypeAlias = Reduction | AcrossRanks | OpaqueCall
 
 
+class AxisSum(NamedTuple):
+    """How one leaf's `Totals` are taken."""
+
+    span: Axes
+    by_max: bool
+    dtype: torch.dtype
+    #: There is a term for each of the leaf's elements. Otherwise the terms are themselves reduced.
+    over_leaf: bool
+
+
 @dataclass(frozen=True, eq=False)
 class LeafValues:
     """The graph's values for some leaves that are alike."""
 
     param: Port
-    #: What each reduction or opaque call takes from such a leaf, by the call's key.
-    taken: Mapping[tuple[str, str], Sequence[Port]]
+    #: What each reduction or opaque call takes from such a leaf, by its key.
+    taken: Mapping[Hashable, Sequence[Port]]
     #: The next value of each slot that may change.
     slots: Mapping[p.Slot, Value]
     #: The update; the same in the parameter's dtype; and the next parameter.
@@ -69,6 +89,10 @@ class LeafValues:
     passes: Value | None
     #: The result of each opaque call behind a gate, with the flag without which it is not made.
     skipped: Mapping[Value, Value]
+    #: By their ports' keys, the whole shapes of the reduced slots, totals and terms. If there are
+    #: any, all the leaves have one shape.
+    shapes: Mapping[Hashable, Shape]
+    sums: Mapping[Temporary, AxisSum]
 
     def values(self) -> list[Value]:
         ends = [self.update, self.narrow_update, self.next_param]

@@ -4,16 +4,25 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from gradtx.graph.nodes import Value
 from gradtx.step import plan as p
+
+
+class Totals(NamedTuple):
+    """Refers to the sums or maxima that a method takes along some axes."""
+
+    method: str
+    #: The statistic's name, or the number of a `reduce` node's result.
+    name: str | int
 
 
 class Temporary(NamedTuple):
     """Refers to a tensor that a step makes for a leaf."""
 
-    #: The stage that runs on whole leaves and takes or gives it; or "".
+    #: The stage that takes or gives it; or "".
     stage: str
     #: What it holds, or replaces if that is a slot. None is the update that results.
-    of: p.LeafTensor | None
+    of: p.LeafTensor | Totals | Value | None
 
 
 #: The update that a chain ends with, where that is not added to the parameter.

@@ -15,6 +15,7 @@ from gradtx.recording.temporaries import PATTERN, POSITIONS, RESULT, Temporary
 from gradtx.run.calls import CallHistory, DirectCalls
 from gradtx.run.sparse import Touched
 from gradtx.run.step_table import StepTable
+from gradtx.run.totals import complete
 from gradtx.run.work import Bucket
 from gradtx.step import plan as p
 from gradtx.step.whole.scales import LocalSlot, SharedScales, written_back
@@ -64,7 +65,10 @@ class Run:
             if isinstance(task, ScalarWork):
                 task.run(table)
             elif isinstance(task, Measuring):
-                step.work(task.pass_)(table)
+                work = step.work(task.pass_)
+                work(table)
+                if work.unfinished:
+                    complete(work.unfinished, table.tensors, step.bound.params)
             elif isinstance(task, DirectCall):
                 assert calls is not None
                 calls.run(task)

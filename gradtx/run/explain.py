@@ -79,28 +79,28 @@ class _Report:
     def add_pass(self, pass_: Pass) -> None:
         opened = pass_.known_flags([b"\1"] * len(pass_.flags))
         works = [pass_.work_on(self._leaves[i], opened.get(i, ())) for i in pass_.leaves]
-        works = [work for work in works if work.job is not None]
-        if not works:
+        jobs = [(work.leaf, *one) for work in works for one in work.jobs]
+        if not jobs:
             return
         self._passes += 1
         number, goal = self._passes, _GOALS[pass_.goal]
         goal = goal if pass_.call is None else goal.format(pass_.call.on.stage.name)
         for kernels in dict.fromkeys([self._program.kernels, None]):
-            own = [work for work in works if (work.obstacle is None) == (kernels is not None)]
+            own = [(i, job) for i, job, reason in jobs if (reason is None) == (kernels is not None)]
             if not own:
                 continue
             backend = "foreach" if kernels is None else kernels.name
-            stages = self._names(self._stages_in(pass_, {work.leaf for work in own}))
+            leaves = {i for i, _ in own}
+            stages = self._names(self._stages_in(pass_, leaves))
             self.rows.append(
-                [textwrap.fill(f"pass {number}: {goal}", 40), backend, str(len(own)), stages]
+                [textwrap.fill(f"pass {number}: {goal}", 40), backend, str(len(leaves)), stages]
             )
-            graphs = list(dict.fromkeys([work.job.graph for work in own if work.job]))
+            graphs = list(dict.fromkeys([job.graph for _, job in own]))
             self.code += [f"Pass {number}, graph:\n{graph!r}" for graph in graphs]
             if kernels is not None:
-                self.code += [
-                    f"Pass {number}, {_LANGUAGES[backend]}:\n{c}" for c in kernels.code(graphs)
-                ]
-        reasons = list(dict.fromkeys([work.obstacle for work in works if work.obstacle]))
+                texts = kernels.code([job for _, job in own])
+                self.code += [f"Pass {number}, {_LANGUAGES[backend]}:\n{text}" for text in texts]
+        reasons = list(dict.fromkeys([reason for _, _, reason in jobs if reason]))
         self.notes += [f"Pass {number} is not all on the kernel: {r}." for r in reasons[:4]]
         if len(reasons) > 4:
             self.notes.append(f"... and {len(reasons) - 4} more such reasons.")

@@ -50,7 +50,7 @@ class Taken(NamedTuple):
             return self.forms.layouts[i]
         shape = tuple(self.rows[i].values.shape)
         dtype = self.forms.layouts[i].gradient
-        return LeafLayout(i, shape, tuple(range(len(shape))), (), (), dtype, True, True)
+        return LeafLayout(i, shape, tuple(range(len(shape))), (), (), (), dtype, True, True)
 
 
 def _spread(numbers: list[int], present: bytes) -> array[int]:

@@ -9,6 +9,7 @@ from operator import add, le
 import torch
 from torch import Tensor, UntypedStorage
 
+from gradtx.backends.table import Strided
 from gradtx.core.cache import Cache
 from gradtx.core.tensors import memory
 from gradtx.core.tensors.form import is_blank, is_sharded, to_local
@@ -23,7 +24,7 @@ from gradtx.run.snapshot import (
     outward_form,
 )
 from gradtx.run.writable import unwritable
-from gradtx.step.plan import GRADIENT, PARAM, Slot
+from gradtx.step.plan import GRADIENT, PARAM, LeafTensor, Slot
 
 #: The parameters and then the state, real and local; and their addresses.
 Located = tuple[list[Tensor], "array[int]"]
@@ -31,6 +32,17 @@ Located = tuple[list[Tensor], "array[int]"]
 
 def needs_converting(grad: Tensor) -> bool:
     return grad.is_complex() or is_sharded(grad) or grad.layout is not torch.strided
+
+
+def _with_tensor(leaf: LeafLayout, key: LeafTensor, tensor: Tensor, like: Tensor) -> LeafLayout:
+    """Note how a tensor lies, unless it is dense as `like` is."""
+    reason = memory.obstacle(tensor, like)
+    if reason is None:
+        return leaf
+    if tensor.device == like.device and memory.obstacle(tensor, tensor) is None:
+        strided = Strided(tuple(tensor.shape), tensor.stride())
+        return leaf._replace(unlike=(*leaf.unlike, (key, strided)))
+    return leaf._replace(obstacles=(*leaf.obstacles, (key, reason)))
 
 
 def leaf_layouts(
@@ -52,16 +64,16 @@ def leaf_layouts(
             leaf, tensor, scales = leaves[i], state[place], slot.name.endswith(SCALE)
             if memory.is_plain(tensor) and is_blank(tensor) and not scales:
                 leaves[i] = leaf._replace(repeated=(*leaf.repeated, slot))
-            elif reason := memory.obstacle(tensor, tensor if scales else params[i]):
-                leaves[i] = leaf._replace(obstacles=(*leaf.obstacles, (slot, reason)))
+            else:
+                leaves[i] = _with_tensor(leaf, slot, tensor, tensor if scales else params[i])
     return leaves
 
 
 def with_gradient(leaf: LeafLayout, param: Tensor, grad: Tensor) -> LeafLayout:
     """What is known of a leaf's memory, with its gradient's. `param` is local."""
-    reason = None if needs_converting(grad) else memory.obstacle(grad, param)
-    obstacles = leaf.obstacles if reason is None else (*leaf.obstacles, (GRADIENT, reason))
-    return leaf._replace(obstacles=obstacles, gradient=grad.dtype.to_real(), sparse=grad.is_sparse)
+    if not needs_converting(grad):
+        leaf = _with_tensor(leaf, GRADIENT, grad, param)
+    return leaf._replace(gradient=grad.dtype.to_real(), sparse=grad.is_sparse)
 
 
 class Memory:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Sequence
-from itertools import chain, compress, repeat
-from operator import is_
+from itertools import accumulate, chain, compress, repeat
+from operator import is_, itemgetter
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -13,7 +13,7 @@ from torch import Tensor, empty_like
 from gradtx.backends.table import Job, Routine, ScalarStore, Table
 from gradtx.graph.tracer import building
 from gradtx.program.layout import LeafLayout
-from gradtx.program.passes import Fresh, KnownFlags, Pass
+from gradtx.program.passes import Fresh, KnownFlags, Pass, Scratch, Unfinished
 from gradtx.program.program import GroupValues, Program
 from gradtx.recording.temporaries import Temporary
 
@@ -25,15 +25,38 @@ class _Ready(NamedTuple):
     """A `LeafWork` as a `Work` puts it together. Most fields are lists, which it joins."""
 
     fresh: list[Fresh]
+    scratch: list[Scratch]
+    unfinished: list[Unfinished]
     aliases: list[tuple[int, int]]
     written: list[int]
     replaced: list[tuple[int, int]]
-    #: The places that its kernel walks, and whose tensors are made during the step.
+    #: The places that its kernels walk, and whose tensors are made during the step.
     made: list[int]
-    #: Its job, if it has one: as the kernels have prepared it, or else with its device.
-    compiled: list[Any]
-    uncompiled: list[tuple[Job, torch.device]]
+    #: Its jobs, each with its turn: as the kernels have prepared it, or else with its device.
+    compiled: list[tuple[int, Any]]
+    uncompiled: list[tuple[int, Job, torch.device]]
     held_back: bool
+
+
+_NOTHING = _Ready([], [], [], [], [], [], [], [], [], False)
+
+
+class _Arena:
+    """Some scratch tensors that are alike, as parts of one."""
+
+    def __init__(self, parts: Sequence[Scratch]) -> None:
+        _, _, self._dtype, self._device, self._first = parts[0]
+        self._places, self._sizes = [one.place for one in parts], [one.size for one in parts]
+        *starts, self._size = accumulate(self._sizes, initial=0)
+        self._offsets = [start * self._dtype.itemsize for start in starts]
+
+    def make(self, table: Table) -> None:
+        tensors, addresses, _ = table
+        whole = torch.full((self._size,), self._first, dtype=self._dtype, device=self._device)
+        address = whole.data_ptr() if type(whole) is Tensor else 0
+        parts = whole.split_with_sizes(self._sizes)
+        for place, offset, part in zip(self._places, self._offsets, parts, strict=True):
+            tensors[place], addresses[place] = part, address and address + offset
 
 
 def _joined(lists: Iterable[list[T]]) -> list[T]:
@@ -44,22 +67,31 @@ class Work:
     """One pass over some leaves. See `LeafWork`."""
 
     def __init__(self, program: Program, leaves: Sequence[_Ready]) -> None:
-        *lists, held_back = zip(*leaves, _Ready([], [], [], [], [], [], [], False), strict=True)
+        *lists, held_back = zip(*leaves, _NOTHING, strict=True)
         own = _Ready(*map(_joined, lists), any(held_back))  # type: ignore[arg-type,call-arg]
         self._fresh, self._aliases, self._made = own.fresh, own.aliases, own.made
         self.written, self.replaced, self.held_back = own.written, own.replaced, own.held_back
+        self.unfinished = own.unfinished
+        alike: dict[Hashable, list[Scratch]] = {}
+        for one in own.scratch:
+            alike.setdefault((one.dtype, one.device, one.first), []).append(one)
+        self._arenas = list(map(_Arena, alike.values()))
 
-        by_device: dict[torch.device, list[Job]] = {}
-        for job, device in own.uncompiled:
-            by_device.setdefault(device, []).append(job)
-        self._routines: list[Routine] = [
-            program.foreach.launch(jobs, device) for device, jobs in by_device.items()
-        ]
-        if own.compiled and program.kernels is not None:
-            self._routines.append(program.kernels.launch(own.compiled))
+        # The first jobs of all leaves run together, then the second, and so on.
+        self._routines: list[Routine] = []
+        for turn in sorted(set(map(itemgetter(0), [*own.compiled, *own.uncompiled]))):
+            by_device: dict[torch.device, list[Job]] = {}
+            for _, job, device in [one for one in own.uncompiled if one[0] == turn]:
+                by_device.setdefault(device, []).append(job)
+            self._routines += [program.foreach.launch(v, k) for k, v in by_device.items()]
+            compiled = [job for n, job in own.compiled if n == turn]
+            if compiled and program.kernels is not None:
+                self._routines.append(program.kernels.launch(compiled))
 
     def __call__(self, table: Table) -> None:
         tensors, addresses, _ = table
+        for arena in self._arenas:
+            arena.make(table)
         for place, like, dtype in self._fresh:
             model = tensors[like]
             made = empty_like(model) if dtype is None else empty_like(model, dtype=dtype)
@@ -86,16 +118,27 @@ class LeafWorks:
     def _made_ready(self, pass_: Pass, leaf: LeafLayout, flags: KnownFlags) -> _Ready | None:
         """None if the pass has nothing to do for the leaf."""
         program, work = self.program, pass_.work_on(leaf, flags)
-        ready = _Ready(work.fresh, work.aliases, work.written, work.replaced, [], [], [], False)
-        if work.job is not None and (work.obstacle is not None or program.kernels is None):
-            ready.uncompiled.append((work.job, program.plan.forms[leaf.leaf].device))
-        elif work.job is not None and program.kernels is not None:
-            ready.compiled.append(program.kernels.prepare(work.job))
-            for port, place in zip(work.job.graph.ports, work.job.places, strict=True):
+        ready = _Ready(
+            fresh=work.fresh,
+            scratch=work.scratch,
+            unfinished=work.unfinished,
+            aliases=work.aliases,
+            written=work.written,
+            replaced=work.replaced,
+            made=[],
+            compiled=[],
+            uncompiled=[],
+            held_back=work.held_back,
+        )
+        for turn, (job, obstacle) in enumerate(work.jobs):
+            if obstacle is not None or program.kernels is None:
+                ready.uncompiled.append((turn, job, program.plan.forms[leaf.leaf].device))
+                continue
+            ready.compiled.append((turn, program.kernels.prepare(job)))
+            for port, place in zip(job.graph.ports, job.places, strict=True):
                 is_made = leaf.sparse or isinstance(port.key, Temporary)
                 if isinstance(place, int) and is_made and not program.differentiable:
                     ready.made.append(place)
-        ready = ready._replace(held_back=work.held_back)
         return ready if any(ready) else None
 
     def work(self, pass_: Pass, leaves: list[LeafLayout], flags: Sequence[bytes | None]) -> Work:

@@ -15,6 +15,7 @@ from gradtx.core.rules.view import ABSENT
 from gradtx.core.tensors.shards import is_aligned
 from gradtx.graph.methods import EMPTY, Argument, Fact, Trace
 from gradtx.graph.nodes import Kind
+from gradtx.graph.reductions import Shape, true_shapes
 from gradtx.graph.repeats import RepeatingTracer
 from gradtx.graph.tracer import building
 from gradtx.routing.stage import Stage
@@ -40,7 +41,8 @@ def _shaped(leaf: Leaf, dtype: torch.dtype, shape: tuple[int, ...]) -> Argument:
     return Argument(kind, dtype, shape)
 
 
-def _slot_form(leaf: Leaf, on: p.StagePlan, name: str) -> Argument:
+def slot_form(leaf: Leaf, on: p.StagePlan, name: str) -> Argument:
+    """That of a slot as the rule sees it."""
     (shape, dtype), axis = on.slots[name][leaf.path], on.along.get((name, leaf.path))
     if axis is not None:
         shape = tuple([n if k == axis else 1 for k, n in enumerate(leaf.form.real_shape)])
@@ -56,13 +58,25 @@ def _form(leaf: Leaf, call: p.MethodCall, name: str, referent: object) -> Argume
         shape = value.shape if referent in leaf.arrays else value.shape[1:]
         return Argument(Kind.SCALAR, dtype, tuple(shape))
     if isinstance(referent, p.Slot):
-        return _slot_form(leaf, call.on, name)
+        return slot_form(leaf, call.on, name)
     if referent == "along axes":
         return Argument(Kind.REDUCED, leaf.dtype, leaf.along_axes(call.on.stage)[name][1])
     dtype = torch.int32 if referent == p.POSITION else leaf.dtype
     if referent == "stored_param":
         dtype = leaf.form.dtype.to_real()
     return Argument(Kind.ELEMENT, dtype, leaf.form.real_shape)
+
+
+def output_shapes(trace: Trace, leaf: Leaf, call: p.MethodCall) -> dict[Hashable, Shape]:
+    """The true shapes of what a method returns for a leaf, by the trace's keys."""
+    inputs: dict[Hashable, Shape] = {}
+    for key, value, _ in trace.graph.inputs:
+        if value.kind is Kind.REDUCED:
+            inputs[key] = _form(leaf, call, str(key), leaf.referent(call, str(key))).shape
+        elif value.kind is Kind.ELEMENT:
+            inputs[key] = leaf.form.real_shape
+    shapes = true_shapes(trace.graph, inputs)
+    return {key: shapes[value] for key, value, _ in trace.graph.outputs}
 
 
 def made_up(
@@ -139,7 +153,7 @@ def answers(plan: p.Plan, i: int, asked: frozenset[Fact]) -> Hashable:
 def _likeness(leaf: Leaf, call: p.MethodCall) -> Hashable:
     """All that a method's arguments can differ in, before it asks anything."""
     on, shape = call.on, leaf.form.real_shape
-    slots = [(name, _slot_form(leaf, on, name)) for name in on.slots_of(leaf.path)]
+    slots = [(name, slot_form(leaf, on, name)) for name in on.slots_of(leaf.path)]
     forms = [(name, form.kind, form.dtype, is_aligned(form.shape, shape)) for name, form in slots]
     return call.key, leaf.form.dtype, *forms, *leaf.along_axes(on.stage)
 

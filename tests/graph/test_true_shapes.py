@@ -30,8 +30,8 @@ AS_NUMBERS = {
     "branch": lambda g: g.sign() if g.shape[0] > 3 else g * g,
 }
 ON_WHOLE_LEAVES = {
-    "norm": lambda g: g / g.norm(),
-    "centre": lambda g: g - g.mean(-1, keepdim=True),
+    "centre": lambda g: g - g.mean(-1)[..., None],
+    "median": lambda g: g - g.median(),
     "first row": lambda g: g - g[:1],
     "flip": lambda g: g.flip(0),
     "cumsum": lambda g: g.flatten().cumsum(0).view(g.shape),

@@ -71,10 +71,10 @@ def test_an_operation_that_the_kernel_lacks_runs_by_foreach():
 @pytest.mark.cpu_only
 def test_a_leaf_that_the_kernel_cannot_walk_is_named():
     a, b = nn.Parameter(torch.ones(3, 3)), nn.Parameter(torch.ones(3, 3))
-    b.grad = torch.ones(3, 3).T
+    b.grad = torch.ones(3, 6)[:, ::2]
     text = gtx.Optimizer([("a", a), ("b", b)], gtx.adam()).explain()
     assert passes(text) == [("1", "llvm"), ("1", "foreach")]
-    assert "the gradient of 'b' has other strides" in text
+    assert "the gradient of 'b' has gaps" in text
 
 
 @pytest.mark.parametrize("fused", ["true", "False", 1, 0, "llvm"])

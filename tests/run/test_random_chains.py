@@ -8,7 +8,7 @@ import torch
 
 import gradtx as gtx
 from gradtx.backends.foreach import launch as foreach
-from gradtx.backends.llvm import launch
+from gradtx.backends.llvm import chunks
 from tests.rows.basic import average_init, average_update
 from tests.ways import Adapter, InPlace, Pure, case, cloned, identical
 
@@ -116,7 +116,7 @@ def check(seed, fused, monkeypatch):
     rng = random.Random(seed)
     # Small limits, so that small leaves reach every kind of piece.
     monkeypatch.setattr(foreach, "CPU_BATCH", rng.choice([64, 200, 5000]))
-    monkeypatch.setattr(launch, "CHUNK", rng.choice([128, 512, 1 << 17]))
+    monkeypatch.setattr(chunks, "CHUNK", rng.choice([128, 512, 1 << 17]))
     dtypes = rng.sample([torch.float64, torch.float32, torch.bfloat16, torch.float16], 2)
     dtypes = [torch.float64] if seed % 2 else dtypes
     start = {

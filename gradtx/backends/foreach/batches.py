@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,9 +11,13 @@ import torch
 from torch import Tensor
 
 from gradtx.backends.table import Job, ScalarEntry
+from gradtx.backends.walks import walk_of
+from gradtx.core.rules.maths import reduced
 from gradtx.core.tensors import storage
 from gradtx.core.tensors.device import Resident
+from gradtx.core.tensors.form import cast
 from gradtx.core.tensors.storage import BLOCK, blocks_for
+from gradtx.core.torch_private import foreach
 
 
 class Piece(NamedTuple):
@@ -53,6 +57,10 @@ def _pieces(piece: Piece, most: int, multiple: int) -> Iterator[Piece]:
         yield Piece(job, (*(cut or ()), slice(n, n + rows)), start + n * row, taken)
 
 
+def _join(totals: list[Tensor], more: Sequence[Tensor], by_max: bool) -> None:
+    foreach("maximum_" if by_max else "add_")(totals, more)
+
+
 class Batch:
     """Pieces that one graph runs on together.
 
@@ -70,14 +78,42 @@ class Batch:
         self._flat_shape = pieces[0].shape
         self._orders = [(n, p.job.axes or ()) for n, p in enumerate(pieces) if p.is_reordered]
         self._cuts = [(n, p.cut) for n, p in enumerate(pieces) if p.cut is not None]
+        #: If any port is strided, all the pieces are alike in that, and in their shape.
+        self._job = pieces[0].job
 
-    def parts(self, tensors: Sequence[Tensor], port: int) -> list[Tensor]:
-        found = list(map(tensors.__getitem__, self.places[port]))
+    def _shaped(self, tensors: Sequence[Tensor], port: int) -> list[Tensor]:
+        found, strided = list(map(tensors.__getitem__, self.places[port])), self._job.strided[port]
+        if strided is None or found[0].shape == strided.shape:
+            return found
+        return [tensor.view(strided.shape) for tensor in found]
+
+    def _taken(self, found: list[Tensor]) -> list[Tensor]:
+        """The pieces, of tensors that have their jobs' shapes."""
         for n, axes in self._orders:
             found[n] = found[n].permute(axes)
         for n, cut in self._cuts:
             found[n] = found[n][cut]
         return found
+
+    def parts(self, tensors: Sequence[Tensor], port: int) -> list[Tensor]:
+        return self._taken(self._shaped(tensors, port))
+
+    def is_repeated(self, port: int) -> bool:
+        """Whether a port has length 1 along some of the job's longer axes."""
+        strided = self._job.strided[port]
+        return strided is not None and strided.shape != self._job.shape
+
+    def repeated(self, tensors: Sequence[Tensor], port: int) -> Tensor:
+        """Such a port as a flat tensor."""
+        return self._taken([self._shaped(tensors, port)[0].expand(self._job.shape)])[0]
+
+    def add_totals(self, tensors: Sequence[Tensor], port: int, terms: Tensor, by_max: bool) -> None:
+        """Add some flat terms to a port's totals along axes."""
+        totals = self.repeated(tensors, port)
+        axes = [axis for axis in range(totals.ndim) if totals.stride(axis) == 0]
+        for axis in axes:
+            totals = totals.narrow(axis, 0, 1)
+        _join([totals], [reduced(terms, axes, by_max)], by_max)
 
     def blocks(self, tensors: Sequence[Tensor], port: int) -> list[Tensor]:
         """Of a port with one number for each block."""
@@ -160,6 +196,16 @@ class _Several(Batch):
             return numbers.expand(self._total).contiguous()
         return numbers.repeat_interleave(self._padded.get(), output_size=self._total)
 
+    def repeated(self, tensors: Sequence[Tensor], port: int) -> Tensor:
+        stacked = torch.stack(self.parts(tensors, port))
+        return stacked.expand(len(self.pieces), *self.pieces[0].shape).reshape(self._total)
+
+    def add_totals(self, tensors: Sequence[Tensor], port: int, terms: Tensor, by_max: bool) -> None:
+        totals = self.parts(tensors, port)
+        axes = [1 + axis for axis, n in enumerate(totals[0].shape) if n == 1]
+        found = reduced(terms.view(len(totals), *self.pieces[0].shape), axes, by_max)
+        _join(totals, cast(found, totals[0].dtype).unbind(), by_max)
+
     def _indices(self) -> Tensor:
         return torch.arange(self._total, dtype=torch.int32, device=self.device)
 
@@ -178,8 +224,28 @@ class _Several(Batch):
         return storage.across(flat, width, by_max)
 
 
+def _in_its_order(job: Job) -> Job:
+    """Without an order, if that is not the one of all its tensors that have its shape."""
+    for strided in filter(None, job.strided):
+        walk = walk_of(job, strided, job.axes or ())
+        if strided.shape == job.shape and (len(walk) > 1 or walk[0].stride != 1):
+            return job._replace(axes=None)
+    return job
+
+
 def batches(jobs: Sequence[Job], device: torch.device, most: int) -> Iterator[Batch]:
     """The jobs of one graph, with at most `most` elements in a batch."""
+    alike: dict[Hashable, list[Job]] = {}
+    for job in jobs:
+        if any(job.strided):
+            job = _in_its_order(job)
+        key = (job.shape, job.axes, job.strided) if any(job.strided) else None
+        alike.setdefault(key, []).append(job)
+    for own in alike.values():
+        yield from _batches(own, device, most)
+
+
+def _batches(jobs: Sequence[Job], device: torch.device, most: int) -> Iterator[Batch]:
     graph = jobs[0].graph
     widths = [node.args[1] for node in graph.nodes if node.name == "across"]
     multiple = max([1, *widths, *(BLOCK for port in graph.ports if port.access == "block")])
@@ -192,7 +258,9 @@ def batches(jobs: Sequence[Job], device: torch.device, most: int) -> Iterator[Ba
     for job in jobs:
         shape = job.shape if job.axes is None else tuple([job.shape[axis] for axis in job.axes])
         for piece in _pieces(Piece(job, None, 0, shape), most, multiple):
-            if job.axes is None:  # It would take all the others off torch's fast path.
+            stacks = piece.cut is None and piece.size % multiple == 0
+            # Without an order, it would take all the others off torch's fast path.
+            if job.axes is None or (any(job.strided) and not stacks):
                 yield batch_of([piece])
                 continue
             if waiting and size + piece.size > most:

@@ -18,7 +18,7 @@ from gradtx.backends.table import Job, Routine, Table
 from gradtx.core.tensors.device import Resident, has_float64, moved
 from gradtx.core.tensors.form import cast
 from gradtx.core.torch_private import copy_each, foreach
-from gradtx.graph.nodes import Graph, Port, Value
+from gradtx.graph.nodes import ALONG_AXES, Graph, Port, Value
 
 #: The most elements in a batch on the CPU, whose temporaries then stay in cache.
 CPU_BATCH = 1 << 18
@@ -122,6 +122,8 @@ class _ForeachLaunch:
             result = values[value]
             if access == "block":
                 copy_each(batch.blocks(table.tensors, n), batch.to_blocks(evaluation.flat(result)))
+            elif access in ALONG_AXES:
+                batch.add_totals(table.tensors, n, evaluation.flat(result), access == "max along")
             elif access != "element":
                 if not value.dtype.is_floating_point:
                     result = Elements(flat=cast(evaluation.flat(result), self._widest))
@@ -173,6 +175,8 @@ def _read(
     table: Table, batch: Batch, port: Port, n: int, scalars: Mapping[Value, BatchValue]
 ) -> BatchValue:
     """A batch's part of the port at place `n`."""
+    if port.access == "element" and batch.is_repeated(n):
+        return Elements(flat=batch.repeated(table.tensors, n))
     if port.access == "element":
         return Elements(batch.parts(table.tensors, n))
     if port.access == "scalar":

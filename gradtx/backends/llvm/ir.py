@@ -63,6 +63,9 @@ class Function:
         )
         return self.let(f"add i64 {base}, {step}", hoist)
 
+    def smaller(self, a: str, b: str) -> str:
+        return self.let(f"select i1 {self.let(f'icmp slt i64 {a}, {b}')}, i64 {a}, i64 {b}")
+
     def pointer(self, type_: str, address: str, hoist: bool = False) -> str:
         return f"{type_}* " + self.let(f"inttoptr i64 {address} to {type_}*", hoist)
 

@@ -9,24 +9,28 @@ from __future__ import annotations
 import functools
 import math
 from array import array
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
+from typing import Any, NamedTuple, cast
 
 import torch
 
 from gradtx.backends.cells import Cells
-from gradtx.backends.llvm import jit, kernel, threads
+from gradtx.backends.llvm import jit, kernel, staging, threads
+from gradtx.backends.llvm.chunks import chunks_of
 from gradtx.backends.llvm.ir import Function, module
 from gradtx.backends.llvm.vectors import LlvmVectors
 from gradtx.backends.llvm.workspace import HostWorkspace, address_of
 from gradtx.backends.operations import lacks
-from gradtx.backends.table import Job, ScalarEntry, Table
+from gradtx.backends.table import Job, ScalarEntry, Strided, Table
+from gradtx.backends.vectors import Vector
+from gradtx.backends.walks import walks_of
 from gradtx.graph.nodes import Graph
 
-#: The elements of a chunk, a multiple of every kernel's lanes.
-CHUNK = 1 << 16
 #: With fewer elements than this, another thread costs more than it saves.
 PER_THREAD = 1 << 15
+F64, _ZERO = torch.float64, array("d", [0])
 
 
 class _Chunk(NamedTuple):
@@ -36,16 +40,19 @@ class _Chunk(NamedTuple):
     row: int
     start: int
     length: int
-    #: Where its sums go.
+    #: Where its sums go; and their bytes.
     target_count: int
     targets: int
+    sum_bytes: int
 
 
 class _SumTarget(NamedTuple):
-    """The scalar that one of a chunk's sums is added to."""
+    """The float64 numbers that some of a chunk's sums are added to."""
 
-    #: An offset in the workspace.
-    offset: int
+    #: A tensor's place in the table, or else an offset in the workspace.
+    where: int
+    is_tensor: int
+    count: int  # type: ignore[assignment]
     by_max: int
 
 
@@ -55,8 +62,8 @@ class _SharedWork(NamedTuple):
     taken: int
     chunk_count: int
     chunks: int
-    #: Each chunk has room for this many sums.
-    sum_count: int
+    #: For each chunk, the offset of its own among the `sums`.
+    sum_offsets: int
     addresses: int
     workspace: int
     sums: int
@@ -65,32 +72,49 @@ class _SharedWork(NamedTuple):
 class _PreparedJob(NamedTuple):
     chunks: bytes
     elements: int
-    sum_count: int
     #: The arrays that its chunks point to.
-    memory: tuple[array[Any], ...]
+    memory: list[array[Any]]
 
 
-def _fields(f: Function, record: type[tuple[int, ...]], address: str) -> list[str]:
-    return [f.word(address, n) for n in range(len(record._fields))]  # type: ignore[attr-defined]
+def _fields(f: Function, record: Any, address: str, index: str = "0") -> Any:
+    """One among some records in memory, with a variable for each field."""
+    start = f.offset(address, index, 8 * len(record._fields))
+    return record(*[f.word(start, n) for n in range(len(record._fields))])
 
 
-def _sums_of(f: Function, sums: str, chunk: str, sum_count: str) -> str:
-    return f.offset(sums, f.let(f"mul i64 {chunk}, {sum_count}"), 8)
+@contextmanager
+def _each_sum(
+    f: Function, task: Any, chunk: str, v: LlvmVectors
+) -> Iterator[tuple[str, str, Vector]]:
+    """Yields the address of each of a chunk's sums, that of its total, and if it is a maximum."""
+    own = _fields(f, _Chunk, task.chunks, chunk)
+    first = f.offset(task.sums, f.word(task.sum_offsets, chunk))
+    with f.loop(own.target_count) as outer:
+        where, is_tensor, count, by_max = _fields(f, _SumTarget, own.targets, outer.index)
+        start = outer.carry("i64", first)
+        outer.update(start, f.offset(start, count, 8))
+        tensor = f.word(task.addresses, f.let(f"mul i64 {where}, {is_tensor}"))
+        choice = f"i64 {tensor}, i64 {f.offset(task.workspace, where)}"
+        totals = f.let(f"select i1 {f.let(f'trunc i64 {is_tensor} to i1')}, {choice}")
+        flag = v.cast(v.splat(by_max, torch.int64, False), torch.bool)
+        with f.loop(count) as inner:
+            yield f.offset(start, inner.index, 8), f.offset(totals, inner.index, 8), flag
 
 
 @functools.cache
 def _worker() -> int:
     """Takes chunks in turn, until there are none."""
     f = Function("worker", "task")
-    _, count, chunks, sum_count, addresses, workspace, sums = _fields(f, _SharedWork, "%task")
+    v, task = LlvmVectors(f, 1), _fields(f, _SharedWork, "%task")
     again = f.fresh()
     f.jump_to(again)
     mine = f.let(f"atomicrmw add {f.pointer('i64', '%task')}, i64 1 monotonic")
-    with f.when(f.let(f"icmp slt i64 {mine}, {count}")):
-        chunk = f.offset(chunks, mine, 8 * len(_Chunk._fields))
-        function, row, start, length, _, _ = _fields(f, _Chunk, chunk)
-        own = _sums_of(f, sums, mine, sum_count)
-        f.call(function, row, addresses, workspace, start, length, own)
+    with f.when(f.let(f"icmp slt i64 {mine}, {task.chunk_count}")):
+        with _each_sum(f, task, mine, v) as (own, _, by_max):
+            v.store(v.select(by_max, v.constant(-math.inf, F64), v.constant(0, F64)), own)
+        function, row, start, length, *_ = _fields(f, _Chunk, task.chunks, mine)
+        sums = f.offset(task.sums, f.word(task.sum_offsets, mine))
+        f.call(function, row, task.addresses, task.workspace, start, length, sums)
         f.do(f"br label {again}")
         f.label(f.fresh())
     return jit.compiled(module(f))
@@ -100,21 +124,21 @@ def _worker() -> int:
 def _folder() -> int:
     """Adds each chunk's sums to its leaf's, in the order of the chunks."""
     f = Function("fold", "task")
-    v = LlvmVectors(f, 1)
-    _, count, chunks, sum_count, _, workspace, sums = _fields(f, _SharedWork, "%task")
-    with f.loop(count) as outer:
-        chunk = f.offset(chunks, outer.index, 8 * len(_Chunk._fields))
-        *_, target_count, targets = _fields(f, _Chunk, chunk)
-        own = _sums_of(f, sums, outer.index, sum_count)
-        with f.loop(target_count) as inner:
-            target = f.offset(targets, inner.index, 8 * len(_SumTarget._fields))
-            offset, by_max = _fields(f, _SumTarget, target)
-            total = f.offset(workspace, offset)
-            a = v.load(total, torch.float64)
-            b = v.load(f.offset(own, inner.index, 8), torch.float64)
-            flag = v.cast(v.splat(by_max, torch.int64, False), torch.bool)
-            v.store(v.select(flag, v.maximum(a, b), v.add(a, b)), total)
+    v, task = LlvmVectors(f, 1), _fields(f, _SharedWork, "%task")
+    with (
+        f.loop(task.chunk_count) as loop,
+        _each_sum(f, task, loop.index, v) as (own, total, by_max),
+    ):
+        a, b = v.load(total, F64), v.load(own, F64)
+        v.store(v.select(by_max, v.maximum(a, b), v.add(a, b)), total)
     return jit.compiled(module(f))
+
+
+def _action(job: Job, n: int) -> staging.Action:
+    access = job.graph.ports[n].access
+    if access != "element":
+        return cast(staging.Action, access)
+    return "read" if n < len(job.graph.inputs) else "write"
 
 
 class LlvmKernels:
@@ -124,57 +148,72 @@ class LlvmKernels:
 
     def __init__(self, layout: Cells) -> None:
         self.layout = layout
-        self._sources: dict[tuple[Graph, bool], kernel.KernelText] = {}
+        self._sources: dict[Hashable, kernel.KernelText] = {}
 
     def lacks(self, graph: Graph) -> str | None:
         return lacks(graph, () if jit.converts_float16() else [torch.float16])
 
     def prepare(self, job: Job) -> _PreparedJob:
-        source, size = self.source(job.graph, job.streams), math.prod(job.shape)
-        offset, function = self.layout.offset, jit.compiled(source.text)
+        ports, size = job.graph.ports, math.prod(job.shape)
+        walks, (length, shared) = walks_of(job), chunks_of(job)
+        source, offset = self._source(job, tuple(walks)), self.layout.offset
         words = [offset(p) if isinstance(p, ScalarEntry) else p or 0 for p in job.places]
         row, targets = array("q", [address_of(source.numbers), *words]), array("q")
-        chunks: list[int] = []
-        for port, word in zip(job.graph.ports, words, strict=True):
+        memory: list[array[Any]] = [row, targets, source.numbers]
+        sum_bytes = 0
+        for port, word in zip(ports, words, strict=True):
             if port.access in ("sum", "max"):
-                targets.extend(_SumTarget(word, port.access == "max"))
-        count = len(targets) // len(_SumTarget._fields)
-        for start in range(0, size, CHUNK):
-            length = min(CHUNK, size - start)
-            chunks += _Chunk(function, address_of(row), start, length, count, address_of(targets))
-        memory = row, targets, source.numbers
-        return _PreparedJob(array("q", chunks).tobytes(), size, count, memory)
+                targets.extend(_SumTarget(word, False, 1, port.access == "max"))
+                sum_bytes += 8
+        for n, walk in walks.items():
+            dtype, own_totals = ports[n].value.dtype, -1
+            if n in shared:
+                assert job.totals[n] is F64
+                count = math.prod(cast(Strided, job.strided[n]).shape)
+                targets.extend(_SumTarget(words[n], True, count, ports[n].access == "max along"))
+                own_totals, sum_bytes = sum_bytes, sum_bytes + 8 * count
+            stored = job.totals.get(n, dtype)
+            plan, table = staging.plan_for(walk, _action(job, n), dtype, stored, own_totals)
+            row.append(address_of(plan))
+            memory += plan, table
+        head, chunks = (jit.compiled(source.text), address_of(row)), array("q")
+        sums = len(targets) // len(_SumTarget._fields), address_of(targets), sum_bytes
+        for start in range(0, size, length):
+            chunks.extend(_Chunk(*head, start, min(length, size - start), *sums))
+        return _PreparedJob(chunks.tobytes(), size, memory)
 
-    def launch(self, jobs: Sequence[_PreparedJob]) -> _LlvmLaunch:
-        return _LlvmLaunch(jobs)
+    def launch(self, jobs: Sequence[_PreparedJob]) -> LlvmLaunch:
+        return LlvmLaunch(jobs)
 
-    def code(self, graphs: Sequence[Graph]) -> list[str]:
-        return [self.source(graph).text for graph in graphs]
+    def code(self, jobs: Sequence[Job]) -> list[str]:
+        return [self._source(job, tuple(walks_of(job))).text for job in jobs]
 
-    def source(self, graph: Graph, streaming: bool = False) -> kernel.KernelText:
-        key = graph, streaming
+    def _source(self, job: Job, staged: tuple[int, ...]) -> kernel.KernelText:
+        key = job.graph, job.streams, staged
         if key not in self._sources:
-            scalars = [port.key for port in graph.inputs if port.access == "scalar"]
+            scalars = [port.key for port in job.graph.inputs if port.access == "scalar"]
             dtypes = {scalar: self.layout.cells[scalar].dtype for scalar in scalars}
-            self._sources.setdefault(key, kernel.source(graph, dtypes, streaming))
+            self._sources.setdefault(key, kernel.source(job.graph, dtypes, job.streams, staged))
         return self._sources[key]
 
 
-class _LlvmLaunch:
+class LlvmLaunch:
     def __init__(self, jobs: Sequence[_PreparedJob]) -> None:
-        chunks, elements, sum_counts, self._memory = zip(*jobs, strict=True)
-        self._chunks = array("q", b"".join(chunks))
-        count, sum_count = len(self._chunks) // len(_Chunk._fields), max(sum_counts)
-        self._sum_bytes = 8 * count * sum_count
+        chunks, elements, self._memory = zip(*jobs, strict=True)
+        self._chunks, width = array("q", b"".join(chunks)), len(_Chunk._fields)
+        count, own = len(self._chunks) // width, _Chunk._fields.index("sum_bytes")
+        self._offsets = array("q", accumulate(self._chunks[own::width], initial=0))
         self._threads = max(min(sum(elements) // PER_THREAD, count), 1)
-        self._worker, self._folder = _worker(), _folder() if sum_count else 0
-        self._task = _SharedWork(0, count, address_of(self._chunks), sum_count, 0, 0, 0)[:-3]
+        self._worker, self._folder = _worker(), _folder() if self._offsets[-1] else 0
+        self._task = 0, count, address_of(self._chunks), address_of(self._offsets)
+
+    def run(self, addresses: array[int], workspace: int) -> None:
+        sums = _ZERO * (self._offsets[-1] // 8)
+        task = array("q", (*self._task, address_of(addresses), workspace, address_of(sums)))
+        threads.run(self._worker, address_of(task), self._threads)
+        if self._folder:
+            threads.run(self._folder, address_of(task), 1)
 
     def __call__(self, table: Table) -> None:
         assert type(table.scalars) is HostWorkspace
-        sums = array("d", bytes(self._sum_bytes))
-        own = table.addresses.buffer_info()[0], table.scalars.address, sums.buffer_info()[0]
-        task = array("q", self._task + own)
-        threads.run(self._worker, task.buffer_info()[0], self._threads)
-        if self._folder:
-            threads.run(self._folder, task.buffer_info()[0], 1)
+        self.run(table.addresses, table.scalars.address)

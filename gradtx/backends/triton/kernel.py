@@ -3,6 +3,7 @@
     kernel(table, inbox, workspace, partials)
 
 `table` starts with two words for each program: where its leaf's row is, and its first element.
+For totals along axes, that is instead its number among the leaf's programs.
 `inbox` has the addresses of the step's tensors. So a kernel depends on no model and no number.
 """
 
@@ -14,21 +15,21 @@ from typing import NamedTuple
 import torch
 
 from gradtx.backends.operations import Operand, operation_for
-from gradtx.backends.triton.source import Source, pointer, type_of
+from gradtx.backends.triton.source import LANES, Source, pointer, type_of
+from gradtx.backends.triton.totals import TURNS, Tile
 from gradtx.backends.triton.vectors import F64, IN_MEMORY, TritonVectors
 from gradtx.backends.triton.workspace import ADDRESSES
 from gradtx.backends.vectors import Vector
 from gradtx.core.tensors.storage import BLOCK
-from gradtx.graph.nodes import Graph, Port, Value
+from gradtx.graph.nodes import ALONG_AXES, Graph, Port, Value
 
-#: A thread takes 16 elements at a time, so that even int8 moves 128 bits at once.
-THREADS, LANES = 128, 2048
 CHUNK = 8 * LANES
 
 
 class KernelRow(NamedTuple):
     """Describes a job. A word for each port follows: a tensor's place in the inbox, a scalar's
-    offset in the workspace, or where the partial sums of the leaf's chunks start.
+    offset in the workspace, or where the partial sums of the leaf's chunks start. Then come
+    the lengths and strides of its branch's `walks`; and for totals along axes, a `SummingRow`.
     """
 
     #: Which of the kernel's branches has its graph.
@@ -38,10 +39,29 @@ class KernelRow(NamedTuple):
     floats: int
 
 
+class SummingRow(NamedTuple):
+    """The walks of a `Summing` follow, and then where each output's partial totals start."""
+
+    totals: int
+    terms: int
+    tiles: int
+    slices: int
+
+
+class SummingBranch(NamedTuple):
+    tile: Tile
+    #: The axes in each of the three walks; and the outputs' dtypes in memory.
+    ranks: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+
+
 class KernelBranch(NamedTuple):
     graph: Graph
     #: The dtypes of its scalars in the workspace.
     scalars: tuple[torch.dtype, ...]
+    #: The places of the ports that are not dense in its order, each with the axes in its walk.
+    walks: tuple[tuple[int, int], ...]
+    summing: SummingBranch | None
 
 
 def _number(graph: Graph, operand: Operand) -> float | None:
@@ -67,15 +87,15 @@ def floats_of(graph: Graph) -> list[float]:
     return [number for _, _, number in _float_operands(graph)]
 
 
-class _ChunkCode:
-    """Writes the work of one graph on the chunk at `start`, of `length` elements, of `row`."""
+class _BranchCode:
+    """Writes the work of one graph on the leaf of `row`. Indices count from the element `start`."""
 
-    def __init__(self, source: Source, branch: KernelBranch) -> None:
-        self._source, self._v, self._tape = source, TritonVectors(source), branch.graph
+    def __init__(self, source: Source, branch: KernelBranch, start: str) -> None:
+        self._source, self._v, self._graph = source, TritonVectors(source), branch.graph
+        self._start, self._next_word = start, len(KernelRow._fields)
         graph, let = branch.graph, source.let
-        self._words = [
-            let(f"tl.load(row + {len(KernelRow._fields) + n})") for n in range(len(graph.ports))
-        ]
+        self._words = [self._word() for _ in graph.ports]
+        self._walks = {n: self._walk(rank) for n, rank in branch.walks}
         self._steady: dict[Value, Vector] = {}
         self._addresses: dict[int, str] = {}
         stored = iter(branch.scalars)
@@ -89,48 +109,80 @@ class _ChunkCode:
         # A lane adds up a few terms as they are. From there on, sums are in float64.
         self._totals: dict[int, Vector] = {}
         for n, port in enumerate(graph.ports):
-            if port.access in ("sum", "max"):
+            if port.access in ("sum", "max", *ALONG_AXES):
                 dtype = torch.float32 if port.value.dtype is torch.float32 else F64
-                self._totals[n] = Vector(let(f"tl.full([{LANES}], 0, {type_of(dtype)})"), dtype)
+                zeros = Vector(let(f"tl.full([{LANES}], 0, {type_of(dtype)})"), dtype)
+                self._totals[n] = self._v.add(zeros, self._nothing(port, dtype))
 
-        # Loads are vectorised only where Triton sees that they are aligned and not masked.
-        elements = [a for n, a in self._addresses.items() if graph.ports[n].access == "element"]
-        aligned = f"(({' | '.join(['start', *elements])}) & 15) == 0"
-        whole = let(f"tl.where({aligned}, length // {LANES}, 0)")
-        with source.loop(f"{whole} * {LANES}", LANES) as (turn, at):
-            self._turn(turn, at, None)
-        with source.loop("length", LANES, whole) as (turn, at):
-            self._turn(turn, at, let(f"{at} < length"))
-        for n, total in self._totals.items():
-            total = self._v.total(self._v.cast(total, F64), graph.ports[n].access == "max", 0)
-            self._v.store(
-                f"partials.to(tl.int64) + ({self._words[n]} + start // {CHUNK}) * 8", total
-            )
+    def _word(self) -> str:
+        """The row's next."""
+        self._next_word += 1
+        return self._source.let(f"tl.load(row + {self._next_word - 1})")
+
+    def _walk(self, rank: int) -> list[tuple[str, str]]:
+        return [(self._word(), self._word()) for _ in range(rank)]
+
+    def _offsets(self, walk: Sequence[tuple[str, str]], index: str) -> str:
+        """Where a walk is after `index` elements."""
+        let, terms = self._source.let, []
+        for length, stride in walk[:-1]:
+            terms.append(f"({index}) % {length} * {stride}")
+            index = let(f"({index}) // {length}")
+        return let(" + ".join([*terms, f"({index}) * {walk[-1][1]}"]))
+
+    def _nothing(self, port: Port, dtype: torch.dtype) -> Vector:
+        """The term that changes no total."""
+        return self._v.constant(-torch.inf if port.access == "max along" else 0, dtype)
+
+    def _base(self, n: int) -> str:
+        return f"tl.load(inbox + {ADDRESSES} + {self._words[n]})"
 
     def _locate(self, n: int, port: Port, stored: torch.dtype) -> None:
-        """Read a port that is one number, or find the chunk's part of a tensor."""
-        word, v = self._words[n], self._v
-        base = f"tl.load(inbox + {ADDRESSES} + {word})"
+        """Read a port that is one number, or find a tensor."""
+        v, let = self._v, self._source.let
         if port.access in ("scalar", "repeated"):
-            address = f"workspace.to(tl.int64) + {word}" if port.access == "scalar" else base
+            in_workspace = f"workspace.to(tl.int64) + {self._words[n]}"
+            address = in_workspace if port.access == "scalar" else self._base(n)
             self._steady[port.value] = v.cast(v.load(address, stored), port.value.dtype)
+        elif port.access == "element" and n in self._walks:
+            self._addresses[n] = let(self._base(n))
         elif port.access in ("element", "block"):
-            first = "start" if port.access == "element" else f"start // {BLOCK}"
-            self._addresses[n] = self._source.let(f"{base} + {first} * {stored.itemsize}")
+            first = self._start if port.access == "element" else f"{self._start} // {BLOCK}"
+            self._addresses[n] = let(f"{self._base(n)} + {first} * {stored.itemsize}")
 
     def _pointers(self, n: int, at: str, mask: str | None) -> str:
-        port, address = self._tape.ports[n], self._addresses[n]
+        port, address = self._graph.ports[n], self._addresses[n]
         dtype = IN_MEMORY.get(port.value.dtype, port.value.dtype)
-        if mask is None and port.access == "element":
+        if n in self._walks:
+            at = self._offsets(self._walks[n], f"{self._start} + {at}")
+        elif mask is None and port.access == "element":
             # The hint sticks to a value, so it needs one that the other loop does not use.
             return f"tl.multiple_of({pointer(f'{address} & -16', dtype)}, 16) + {at}"
         return f"{pointer(address, dtype)} + {at}"
 
-    def _turn(self, turn: str, at: str, mask: str | None) -> None:
-        """The graph on the elements `at`."""
-        graph, v, values = self._tape, self._v, dict(self._steady)
+    def _blocks(self, turn: str, mask: str | None) -> tuple[str, str | None]:
+        """Those of a turn through a chunk, and their mask."""
         blocks = f"({turn} * {LANES // BLOCK} + tl.arange(0, {LANES // BLOCK}))"
-        blocks_mask = mask and f"{blocks} * {BLOCK} < length"
+        return blocks, mask and f"{blocks} * {BLOCK} < length"
+
+    def _read(self, n: int, turn: str | None, at: str, mask: str | None) -> Vector:
+        v, (_, value, access) = self._v, self._graph.ports[n]
+        if access == "position":
+            index = f"{self._start} + {at}"
+            index = self._offsets(self._walks[n], index) if n in self._walks else index
+            return Vector(self._source.let(f"({index}).to(tl.int32)"), torch.int32)
+        if access == "element":
+            return v.read(self._pointers(n, at, mask), value.dtype, mask)
+        if turn is None:
+            return v.read(self._pointers(n, f"{at} // {BLOCK}", mask), value.dtype, mask)
+        blocks, blocks_mask = self._blocks(turn, mask)
+        return self._repeated(
+            v.read(self._pointers(n, blocks, mask), value.dtype, blocks_mask), BLOCK
+        )
+
+    def _turn(self, turn: str | None, at: str, mask: str | None) -> None:
+        """The graph on the elements `at`. Without a `turn`, they need not follow each other."""
+        graph, v, values = self._graph, self._v, dict(self._steady)
 
         def vector(value: Value) -> Vector:
             known = values.get(value)
@@ -138,18 +190,13 @@ class _ChunkCode:
                 v.constant(graph.constants[value].item(), value.dtype) if known is None else known
             )
 
-        def counted(value: Value) -> Vector:
+        def counted(value: Value, otherwise: Vector | None = None) -> Vector:
             every = Vector(self._source.let(f"{at} >= 0") if mask is None else mask, torch.bool)
-            return v.select(every, vector(value), v.constant(0, value.dtype))
+            return v.select(every, vector(value), otherwise or v.constant(0, value.dtype))
 
-        for n, (_, value, access) in enumerate(graph.inputs):
-            if access == "position":
-                values[value] = Vector(self._source.let(f"start.to(tl.int32) + {at}"), torch.int32)
-            elif access == "block":
-                scales = v.read(self._pointers(n, blocks, mask), value.dtype, blocks_mask)
-                values[value] = self._repeated(scales, BLOCK)
-            elif access == "element":
-                values[value] = v.read(self._pointers(n, at, mask), value.dtype, mask)
+        for n, port in enumerate(graph.inputs):
+            if port.value not in values:
+                values[port.value] = self._read(n, turn, at, mask)
         for n, node in enumerate(graph.nodes):
             if node.name == "across":
                 terms, width, by_max = node.args
@@ -161,23 +208,72 @@ class _ChunkCode:
         if any(n >= len(graph.inputs) for n in self._addresses):
             # The thread that writes an element need not be the one that has read it.
             self._source.do("tl.debug_barrier()")
-        for n, (_, value, access) in enumerate(graph.outputs, len(graph.inputs)):
-            if access == "element":
-                v.write(self._pointers(n, at, mask), vector(value), mask)
-            elif access == "block":
-                scales = self._totals_of(counted(value), BLOCK, True)  # None is negative.
+        for n, port in enumerate(graph.outputs, len(graph.inputs)):
+            if port.access == "element":
+                v.write(self._pointers(n, at, mask), vector(port.value), mask)
+            elif port.access == "block":
+                blocks, blocks_mask = self._blocks(str(turn), mask)
+                scales = self._totals_of(counted(port.value), BLOCK, True)  # None is negative.
                 v.write(self._pointers(n, blocks, mask), scales, blocks_mask)
             else:
-                total, combine = self._totals[n], v.maximum if access == "max" else v.add
-                combined = combine(total, v.cast(counted(value), total.dtype))
-                self._source.do(f"{total.name} = {combined.name}")
+                total, terms = (
+                    self._totals[n],
+                    counted(port.value, self._nothing(port, port.value.dtype)),
+                )
+                combine = v.maximum if port.access in ("max", "max along") else v.add
+                self._source.do(f"{total.name} = {combine(total, v.cast(terms, total.dtype)).name}")
+
+    def over_chunk(self) -> None:
+        """The `length` elements from `start` on."""
+        source, ports = self._source, self._graph.ports
+        # Loads are vectorised only where Triton sees that they are aligned and not masked.
+        dense = [
+            n for n in self._addresses if ports[n].access == "element" and n not in self._walks
+        ]
+        aligned = f"(({' | '.join(['start', *[self._addresses[n] for n in dense]])}) & 15) == 0"
+        whole = source.let(f"tl.where({aligned}, length // {LANES}, 0)")
+        with source.loop(f"{whole} * {LANES}", LANES) as (turn, at):
+            self._turn(turn, at, None)
+        with source.loop("length", LANES, whole) as (turn, at):
+            self._turn(turn, at, source.let(f"{at} < length"))
+        for n, total in self._totals.items():
+            total = self._v.total(self._v.cast(total, F64), ports[n].access == "max", 0)
+            self._v.store(
+                f"partials.to(tl.int64) + ({self._words[n]} + start // {CHUNK}) * 8", total
+            )
+
+    def over_tile(self, branch: SummingBranch) -> None:
+        """One slice of the terms of one tile of totals."""
+        source, v, let, tile = self._source, self._v, self._source.let, branch.tile
+        totals, terms, tiles, slices = [self._word() for _ in SummingRow._fields]
+        by_total, by_term, to_memory = map(self._walk, branch.ranks)
+        first_total, slice_ = let(f"start % {tiles} * {tile.totals}"), let(f"start // {tiles}")
+        width, lanes = tile.totals if tile.across else tile.terms, f"tl.arange(0, {LANES})"
+        inner, outer = f"{lanes} % {width}", f"{lanes} // {width}"
+        total = let(f"{first_total} + {inner if tile.across else outer}")
+        first_term, start = let(f"{slice_} * {TURNS * tile.terms}"), self._offsets(by_total, total)
+        count = let(f"tl.minimum({terms} - {first_term}, {TURNS * tile.terms}).to(tl.int32)")
+        with source.loop(count, tile.terms) as (turn, _):
+            term = let(f"{first_term} + {turn} * {tile.terms} + {outer if tile.across else inner}")
+            at = let(f"{start} + {self._offsets(by_term, term)}")
+            self._turn(None, at, let(f"({total} < {totals}) & ({term} < {terms})"))
+
+        own = let(f"{first_total} + tl.arange(0, {tile.totals})")
+        mask, places = let(f"{own} < {totals}"), self._offsets(to_memory, own)
+        for (n, found), dtype in zip(self._totals.items(), branch.dtypes, strict=True):
+            square = let(f"tl.reshape({v.cast(found, F64).name}, {[LANES // width, width]})")
+            by_max = self._graph.ports[n].access == "max along"
+            found = v.total(Vector(square, F64), by_max, 0 if tile.across else 1)
+            partial = f"partials.to(tl.int64) + ({self._word()} + {slice_} * {totals}) * 8"
+            address = let(f"tl.where({slices} > 1, {partial}, {self._base(n)})")
+            v.write(f"{pointer(address, dtype)} + {places}", v.cast(found, dtype), mask)
 
     def _computed(self, n: int, values: dict[Value, Vector]) -> Vector:
-        operation, places = operation_for(self._tape.nodes[n]), iter(range(4))
+        operation, places = operation_for(self._graph.nodes[n]), iter(range(4))
         assert operation is not None
 
         def vector_for(operand: Operand) -> Vector:
-            place, number = next(places), _number(self._tape, operand)
+            place, number = next(places), _number(self._graph, operand)
             if number is None:
                 assert isinstance(operand.item, Value)
                 return values[operand.item]
@@ -206,5 +302,8 @@ def source(branches: Sequence[KernelBranch]) -> str:
     text.do(f"length = tl.minimum(size - start, {CHUNK}).to(tl.int32)")
     for n, branch in enumerate(branches):
         with text.block(f"if branch == {n}"):
-            _ChunkCode(text, branch)
+            if branch.summing is None:
+                _BranchCode(text, branch, "start").over_chunk()
+            else:
+                _BranchCode(text, branch, "0").over_tile(branch.summing)
     return str(text)

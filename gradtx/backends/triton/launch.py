@@ -8,22 +8,44 @@ from __future__ import annotations
 
 import math
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import chain, repeat
-from typing import cast
+from typing import NamedTuple, cast
 
 import torch
 
 from gradtx.backends.cells import Cells
 from gradtx.backends.operations import lacks
 from gradtx.backends.table import Job, ScalarEntry, Table
-from gradtx.backends.triton import jit, kernel
+from gradtx.backends.triton import jit, kernel, totals
 from gradtx.backends.triton.instructions import Fold, folding
-from gradtx.backends.triton.kernel import CHUNK, KernelBranch, KernelRow
+from gradtx.backends.triton.kernel import CHUNK, KernelBranch, KernelRow, SummingBranch, SummingRow
+from gradtx.backends.triton.source import LANES, THREADS
+from gradtx.backends.triton.totals import Summing
 from gradtx.backends.triton.vectors import MISSING
 from gradtx.backends.triton.workspace import DeviceWorkspace, as_tensor
+from gradtx.backends.walks import Walk, walks_of
 from gradtx.core.tensors.device import Resident
 from gradtx.graph.nodes import Graph
+
+
+class _PreparedJob(NamedTuple):
+    job: Job
+    branch: KernelBranch
+    #: Those of its row that follow the ports'.
+    words: list[int]
+    summing: Summing | None
+
+    @property
+    def starts(self) -> range:
+        """The second word of each of its programs."""
+        if self.summing is None:
+            return range(0, math.prod(self.job.shape), CHUNK)
+        return range(self.summing.tiles * self.summing.slices)
+
+
+def _words_of(walks: Iterable[Walk]) -> list[int]:
+    return [word for walk in walks for axis in walk for word in axis]
 
 
 class TritonKernels:
@@ -33,69 +55,107 @@ class TritonKernels:
 
     def __init__(self, layout: Cells, device: torch.device) -> None:
         self.layout, self.device = layout, device
-        self._texts: dict[Graph, str] = {}
+        self._texts: dict[KernelBranch, str] = {}
 
     def lacks(self, graph: Graph) -> str | None:
         return lacks(graph, MISSING)
 
-    def prepare(self, job: Job) -> Job:
-        return job
+    def prepare(self, job: Job) -> list[_PreparedJob]:
+        return list(map(self._prepared, totals.by_axes(job)))
 
-    def launch(self, jobs: Sequence[Job]) -> _TritonLaunch:
-        return _TritonLaunch(jobs, self)
+    def _prepared(self, job: Job) -> _PreparedJob:
+        cells = [self.layout.cells[p.key] for p in job.graph.inputs if p.access == "scalar"]
+        walks = {n: walk for n, walk in walks_of(job).items() if n not in job.totals}
+        words, summing, form = _words_of(walks.values()), None, None
+        if job.totals:
+            summing = totals.summing_of(job)
+            own = summing.by_total, summing.by_term, summing.to_memory
+            form = SummingBranch(summing.tile, tuple(map(len, own)), tuple(job.totals.values()))
+            words += SummingRow(summing.totals, summing.terms, summing.tiles, summing.slices)
+            words += _words_of(own)
+        ranks = tuple([(n, len(walk)) for n, walk in walks.items()])
+        branch = KernelBranch(job.graph, tuple([cell.dtype for cell in cells]), ranks, form)
+        return _PreparedJob(job, branch, words, summing)
 
-    def branches(self, graphs: Sequence[Graph]) -> tuple[list[KernelBranch], dict[Graph, int]]:
-        """A kernel's branches, and each graph's. Graphs that differ in floats alone share one."""
+    def launch(self, jobs: Sequence[list[_PreparedJob]]) -> _TritonLaunch:
+        return _TritonLaunch(list(chain.from_iterable(jobs)), self)
+
+    def branches(
+        self, jobs: Iterable[_PreparedJob]
+    ) -> tuple[list[KernelBranch], dict[KernelBranch, int]]:
+        """A kernel's branches, and each job's. Graphs that differ in floats alone share one."""
         alike: dict[str, list[KernelBranch]] = {}
-        for graph in dict.fromkeys(graphs):
-            cells = [
-                self.layout.cells[port.key] for port in graph.inputs if port.access == "scalar"
-            ]
-            branch = KernelBranch(graph, tuple([cell.dtype for cell in cells]))
-            if graph not in self._texts:
-                self._texts[graph] = kernel.source([branch])
-            alike.setdefault(self._texts[graph], []).append(branch)
+        for branch in dict.fromkeys([job.branch for job in jobs]):
+            if branch not in self._texts:
+                self._texts[branch] = kernel.source([branch])
+            alike.setdefault(self._texts[branch], []).append(branch)
         # In an order that does not depend on the model's.
         ordered = [alike[text] for text in sorted(alike)]
-        places = {branch.graph: n for n, same in enumerate(ordered) for branch in same}
+        places = {branch: n for n, same in enumerate(ordered) for branch in same}
         return [same[0] for same in ordered], places
 
-    def code(self, graphs: Sequence[Graph]) -> list[str]:
-        return [kernel.source(self.branches(graphs)[0])]
+    def code(self, jobs: Sequence[Job]) -> list[str]:
+        prepared = chain.from_iterable(map(self.prepare, jobs))
+        return [kernel.source(self.branches(prepared)[0])]
 
 
 class _TritonLaunch:
-    def __init__(self, jobs: Sequence[Job], kernels: TritonKernels) -> None:
-        branches, branch_of = kernels.branches([job.graph for job in jobs])
-        self._kernel = jit.Kernel(kernel.source(branches), kernel.THREADS, kernels.device)
-        starts = [range(0, math.prod(job.shape), CHUNK) for job in jobs]
-        self._programs, self._partials = sum(map(len, starts)), 0
+    def __init__(self, jobs: Sequence[_PreparedJob], kernels: TritonKernels) -> None:
+        branches, branch_of = kernels.branches(jobs)
+        self._kernel = jit.Kernel(kernel.source(branches), THREADS, kernels.device)
+        self._programs, self._partials = sum([len(job.starts) for job in jobs]), 0
+        self._folds: dict[bool, list[Fold]] = {}
+        self._slices = array("q")
 
         head, rest, floats = array("q"), array("q"), {}
-        for graph in branch_of:
-            floats[graph] = 2 * self._programs + len(rest)
-            rest.frombytes(array("d", kernel.floats_of(graph)).tobytes())
-        folds: dict[bool, list[Fold]] = {}
-        for job, chunks in zip(jobs, starts, strict=True):
+        for branch in branch_of:
+            floats[branch] = 2 * self._programs + len(rest)
+            rest.frombytes(array("d", kernel.floats_of(branch.graph)).tobytes())
+        for one in jobs:
             row = 2 * self._programs + len(rest)
-            head.extend(chain.from_iterable(zip(repeat(row), chunks)))
-            rest.extend(KernelRow(branch_of[job.graph], math.prod(job.shape), floats[job.graph]))
-            for port, place in zip(job.graph.ports, job.places, strict=True):
-                word = (
-                    kernels.layout.offset(place) if isinstance(place, ScalarEntry) else place or 0
-                )
-                if port.access in ("sum", "max"):
-                    fold = Fold(self._partials, len(chunks), word)
-                    folds.setdefault(port.access == "max", []).append(fold)
-                    word, self._partials = self._partials, self._partials + len(chunks)
-                rest.append(word)
+            head.extend(chain.from_iterable(zip(repeat(row), one.starts)))
+            size = math.prod(one.job.shape)
+            rest.extend(KernelRow(branch_of[one.branch], size, floats[one.branch]))
+            rest.extend(self._port_words(one, kernels.layout) + one.words)
+            rest.extend([self._partial_totals(one, n) for n in one.job.totals])
         self._table = Resident(as_tensor(head + rest), kernels.device)
-        self._folding = folding(folds, kernels.device) if folds else None
+        self._folding = folding(self._folds, kernels.device) if self._folds else None
+        if self._slices:
+            self._second = jit.Kernel(totals.source_of_second_launch(), THREADS, kernels.device)
+            self._second_table = Resident(as_tensor(self._slices), kernels.device)
+
+    def _port_words(self, one: _PreparedJob, layout: Cells) -> list[int]:
+        words = []
+        for port, place in zip(one.job.graph.ports, one.job.places, strict=True):
+            word = layout.offset(place) if isinstance(place, ScalarEntry) else place or 0
+            if port.access in ("sum", "max"):
+                fold = Fold(self._partials, len(one.starts), word)
+                self._folds.setdefault(port.access == "max", []).append(fold)
+                word, self._partials = self._partials, self._partials + len(one.starts)
+            words.append(word)
+        return words
+
+    def _partial_totals(self, one: _PreparedJob, n: int) -> int:
+        """Make room for those of a port, if it has several slices. Returns where they start."""
+        start, summing = self._partials, cast(Summing, one.summing)
+        if summing.slices > 1:
+            place, by_max = (
+                cast(int, one.job.places[n]),
+                one.job.graph.ports[n].access == "max along",
+            )
+            for first in range(0, summing.totals, LANES):
+                row = totals.Slices(start, place, by_max, summing.slices, summing.totals, first)
+                self._slices.extend(row)
+            self._partials += summing.slices * summing.totals
+        return start
 
     def __call__(self, table: Table) -> None:
         workspace = cast(DeviceWorkspace, table.scalars)
         memory = workspace.finished()
         partials = memory.new_empty(self._partials) if self._partials else memory
         self._kernel(self._programs, self._table.get(), workspace.inbox(), memory, partials)
+        if self._slices:
+            programs = len(self._slices) // len(totals.Slices._fields)
+            self._second(programs, self._second_table.get(), workspace.inbox(), partials)
         if self._folding is not None:
             workspace.defer(self._folding, table.addresses, partials)

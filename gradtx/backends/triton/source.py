@@ -8,6 +8,9 @@ from contextlib import contextmanager
 
 import torch
 
+#: In a pass a thread takes 16 elements at a time, so that even int8 moves 128 bits at once.
+THREADS, LANES = 128, 2048
+
 
 def type_of(dtype: torch.dtype) -> str:
     return "tl.int1" if dtype is torch.bool else str(dtype).replace("torch.", "tl.")

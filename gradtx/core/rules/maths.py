@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -50,6 +50,13 @@ def safe_div(a: Tensor, b: Tensor, otherwise: float = 0.0) -> Tensor:
 def finite_part(x: Tensor) -> Tensor:
     """A copy with 0 in place of each infinity. NaN stays."""
     return x.nan_to_num(math.nan, 0.0, 0.0)
+
+
+def reduced(terms: Tensor, axes: Sequence[int], by_max: bool) -> Tensor:
+    """The sums or maxima along some axes, which stay with length 1. No terms give 0."""
+    if not axes:
+        return terms
+    return terms.amax(tuple(axes), True) if by_max and terms.numel() else terms.sum(axes, True)
 
 
 class Sum:

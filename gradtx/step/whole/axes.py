@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gradtx.core.rules.maths import Sum
+from gradtx.core.rules.maths import Sum, reduced
 from gradtx.core.tensors.shards import MeshDim, aligned_splits, own_part
 from gradtx.ranks import collectives as ranks
 from gradtx.step.whole.frame import AxisStatistic
@@ -45,12 +45,6 @@ def span_of(stat: Sum, shape: tuple[int, ...], what: str) -> Axes:
     return Axes(shape, tuple(gone), None if 0 in gone else blocks)
 
 
-def _reduced(terms: Tensor, axes: tuple[int, ...], by_max: bool) -> Tensor:
-    if not axes:
-        return terms
-    return terms.amax(axes, True) if by_max and terms.numel() else terms.sum(axes, True)
-
-
 def part_of(span: Axes, terms: Tensor, local: Sequence[int], by_max: bool) -> Tensor:
     """The terms of a leaf or shard of the shape `local`, combined along the axes."""
     terms = terms.expand(local)
@@ -61,7 +55,7 @@ def part_of(span: Axes, terms: Tensor, local: Sequence[int], by_max: bool) -> Te
             terms = terms.narrow(axis, 0, 1)
         if repeated and not by_max:
             terms = terms * math.prod([local[axis] for axis in repeated])
-    return _reduced(terms, span.axes, by_max)
+    return reduced(terms, span.axes, by_max)
 
 
 class AxisPart(NamedTuple):
@@ -88,7 +82,7 @@ class AxisPart(NamedTuple):
         if self.span.blocks is None:
             return self.values
         blocks = self.values.split(self.rows_of_blocks())
-        return torch.cat([_reduced(block, (0,), self.stat.by_max) for block in blocks])
+        return torch.cat([reduced(block, (0,), self.stat.by_max) for block in blocks])
 
     def crossed(self) -> list[MeshDim]:
         """The dims whose ranks have other terms of the same totals."""

@@ -13,6 +13,7 @@ from gradtx.core.tensors.device import moved, scalar_device
 from gradtx.core.tensors.shards import MeshDim, aligned_splits, is_split, mesh_dims_of, splits_of
 from gradtx.graph.methods import Trace
 from gradtx.graph.nodes import Kind
+from gradtx.graph.reductions import reductions_of
 from gradtx.graph.replay import call_trace
 from gradtx.graph.tracer import Captured
 from gradtx.ranks.collectives import refuse_transforms
@@ -40,7 +41,8 @@ def runs_on_shards(trace: Trace) -> bool:
     """Whether a method is pointwise, and no rank would add terms that another adds too."""
     totals = [name for name, stat in trace.notes.items() if not stat.is_along_axes]
     terms = [port.value for port in trace.graph.outputs if port.key in totals]
-    return trace.obstacle is None and all([value.kind is Kind.ELEMENT for value in terms])
+    is_pointwise = trace.obstacle is None and not reductions_of(trace.graph)
+    return is_pointwise and all([value.kind is Kind.ELEMENT for value in terms])
 
 
 class _ShardCaller:
