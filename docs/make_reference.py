@@ -20,6 +20,7 @@ SECTIONS = {
     "projections": "Projections",
     "core": "Trees, selectors and the parts of a rule",
     "api": "Transforms, your own rules and the in-place step",
+    "bilevel": "Implicit gradients",
     "adapter": "The adapter",
     "addons": "Beyond torch's contract",
     "recipes": "Recipes",

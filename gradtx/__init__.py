@@ -14,6 +14,7 @@ from gradtx.api.routing import chain, freeze, masked, partition, store_state
 from gradtx.api.rule import Descent, Follower, Gate, MatrixRule, Rule, TreeRule
 from gradtx.api.transform import Transform
 from gradtx.api.update import interpreting
+from gradtx.bilevel.implicit import implicit
 from gradtx.combine.averaging import average_params, lookahead, mechanize, schedule_free
 from gradtx.combine.gates import accumulate, skip_large_updates, skip_nonfinite
 from gradtx.combine.graft import graft
@@ -260,6 +261,7 @@ __all__ = [
     "hidden_matrices",
     "hyper",
     "identity",
+    "implicit",
     "incremental_update",
     "inplace_step",
     "insert_after_clipping",

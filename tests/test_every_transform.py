@@ -27,7 +27,7 @@ BY_PROGRAM = {name: way for name, way in WAYS.items() if name != "pure"}
 NOT_TRANSFORMS = {
     *("apply_updates", "by_param_group", "detach", "deterministic", "eval_params", "global_norm"),
     *("hyper", "incremental_update", "inplace_step", "insert_after_clipping", "interpreting"),
-    *("hidden_matrices", "kit", "label", "master_params"),
+    *("hidden_matrices", "implicit", "kit", "label", "master_params"),
     *("optimizer_class", "params_of", "recipes", "safe_sqrt", "weight_decay_mask", "wrap"),
     *(name for name in gtx.__all__ if name[0].isupper()),
 }

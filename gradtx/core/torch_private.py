@@ -267,3 +267,17 @@ def is_intercepted() -> bool:
         or torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch)  # type: ignore[attr-defined]
         or torch._C._is_tracing()
     )
+
+
+def requires_grad_at_any_level(tensor: Tensor) -> bool:
+    """Whether autograd, or any `grad` around this call, tracks a tensor."""
+    while not tensor.requires_grad and torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor.requires_grad
+
+
+def any_under_vmap(flags: Tensor) -> bool:
+    """Whether any flag is set, in any member of the `vmap`s around this call."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(flags):
+        flags = torch._C._functorch.get_unwrapped(flags)
+    return bool(flags.any())
