@@ -10,6 +10,7 @@ import traceback
 import zlib
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -139,6 +140,13 @@ def default_device(request):
         pytest.skip(f"the simulated device lacks {mark.args[0]}")
     with device_named(name) as device:
         yield device
+
+
+@pytest.fixture(autouse=True)
+def _own_environment():
+    """Lightning leaves a rank there, which would send a later test's Trainer looking for others."""
+    with mock.patch.dict(os.environ):
+        yield
 
 
 @pytest.fixture(autouse=True)

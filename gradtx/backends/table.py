@@ -74,6 +74,13 @@ class Strided(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
+    def seen_as(self, shape: tuple[int, ...]) -> Strided:
+        """The same memory, with other axes of length 1. Those get the stride 0."""
+        if [n for n in self.shape if n != 1] != [n for n in shape if n != 1]:
+            raise ValueError(f"a tensor of the shape {self.shape} stands where {shape} should")
+        strides = iter([stride for n, stride in zip(*self, strict=True) if n != 1])
+        return Strided(shape, tuple([0 if n == 1 else next(strides) for n in shape]))
+
 
 class Job(NamedTuple):
     """An elementwise graph to run on one leaf."""
@@ -91,6 +98,8 @@ class Job(NamedTuple):
     streams: bool = False
     #: For each of its totals along axes, by its place among the ports, the dtype in memory.
     totals: Mapping[int, torch.dtype] = {}
+    #: Those of them that other jobs may add to as well. They are float64, and only LLVM takes any.
+    shared: tuple[int, ...] = ()
 
 
 #: Some work on a step's table.

@@ -76,6 +76,25 @@ def is_vmapped() -> bool:
     return any(layer.key() == torch._C._functorch.TransformType.Vmap for layer in layers)
 
 
+def only_grad_or_vmap() -> bool:
+    """Whether no other transform is active, such as `jvp`, forward mode or `functionalize`."""
+    if torch.compiler.is_compiling() or torch.autograd.forward_ad._current_level >= 0:
+        return False
+    kinds = torch._C._functorch.TransformType
+    layers = torch._C._functorch.get_interpreter_stack() or ()
+    return all([layer.key() in (kinds.Grad, kinds.Vmap) for layer in layers])
+
+
+def has_storage(tensor: Tensor) -> bool:
+    """The wrappers of torch's transforms have none."""
+    return torch._C._has_storage(tensor)  # type: ignore[attr-defined,no-any-return]
+
+
+def hides_from_autograd(function: Any) -> bool:
+    """In a `FunctionHook`: whether a call sets the grad mode, or is in an `autograd.Function`."""
+    return function is torch._C._set_grad_enabled or not torch._C._is_fwd_grad_enabled()
+
+
 def is_differentiated(tensor: Tensor) -> bool:
     """Whether a derivative may be taken through a tensor. vmap alone takes none."""
     if torch.compiler.is_compiling() or torch.autograd.forward_ad._current_level >= 0:

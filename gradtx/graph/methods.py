@@ -18,7 +18,7 @@ from torch import Tensor
 
 from gradtx.core.tensors.memory import is_plain
 from gradtx.core.tensors.primitives import PRIMITIVES
-from gradtx.core.torch_private import mutates
+from gradtx.core.torch_private import hides_from_autograd, mutates
 from gradtx.graph.nodes import Graph, Kind, Node, Port, Value
 from gradtx.graph.reductions import REDUCTIONS, Reduce, Reducible, Shape, true_shapes
 from gradtx.graph.tracer import FACTORIES, STAND_IN, Tracer, example
@@ -190,9 +190,14 @@ class MethodTracer(Tracer):
         except (TypeError, ValueError, IndexError):
             self.give_up(f"calls {function.__name__} without keepdim=True, or with other options")
 
+    def _note_autograd(self, function: Any) -> None:
+        if hides_from_autograd(function):
+            self.asked.add("requires_grad")
+
     def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if not self._recording or function in ABOUT_DTYPE_OR_DEVICE:
             return function(*args, **kwargs)
+        self._note_autograd(function)
         if function in _QUESTIONS:
             known = self._known.get(id(args[0]))
             if _QUESTIONS[function] == "requires_grad":

@@ -95,6 +95,7 @@ class RepeatingTracer(MethodTracer):
     def _on_function(self, function: Any, args: Any, kwargs: Any) -> Any:
         if not self._recording or self._is_inside_call or function in ABOUT_DTYPE_OR_DEVICE:
             return super()._on_function(function, args, kwargs)
+        self._note_autograd(function)
         signature = function, self._signature(args), self._signature(list(kwargs.items()))
         if (call := self._expected(signature)) is not None:
             result = example(call.shape, call.dtype)

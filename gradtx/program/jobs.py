@@ -31,10 +31,7 @@ def _checked(key: Hashable, shape: Shape, leaf: LeafLayout) -> Strided:
     if own is None:
         like_leaf = isinstance(key, p.Slot) and shape == leaf.shape and key not in leaf.repeated
         return Strided(shape, dense_strides(shape, leaf.axes if like_leaf else None))
-    if [n for n in own.shape if n != 1] != [n for n in shape if n != 1]:
-        raise ValueError(f"{key} has the shape {own.shape} on this rank, not {shape}")
-    strides = iter([stride for n, stride in zip(*own, strict=True) if n != 1])
-    return Strided(shape, tuple([0 if n == 1 else next(strides) for n in shape]))
+    return own.seen_as(shape)
 
 
 def disorder(part: Part, leaf: LeafLayout, path: str) -> str | None:

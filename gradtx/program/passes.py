@@ -297,7 +297,7 @@ class Pass:
 
         copies = [(place(output, i), place(source, i)) for output, source in aliases.items()]
         work = LeafWork(i, [], [], [], [], copies, [], [], _is_held_back(values, known))
-        if values.sums:
+        if values.sums and not self._differentiable:
             self._add_totals(work, values, leaf)
         for part in parts:
             shapes = part.shapes[len(part.graph.inputs) :]

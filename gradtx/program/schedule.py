@@ -6,7 +6,7 @@ from collections.abc import Hashable
 
 import torch
 
-from gradtx.backends.differentiable import DifferentiableKernels
+from gradtx.backends.differentiable.kernels import DifferentiableKernels
 from gradtx.backends.eager import TorchScalars
 from gradtx.backends.foreach.launch import Foreach
 from gradtx.backends.llvm.launch import LlvmKernels

@@ -47,17 +47,18 @@ def pooling_stage(graph: StepGraph) -> Stage | None:
 
 
 def is_differentiable(graph: StepGraph) -> bool:
-    """Whether torch's derivatives of the graph's operations are those of the rules.
+    """Whether all of a step is in its graph, and the graph's derivatives are those of the rules.
 
-    A user's rule may have derivatives of its own, which a trace does not show.
+    A trace does not show a rule's own derivatives, nor what `grad` or `vmap` has made of a tensor
+    that the rule takes from elsewhere.
     """
-    stages = [on.stage for on in graph.plan.stages.values()]
     traces = [trace for own in graph.traces.values() for trace in own]
+    sums = [how for pair in set(graph.leaves) for leaf in pair for how in leaf.sums.values()]
     return (
-        all([stage.is_built_in and stage.storage is None for stage in stages])
+        all([on.stage.storage is None for on in graph.plan.stages.values()])
         and all([isinstance(node.op, Reduction) for node in graph.barriers])
-        and not any([values.shapes for pair in graph.leaves for values in pair])
-        and not any(["requires_grad" in trace.asked for trace in traces])
+        and all([how.span.blocks is None for how in sums])
+        and not any([trace.captured or "requires_grad" in trace.asked for trace in traces])
     )
 
 

@@ -203,7 +203,8 @@ class Run:
         program, (tensors, addresses, _) = self._program, self._table
         self._last(self._table)
         for made, replaced in self._last.replaced:
-            tensors[replaced] = tensors[made]
+            new, old = tensors[made], tensors[replaced]
+            tensors[replaced] = new if new.ndim == old.ndim else new.reshape(old.shape)
         leaves = program.layout.leaves
         if self.calls is not None:
             for place, tensor in self.calls.changes():

@@ -23,7 +23,7 @@ class Chunks(NamedTuple):
 def chunks_of(job: Job) -> Chunks:
     """With totals along axes, a chunk is whole rows. So most totals are one chunk's alone."""
     if not job.totals or math.prod(job.shape) <= CHUNK:
-        return Chunks(CHUNK, ())
+        return Chunks(CHUNK, job.shared)
     totals = {n: cast(Strided, job.strided[n]).shape for n in job.totals}
     axes = [axis for axis in job.axes or () if job.shape[axis] > 1]
 
@@ -37,4 +37,4 @@ def chunks_of(job: Job) -> Chunks:
     rows = max(CHUNK // row, _ROWS if shared else 1)
     whole_blocks = BLOCK // math.gcd(row, BLOCK)
     length = row * whole_blocks * -(-rows // whole_blocks)
-    return Chunks(length, shared if length < math.prod(job.shape) else ())
+    return Chunks(length, (*job.shared, *(shared if length < math.prod(job.shape) else ())))

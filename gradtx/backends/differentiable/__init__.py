@@ -1,0 +1,1 @@
+"""Passes that autograd, `grad` and `vmap` can follow. They overwrite nothing."""
