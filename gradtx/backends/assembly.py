@@ -6,8 +6,8 @@ The sizes and numbers of a model are in tables, not in the code, so nothing is c
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Sequence
-from typing import ClassVar, Literal, NamedTuple, TypeAlias, cast
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias, cast
 
 import torch
 from torch import Tensor
@@ -68,7 +68,7 @@ def _moved(node: Node) -> list[Value]:
     return list(node.args[0]) if isinstance(node.args[0], (list, tuple)) else [node.args[0]]
 
 
-def _lacks(graph: Graph, missing: Collection[str]) -> str | None:
+def _lacks(graph: Graph) -> str | None:
     """Why a graph cannot be compiled, if so."""
     for node in graph.nodes:
         if node.name in _MOVES:
@@ -79,7 +79,7 @@ def _lacks(graph: Graph, missing: Collection[str]) -> str | None:
         else:
             able = node.name in ("sum", "amax") or operation_for(node) is not None
         able &= all(value.dtype in CODES for value in (*node.reads, *node.results))
-        if not able or node.name in missing:
+        if not able:
             return f"the compiler has no {node.name} for these operands"
     return None
 
@@ -163,9 +163,6 @@ class _Assembler:
 class CompiledScalars(ABC):
     """What every `ScalarBackend` that compiles has in common."""
 
-    #: The operations that it has no code for.
-    missing: ClassVar[Collection[str]] = ()
-
     def __init__(self, device: torch.device) -> None:
         self.device, self.layout = device, Cells()
 
@@ -180,7 +177,7 @@ class CompiledScalars(ABC):
             self.layout.cells[value] = self.layout.allocate(value.dtype, value.shape)
 
     def routine(self, graph: Graph) -> tuple[Routine, str | None]:
-        reason = _lacks(graph, self.missing)
+        reason = _lacks(graph)
         if reason is None:
             return self.compiled(_Assembler(graph, self.layout).work), None
         for key, value, _ in graph.outputs:

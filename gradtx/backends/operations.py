@@ -96,6 +96,7 @@ _FOR_ALL: dict[str, Callable[..., Vector]] = {
     "where": lambda v, condition, a, b: v.select(condition, a, b),
     "masked_fill": lambda v, a, mask, value: v.select(mask, value, a),
     "isnan": Vectors.is_nan,
+    "random_bits": Vectors.random_bits,
     "copy": lambda v, a: a,
     "logical_not": lambda v, a: v.compare("eq", a, v.constant(0, a.dtype)),
     "bitwise_not": lambda v, a: v.bitwise(
@@ -119,14 +120,13 @@ _FOR_FLOATS: dict[str, Callable[..., Vector]] = {
     "to_bfloat16": Vectors.drawn_to_bfloat16,
     "remainder": _remainder,
     "nan_to_num": _nan_to_num,
-    "sigmoid": lambda v, a: _reciprocal(v, v.add(_one(v, a), v.maths("exp", v.neg(a)))),
     "round": _maths("nearbyint"),
     **{
         name: _maths(name)
         for name in (
             *("ceil", "copysign", "floor", "sqrt", "trunc"),
             *("atan", "atan2", "cos", "cosh", "erf", "exp", "exp2", "expm1", "fmod", "hypot"),
-            *("log", "log10", "log1p", "log2", "pow", "sin", "sinh", "tan", "tanh"),
+            *("log", "log10", "log1p", "log2", "pow", "sigmoid", "sin", "sinh", "tan", "tanh"),
         )
     },
 }
@@ -228,10 +228,10 @@ def operation_for(node: Node) -> Operation | None:
     return Operation(name, function, operands, result)
 
 
-def lacks(graph: Graph, missing: Collection[str | torch.dtype]) -> str | None:
+def lacks(graph: Graph, missing: Collection[torch.dtype] = ()) -> str | None:
     """Why an elementwise graph cannot be a kernel, if so. The back end has none of `missing`."""
     for node in graph.nodes:
-        if node.name in missing or (node.name != "across" and operation_for(node) is None):
+        if node.name != "across" and operation_for(node) is None:
             return f"the kernel has no {node.name}"
     values = [*(port.value for port in graph.ports), *(node.results[0] for node in graph.nodes)]
     for dtype in {value.dtype for value in values}:

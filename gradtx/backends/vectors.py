@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 import torch
 
+from gradtx.core.tensors.noise import LAST_SHIFT, ROUNDS
+
 #: What kernels compute in. A 16-bit float is held as the float32 of the same value.
 DTYPES = {
     *(torch.float16, torch.bfloat16, torch.float32, torch.float64, torch.bool),
@@ -61,7 +63,7 @@ class Vectors(ABC):
 
     @abstractmethod
     def maths(self, name: str, *operands: Vector) -> Vector:
-        """A function of floats, by its name in C."""
+        """A function of floats, by its name in C, or `sigmoid`."""
 
     def add(self, a: Vector, b: Vector) -> Vector:
         return self.bitwise("or", a, b) if a.dtype is torch.bool else self.arithmetic("add", a, b)
@@ -111,3 +113,18 @@ class Vectors(ABC):
         negative = self._with_number("ashr", self.reinterpret(a, torch.int32), 31)
         flipped = self.bitwise("xor", draws, self._with_number("and", negative, 0xFFFF))
         return self._cut_to_bfloat16(a, flipped)
+
+    def _upper(self, bits: Vector, shift: int) -> Vector:
+        """An int32 shifted right, as if it had no sign."""
+        return self._with_number("and", self._with_number("ashr", bits, shift), 2**32 - 1 >> shift)
+
+    def _scrambled(self, bits: Vector) -> Vector:
+        for shift, multiplier in ROUNDS:
+            mixed = self.bitwise("xor", bits, self._upper(bits, shift))
+            bits = self.mul(mixed, self.constant(multiplier, torch.int32))
+        return self.bitwise("xor", bits, self._upper(bits, LAST_SHIFT))
+
+    def random_bits(self, position: Vector, key: Vector) -> Vector:
+        """As `noise.random_bits`, but in int32, since a kernel's products may overflow."""
+        once = self._scrambled(self.bitwise("xor", position, key))
+        return self._upper(self._scrambled(self.add(once, key)), 9)

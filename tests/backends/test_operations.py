@@ -9,7 +9,8 @@ import torch
 
 import gradtx as gtx
 from gradtx.backends.llvm.ir import UNIQUE
-from tests.ways import F64, InPlace, five_stages, random_tree
+from gradtx.core.tensors.noise import uniform
+from tests.ways import F64, InPlace, five_stages, identical, random_tree
 
 SPECIAL = [0.0, -0.0, 1.0, -1.0, 0.5, -2.5, 3.5, 1e-40, 300.7, math.inf, -math.inf, math.nan]
 UNARY = [
@@ -98,6 +99,39 @@ def test_on_scalars(name):
     run.step({"p": torch.zeros(1)})
     same(run.state["Once"]["a"], OPERATIONS[name](a, b))
     assert "not compiled" not in run.tx.explain(run.params)
+
+
+def scrambled(bits):
+    bits = (bits ^ bits >> 16) * 0x21F0AAAD % 2**32
+    bits = (bits ^ bits >> 15) * 0x735A2D97 % 2**32
+    return bits ^ bits >> 15
+
+
+def check_uniform_draws(fused, device=None):
+    """Kernels hash in int32, where these keys and positions overflow."""
+    keys, positions = (0, 12345, 2**31, 2**32 - 1), [*range(50), *range(2**31 - 50, 2**31)]
+
+    class Draw(gtx.Rule):
+        def slots(self, param):
+            return dict.fromkeys(map(hex, keys), 0.0)
+
+        def apply(self, g, x):
+            at, zeros = g.to(torch.int32), torch.zeros_like(g, dtype=torch.int64)
+            return g, {hex(key): uniform(zeros + key, at, F64) for key in keys}
+
+    tree = {"p": torch.tensor(positions, dtype=F64, device=device)}
+    run = InPlace(Draw(), tree, fused)
+    run.step(tree)
+    assert not fused or not tree["p"].is_cpu or "foreach" not in run.tx.explain(tree, fused=fused)
+    for key in keys:
+        bits = [scrambled((scrambled(at ^ key) + key) % 2**32) >> 9 for at in positions]
+        expected = (tree["p"].new_tensor(bits) + 0.5) / 2**23
+        identical(run.state["Draw"][hex(key)]["p"], expected)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_uniform_draws_are_those_of_the_hash(fused):
+    check_uniform_draws(fused)
 
 
 @pytest.mark.parametrize(

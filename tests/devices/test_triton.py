@@ -14,8 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import gradtx as gtx
 from gradtx.backends.triton import jit
 from gradtx.backends.triton.kernel import CHUNK, LANES
-from gradtx.backends.triton.vectors import MISSING
-from tests.backends.test_operations import OPERATIONS, pairs
+from gradtx.backends.triton.vectors import NATIVE
+from tests.backends.test_elementary import FUNCTIONS, check_function
+from tests.backends.test_operations import OPERATIONS, check_uniform_draws, pairs
 from tests.catalogue import ROWS, SAMPLE
 from tests.combine.test_precision import check_bfloat16_rounding
 from tests.devices.common import F32, agree, on
@@ -111,7 +112,7 @@ def test_a_bad_element_shuts_the_gate(bad):
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", [F32, F64])
 def test_each_operation(dtype):
-    names = [name for name in OPERATIONS if name not in MISSING]
+    names = list(OPERATIONS)
 
     class All(gtx.Rule):
         def slots(self, param):
@@ -135,21 +136,32 @@ def test_each_operation(dtype):
         )
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", [F32, F64])
+@pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in (*NATIVE, "pow")])
+def test_each_operation_that_is_a_formula(name, dtype):
+    check_function(name, dtype, 2 if dtype is F32 else 4, "triton", DEVICE, size=4000)
+
+
+def test_uniform_draws_are_those_of_the_hash():
+    check_uniform_draws("triton", DEVICE)
+
+
 def test_what_triton_lacks_goes_to_torch():
     class Bent(gtx.Rule):
         counts = True
 
         def derive(self, x):
-            return {"size": x.count.atan()}
+            return {"size": x.count.asinh()}
 
         def apply(self, g, x):
-            return g.atan() * x.size, {}
+            return g.asinh() * x.size, {}
 
     tx = gtx.chain(gtx.clip_by_global_norm(1.0), Bent(), gtx.sgd(0.1))
     reference, run = Pure(tx, random_tree()), Adapter(tx, on(DEVICE, random_tree()), "triton")
     for grads in gradients(2):
         agree(run.step(on(DEVICE, grads)), reference.step(grads), 1e-12)
-    assert "the kernel has no atan" in run.opt.explain()
+    assert "the kernel has no asinh" in run.opt.explain()
 
 
 @pytest.mark.slow

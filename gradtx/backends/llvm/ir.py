@@ -5,7 +5,7 @@ An address is a 64-bit integer until it is used, which reads the same in every v
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 #: In a module's text, this stands for a suffix that makes its functions' names unique.
@@ -118,6 +118,18 @@ class Function:
         self.label(then)
         yield
         self.jump_to(after)
+
+    def rarely(self, condition: str, type_: str, rare: Callable[[], str], usual: str) -> str:
+        """`rare() if condition else usual`, laid out for a condition that seldom holds."""
+        before, then, done, after = (self.fresh() for _ in range(4))
+        self.jump_to(before)
+        odds = '!prof !{!"branch_weights", i32 1, i32 10000}'
+        self.do(f"br i1 {condition}, label {then}, label {after}, {odds}")
+        self.label(then)
+        value = rare()
+        self.jump_to(done)
+        self.jump_to(after)
+        return self.let(f"phi {type_} [{usual}, {before}], [{value}, {done}]")
 
     @contextmanager
     def loop(self, count: str) -> Iterator[Loop]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import torch
 
-from gradtx.backends import vectors
+from gradtx.backends import elementary, vectors
 from gradtx.backends.llvm.ir import Function
 from gradtx.backends.vectors import Combine, Vector
 
@@ -61,9 +61,8 @@ class LlvmVectors(vectors.Vectors):
     def constant(self, number: float, dtype: torch.dtype) -> Vector:
         if number == 0:
             return Vector("zeroinitializer", dtype, True)
-        if not dtype.is_floating_point:  # LLVM folds shifts and masks only if it sees the numbers.
-            return self.constants([number] * self.lanes, dtype)
-        return self.splat(_literal(number, dtype), dtype, True)
+        item = f"{TYPES[dtype]} {_literal(number, dtype)}"
+        return Vector(f"<{', '.join([item] * self.lanes)}>", dtype, True)
 
     def _spread(self, element: str, value: str, steady: bool) -> str:
         type_, let = self.of(element), self.function.let
@@ -172,7 +171,27 @@ class LlvmVectors(vectors.Vectors):
     def maths(self, name: str, *operands: Vector) -> Vector:
         if name in _INTRINSICS:
             return self._intrinsic("fmuladd" if name == "fma" else name, *operands)
+        varies = self.lanes > 1 and not all(operand.steady for operand in operands)
+        if varies and operands[0].dtype is F32 and name in elementary.FORMULAS:
+            result = elementary.evaluate(self, name, operands, _INTRINSICS)
+            return self._mended(result, name, *operands) if name in elementary.LIMITS else result
+        if name == "sigmoid":  # C has none.
+            return elementary.evaluate(self, name, operands, ["exp"])
         return self._library(name, *operands)
+
+    def _mended(self, result: Vector, name: str, a: Vector) -> Vector:
+        """A formula's result, with the C library's in the rare lanes that are beyond its limit."""
+        f, flags = self.function, f"i{self.lanes}"
+        limit = self.constant(elementary.LIMITS[name], F32)
+        beyond = self.compare("gt", self.maths("fabs", a), limit)
+        packed = f.let(f"bitcast {self.typed(beyond)} to {flags}")
+        mended = f.rarely(
+            f.let(f"icmp ne {flags} {packed}, 0"),
+            self.type(F32),
+            lambda: self.select(beyond, self._library(name, a), result).name,
+            result.name,
+        )
+        return Vector(mended, F32)
 
     def _intrinsic(self, name: str, *operands: Vector) -> Vector:
         """One of LLVM's functions of floats."""

@@ -22,7 +22,6 @@ from gradtx.backends.triton.instructions import Fold, folding
 from gradtx.backends.triton.kernel import CHUNK, KernelBranch, KernelRow, SummingBranch, SummingRow
 from gradtx.backends.triton.source import LANES, THREADS
 from gradtx.backends.triton.totals import Summing
-from gradtx.backends.triton.vectors import MISSING
 from gradtx.backends.triton.workspace import DeviceWorkspace, as_tensor
 from gradtx.backends.walks import Walk, walks_of
 from gradtx.core.tensors.device import Resident
@@ -58,7 +57,7 @@ class TritonKernels:
         self._texts: dict[KernelBranch, str] = {}
 
     def lacks(self, graph: Graph) -> str | None:
-        return lacks(graph, MISSING)
+        return lacks(graph)
 
     def prepare(self, job: Job) -> list[_PreparedJob]:
         return list(map(self._prepared, totals.by_axes(job)))

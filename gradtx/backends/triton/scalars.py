@@ -11,7 +11,6 @@ from torch import Tensor
 from gradtx.backends import assembly
 from gradtx.backends.table import Homes, Routine, Table
 from gradtx.backends.triton import instructions, jit
-from gradtx.backends.triton.vectors import MISSING
 from gradtx.backends.triton.workspace import DeviceWorkspace, Inbox, Segment, pairs_for
 
 
@@ -19,7 +18,6 @@ class TritonScalars(assembly.CompiledScalars):
     """A `ScalarBackend` for CUDA and ROCm."""
 
     name = "triton"
-    missing = MISSING
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)

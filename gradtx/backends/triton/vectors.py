@@ -6,12 +6,9 @@ import math
 
 import torch
 
-from gradtx.backends import vectors
+from gradtx.backends import elementary, vectors
 from gradtx.backends.triton.source import Source, pointer, type_of
 from gradtx.backends.vectors import Vector
-
-#: The operations that there is no code for.
-MISSING = ("atan", "atan2", "cosh", "hypot", "sinh", "tan")
 
 F32, F64 = torch.float32, torch.float64
 _IN_REGISTERS = {torch.float16: F32, torch.bfloat16: F32}
@@ -22,7 +19,7 @@ _SYMBOLS = {
     **{"and": "&", "or": "|", "xor": "^", "shl": "<<", "ashr": ">>"},
     **{"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="},
 }
-_CORE = {"ceil", "cos", "erf", "exp", "exp2", "floor", "fma", "log", "log2", "sin", "sqrt"}
+NATIVE = {"ceil", "cos", "erf", "exp", "exp2", "floor", "fma", "log", "log2", "sin", "sqrt"}
 
 
 def _type(dtype: torch.dtype) -> str:
@@ -125,64 +122,7 @@ class TritonVectors(vectors.Vectors):
             return self._let(f"tl.sqrt_rn({a.name})", F32)
         if name == "fmod":
             return self._let(f"{a.name} % {operands[1].name}", a.dtype)
-        if name in _CORE or name == "fabs":
+        if name in NATIVE or name == "fabs":
             arguments = ", ".join(operand.name for operand in operands)
             return self._let(f"tl.{'abs' if name == 'fabs' else name}({arguments})", a.dtype)
-        # The others are formulas, in float64 so that a float32 result has all its digits.
-        wide = [self.cast(operand, F64) for operand in operands]
-        return self.cast(getattr(self, f"_{name}")(*wide), a.dtype)
-
-    def _is(self, test: str, a: Vector, number: float) -> Vector:
-        return self.compare(test, a, self.constant(number, a.dtype))
-
-    def _number(self, number: float) -> Vector:
-        return self.constant(number, F64)
-
-    def _copysign(self, a: Vector, b: Vector) -> Vector:
-        size = self.maths("fabs", a)
-        return self.select(
-            self._is("lt", self.reinterpret(b, torch.int64), 0), self.neg(size), size
-        )
-
-    def _trunc(self, a: Vector) -> Vector:
-        return self._copysign(self.maths("floor", self.maths("fabs", a)), a)
-
-    def _nearbyint(self, a: Vector) -> Vector:
-        size, whole = self.maths("fabs", a), self._number(2.0**52)
-        rounded = self._copysign(self.sub(self.add(size, whole), whole), a)
-        return self.select(self.compare("lt", size, whole), rounded, a)
-
-    def _log10(self, a: Vector) -> Vector:
-        return self.div(self.maths("log", a), self._number(math.log(10)))
-
-    def _log1p(self, a: Vector) -> Vector:
-        """Kahan's: the error of rounding `1 + a` cancels in the quotient."""
-        u = self.add(a, self._number(1))
-        quotient = self.div(self.maths("log", u), self.sub(u, self._number(1)))
-        exact = self.add(self._is("eq", u, 1), self._is("eq", u, math.inf))
-        return self.select(exact, a, self.mul(a, quotient))
-
-    def _expm1(self, a: Vector) -> Vector:
-        """Likewise."""
-        u = self.maths("exp", a)
-        less = self.sub(u, self._number(1))
-        near = self.select(
-            self._is("eq", u, 1), a, self.mul(less, self.div(a, self.maths("log", u)))
-        )
-        return self.select(self._is("lt", self.maths("fabs", a), 1), near, less)
-
-    def _tanh(self, a: Vector) -> Vector:
-        e = self._expm1(self.mul(self.maths("fabs", a), self._number(-2)))
-        return self._copysign(self.div(e, self.add(e, self._number(2))), a)
-
-    def _pow(self, a: Vector, b: Vector) -> Vector:
-        size = self.maths("fabs", a)
-        power = self.maths("exp2", self.mul(b, self.maths("log2", size)))
-        one = self.add(self._is("eq", b, 0), self._is("eq", size, 1))
-        power = self.select(one, self._number(1), power)
-        half = self.mul(b, self._number(0.5))
-        broken = self.compare("ne", self.maths("floor", b), b)
-        odd = self.bitwise("xor", self.compare("ne", self.maths("floor", half), half), broken)
-        unreal = self.mul(broken, self.mul(self._is("lt", a, 0), self._is("lt", size, math.inf)))
-        signed = self.select(odd, self._copysign(power, a), power)
-        return self.select(unreal, self._number(math.nan), signed)
+        return elementary.evaluate(self, name, operands, NATIVE)

@@ -15,9 +15,12 @@ from torch import Tensor
 
 from gradtx.core.tensors.device import moved
 from gradtx.core.tensors.form import shard_of, to_local
+from gradtx.core.tensors.primitives import primitive
 from gradtx.core.torch_private import constant_when_compiled
 
 _LOW = 0xFFFFFFFF
+#: The hash's rounds, each a shift and a multiplier, and its last shift.
+ROUNDS, LAST_SHIFT = ((16, 0x21F0AAAD), (15, 0x735A2D97)), 15
 #: The streams of the dither, for stored slots and for rounded parameters.
 STORAGE_STREAM, ROUNDING_STREAM = 2, 3
 
@@ -34,9 +37,9 @@ def salt_of(path: str, shard: tuple[int, ...] | None) -> int:
 
 def _scrambled(bits: Tensor) -> Tensor:
     # 32 bits inside an int64, with multipliers small enough that nothing overflows.
-    for shift, multiplier in ((16, 0x21F0AAAD), (15, 0x735A2D97)):
+    for shift, multiplier in ROUNDS:
         bits = ((bits ^ (bits >> shift)) * multiplier) & _LOW
-    return bits ^ (bits >> 15)
+    return bits ^ (bits >> LAST_SHIFT)
 
 
 def key_for(seed: Tensor, step: Tensor, salt: Tensor | int, stream: int = 0) -> Tensor:
@@ -56,10 +59,16 @@ def positions(like: Tensor) -> Tensor:
     return torch.arange(like.numel(), dtype=torch.int32, device=like.device).reshape(like.shape)
 
 
+@primitive("random_bits")
+def random_bits(position: Tensor, key: Tensor) -> Tensor:
+    """An int32 from [0, 2^23) for each position. Kernels make it by `Vectors.random_bits`."""
+    bits = _scrambled((_scrambled(position.to(torch.int64) ^ key) + key) & _LOW)
+    return (bits >> 9).to(torch.int32)
+
+
 def uniform(key: Tensor, position: Tensor, dtype: torch.dtype) -> Tensor:
     """Independent draws from (0, 1), one for each position."""
-    bits = _scrambled((_scrambled(position.to(torch.int64) ^ key) + key) & _LOW)
-    return ((bits >> 9).to(dtype) + 0.5) * 2.0**-23
+    return (random_bits(position, key).to(dtype) + 0.5) * 2.0**-23
 
 
 def normal(keys: Sequence[Tensor], position: Tensor, dtype: torch.dtype) -> Tensor:
