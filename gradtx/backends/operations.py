@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any, NamedTuple
@@ -44,6 +45,14 @@ def _sign(v: Vectors, a: Vector) -> Vector:
 def _clamp(v: Vectors, a: Vector, low: Vector | None = None, high: Vector | None = None) -> Vector:
     a = a if low is None else v.maximum(a, low)
     return a if high is None else v.minimum(a, high)
+
+
+def _clamp_to_numbers(
+    v: Vectors, a: Vector, low: Vector | None = None, high: Vector | None = None
+) -> Vector:
+    """Bounds that cannot be NaN take one instruction each."""
+    a = a if low is None else v.select(v.compare("gt", low, a), low, a)
+    return a if high is None else v.select(v.compare("lt", high, a), high, a)
 
 
 def _lerp(v: Vectors, start: Vector, end: Vector, weight: Vector) -> Vector:
@@ -180,6 +189,10 @@ def _common_dtype(args: list[Any]) -> torch.dtype:
     return torch.result_type(a, b)
 
 
+def _may_be_nan(bound: Value | float | None) -> bool:
+    return isinstance(bound, Value) or (bound is not None and math.isnan(bound))
+
+
 def _shift(instruction: str, by: int, v: Vectors, a: Vector) -> Vector:
     return v.bitwise(instruction, a, v.constant(by, a.dtype))
 
@@ -217,6 +230,8 @@ def operation_for(node: Node) -> Operation | None:
     function = function or (_FOR_FLOATS.get(name) if dtype.is_floating_point else None)
     if name == "pow" and function and args[1] in _POWERS:
         function = _POWERS[args.pop()]
+    elif name == "clamp" and not any(map(_may_be_nan, args[1:])):
+        function = _clamp_to_numbers
     elif name in _SHIFTS and signed and args[1] in range(8 * dtype.itemsize):
         function = partial(_shift, _SHIFTS[name], args.pop())
     if function is None:

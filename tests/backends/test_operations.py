@@ -42,6 +42,7 @@ OPERATIONS = {
     "addc": lambda a, b: a.addcmul(a, b, value=0.5).addcdiv(b, a, value=2),
     "lerp": lambda a, b: a.lerp(b, 0.25) + a.lerp(b, 1.0) + whole(a).to(a).lerp(b, b.sigmoid()),
     "clamp": lambda a, b: a.clamp(-1, 2) + a.clamp(min=b) + a.clamp(max=0.5),
+    "clamp to NaN": lambda a, b: a.clamp(math.nan, 2),
     "where": lambda a, b: torch.where(a > b, a, 2.0).masked_fill(b == 0, -7.0),
     "flags": lambda a, b: ((a > 0) & ~(b > 0) | (a == b)) * 2 + ((a < 1) ^ (b < 1)),
     "bits": lambda a, b: ((whole(a) << 3) ^ (whole(b) >> 1) & 0xFF | ~whole(a)).long() * 2**20,
