@@ -27,7 +27,7 @@ def _laid_out_as(port: Port, whole: Shape | None) -> Hashable:
 
 def _checked(key: Hashable, shape: Shape, leaf: LeafLayout) -> Strided:
     """How a tensor lies that must have a shape, but for axes of length 1."""
-    own = dict(leaf.unlike).get(key)  # type: ignore[arg-type]
+    own = dict(leaf.unlike).get(key)  # type: ignore[call-overload]
     if own is None:
         like_leaf = isinstance(key, p.Slot) and shape == leaf.shape and key not in leaf.repeated
         return Strided(shape, dense_strides(shape, leaf.axes if like_leaf else None))

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from gradtx.core.rules.maths import Sum
 from gradtx.core.tensors.device import CPU
-from gradtx.graph.methods import Trace
+from gradtx.graph.methods import Fact, Trace
 from gradtx.graph.nodes import Kind, Port
 from gradtx.graph.numbers import NumberPlace, differences, split_numbers
 from gradtx.graph.replay import call_trace
@@ -133,7 +133,7 @@ class _Recording(StepDefinition):
     def _split(self, leaf: StandIn, trace: Trace) -> list[StandIn]:
         """A stand-in for each answer that its leaves give to a trace's questions."""
         parts: dict[Hashable, list[int]] = {}
-        asked = trace.asked.union(["shape"] if goes_by_axes(trace) else [])
+        asked: frozenset[Fact] = trace.asked | {"shape"} if goes_by_axes(trace) else trace.asked
         for i in leaf.members:
             parts.setdefault(answers(self.plan, i, asked), []).append(i)
         if len(parts) < 2:

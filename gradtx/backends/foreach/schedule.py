@@ -24,7 +24,7 @@ _OPERANDS = {**dict.fromkeys(_UNARY, 1), **TAKE_NUMBERS, "addcmul": 3, "addcdiv"
 #: A fourth operand of these is a scalar, which multiplies the product or divides the quotient.
 _SCALED = ("addcmul", "addcdiv")
 #: The bytes an element that a call of gradtx's own takes while it runs.
-_SCRATCH = {"to_bfloat16": 20}
+_SCRATCH = {"to_bfloat16": 20, "random_bits": 32}
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
 
 

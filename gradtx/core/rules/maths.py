@@ -56,7 +56,8 @@ def reduced(terms: Tensor, axes: Sequence[int], by_max: bool) -> Tensor:
     """The sums or maxima along some axes, which stay with length 1. No terms give 0."""
     if not axes:
         return terms
-    return terms.amax(tuple(axes), True) if by_max and terms.numel() else terms.sum(axes, True)
+    axes = tuple(axes)
+    return terms.amax(axes, True) if by_max and terms.numel() else terms.sum(axes, True)
 
 
 class Sum:
