@@ -363,6 +363,7 @@ class _Recording(StepDefinition):
             else:
                 update = results[leaf.dtype]
                 leaf.skipped[self.tracer.value_of(update)] = on.works
+                update = leaf.after_tree_rule(update) if stage.tree_rule else update
             leaf.passes = on.passes
             if leaf.update is not None or not stage.follows_missing:
                 leaf.update = update

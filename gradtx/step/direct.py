@@ -27,7 +27,7 @@ from gradtx.step.modes import PerLeafValues
 from gradtx.step.scalars import Collective, ScalarResults, StageScalars, per_label, stored_value
 from gradtx.step.whole.apply import apply
 from gradtx.step.whole.batches import batches_of
-from gradtx.step.whole.frame import Frame, PerLeaf
+from gradtx.step.whole.frame import Frame, PerLeaf, WholeLeaf
 from gradtx.step.whole.measure import measure
 from gradtx.step.whole.scales import LocalSlot, shared_scales, written_back
 
@@ -195,6 +195,8 @@ class _DirectStep(StepDefinition):
         for members in self._batches(call.on):
             results, changed = apply(self._frame, call, members)
             for i, result in results.items():
+                if stage.tree_rule:
+                    result = WholeLeaf(self._frame, i).after_tree_rule(result)
                 if self.updates[i] is not None or not stage.follows_missing:
                     self.updates[i] = result
             for name, entry in changed.items():

@@ -267,10 +267,13 @@ class Leaf:
     def finished(self, on: p.StagePlan, result: object, entered: Tensor) -> Tensor:
         """The update that a stage returned, checked, and zeros where the stage lets none pass."""
         update = fitted(on.stage, "update", self.path, result, entered, self.dtype)
-        if on.stage.tree_rule and self.plan.has_params:
-            # It has had the weights as they are, to evaluate the loss with.
-            update = torch.where(self.param().isinf(), 0.0, update)
         return self.gated(on.passes, update)
+
+    def after_tree_rule(self, update: Tensor) -> Tensor:
+        """0 for an infinite weight. Such a rule has had those as they are, to evaluate the loss."""
+        if not self.plan.has_params:
+            return update
+        return torch.where(self.stored(p.PARAM).isinf(), 0.0, update)
 
 
 def _pair_sums(values: Tensor) -> Tensor:

@@ -24,7 +24,6 @@ from gradtx.kit import (
     from_local,
     hyper,
     is_transformed,
-    moved,
     seed_field,
     to_local,
     whole,
@@ -44,7 +43,7 @@ def _clean_estimator(value: Any, where: str) -> Any:
 
 
 class hessian_diagonal(TreeRule):
-    """Replaces the updates with an estimate of the Hessian's diagonal when one is due, else zeros.
+    """Replaces the updates with an estimate of the Hessian's diagonal when one is due.
 
     It is the part of `scale_by_sophia` that needs whole trees, kept apart so that the rest fuses.
     """
@@ -79,9 +78,8 @@ class hessian_diagonal(TreeRule):
         self, grads: Flat, state: dict[str, Any], params: Flat, x: View
     ) -> tuple[Flat, dict[str, Any]]:
         due = x.due
-        traced = is_transformed() or not due.is_cpu
-        if not traced and not due:
-            return {path: torch.zeros_like(g) for path, g in grads.items()}, {}
+        if not is_transformed() and due.is_cpu and not due:
+            return grads, {}
         if self.estimator is None:
             found = self._hutchinson(params, x)
         else:
@@ -91,8 +89,6 @@ class hessian_diagonal(TreeRule):
                     "scale_by_sophia: hessian_diagonal_fn must return {path: diagonal}, with "
                     "every path of the gradients that it gets"
                 )
-        if traced:
-            found = {k: torch.where(moved(due, g.device), found[k], 0.0) for k, g in grads.items()}
         return found, {}
 
 
@@ -133,9 +129,10 @@ class scale_by_sophia(Debiasing):
         return ("betas.0",)
 
     def apply(self, g: Tensor, x: View) -> Step:
-        # `g` is the estimate from the stage before, and `x.grad` is what entered that stage.
+        # When one is due, `g` is the estimate from the stage before. `x.grad` is what entered that stage.
         (b1, b2), due = x.betas, x.step % self.update_interval == 0
         m = averaged(x.m, x.grad, b1)
         ratio = m / self.weight(x, "betas.0") / (x.gamma * x.h).maximum(x.eps)
         update = ratio.minimum(x.clip_threshold).maximum(-x.clip_threshold)
-        return update, {"m": m, "h": averaged(x.h, g, torch.where(due, b2, 1.0))}
+        h = averaged(x.h, torch.where(due, g, 0.0), torch.where(due, b2, 1.0))
+        return update, {"m": m, "h": h}

@@ -15,7 +15,7 @@ from torch import Tensor
 from gradtx.backends.cells import Cells
 from gradtx.backends.differentiable.calls import LeafLoop, PureCall, TensorForm, Use
 from gradtx.backends.llvm.launch import LlvmKernels
-from gradtx.backends.table import Job, Strided, dense_strides, dtype_of_totals
+from gradtx.backends.table import CACHED, Job, Strided, dense_strides, dtype_of_totals
 from gradtx.core.tensors import memory
 from gradtx.core.tensors.device import CPU
 from gradtx.core.tensors.form import cast
@@ -65,6 +65,7 @@ class _Compiled:
         self._outputs = [(dense_strides(form.shape), form.dtype, True) for form in call.outputs]
         #: The places after the inputs and outputs: each is so many bytes into one of those.
         self._entries: list[tuple[int, int]] = []
+        self._streams = sum([math.prod(loop.shape) for loop in call.loops]) > CACHED
         kernels = LlvmKernels(Cells())
         jobs = [self._job(loop, inputs) for loop in call.loops if 0 not in loop.shape]
         self._launch = kernels.launch(list(map(kernels.prepare, jobs))) if jobs else None
@@ -110,7 +111,8 @@ class _Compiled:
                 if self._call.outputs[use.tensor].sharing != "own":
                     shared.append(n)
         graph = _with_accesses(loop.graph, accesses)
-        return Job(graph, loop.shape, axes, places, strided, False, totals, tuple(shared))
+        streams = self._streams and not totals
+        return Job(graph, loop.shape, axes, places, strided, streams, totals, tuple(shared))
 
     def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
         """None if a storage has been freed."""

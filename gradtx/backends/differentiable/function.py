@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Sequence
 from itertools import compress
 from typing import Any
@@ -66,3 +67,7 @@ class Update(torch.autograd.Function):
         new_axes = {n: batch_axis(call.outputs[n]) for n in differing.outputs}
         places = range(len(call.outputs))
         return tuple([results[n] for n in places]), tuple(map(new_axes.get, places))
+
+
+# torch asks for it at each call, and working it out takes as long as a small kernel.
+Update.forward.__signature__ = inspect.signature(Update.forward)  # type: ignore[attr-defined]

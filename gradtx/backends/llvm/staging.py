@@ -143,7 +143,8 @@ class _Run:
 
     def _join(self, v: LlvmVectors, by_max: bool, address: str, term: Vector) -> None:
         total = v.load(address, self._stored)
-        v.store(_combine(v, by_max)(total, v.cast(term, self._stored)), address)
+        # With the total first, a maximum would become a masked store, which is slow.
+        v.store(_combine(v, by_max)(v.cast(term, self._stored), total), address)
 
     def _total_of_all(self, by_max: bool) -> Vector:
         f, many, dtype = self._f, self._many, self._dtype
