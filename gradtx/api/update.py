@@ -249,10 +249,7 @@ class _BoundUpdate:
         bound = Bound(params, self._state(tensors), located, current, None)
         if current.graph.traced and not self.binding.is_unchanged(bound):
             raise moved_during_step()
-        try:
-            run = self.binding.run(bound, grads, inputs, self._group_values(numbers))
-        except FollowedByAutograd:
-            return None
+        run = self.binding.run(bound, grads, inputs, self._group_values(numbers))
         updates, state = run.results()
         return (
             self._params_spec.unflatten(self._updates([*updates, None])),
@@ -282,16 +279,22 @@ class Updater:
         """`router` routes the chain itself."""
         result = None
         if not (_asked.directly or is_intercepted()):
-            result = self._by_program(router, arguments)
+            try:
+                result = self._by_program(router, arguments, followed=False)
+            except FollowedByAutograd:
+                result = self._by_program(router, arguments, followed=True)
         return update_directly(router, arguments) if result is None else result
 
-    def _by_program(self, router: Router, arguments: UpdateArguments) -> Result | None:
+    def _by_program(
+        self, router: Router, arguments: UpdateArguments, followed: bool
+    ) -> Result | None:
+        """It may be `followed` by autograd though no argument shows that."""
         trees: Any = arguments.grads, arguments.state, arguments.params
         tensors, structure = optree.tree_flatten(trees, none_is_leaf=True, namespace=NAMESPACE)
         every = tensors + self._tensors
         if not _PLAIN.issuperset(map(type, every)):
             return None
-        followed = _is_followed(every)
+        followed = followed or _is_followed(every)
         known = self._kept.bindings.get((structure, followed, *arguments[4:]), list)
         for bound in known:
             located = bound.locate(tensors)

@@ -16,7 +16,7 @@ from triton.compiler import ASTSource
 import gradtx as gtx
 from gradtx.backends.triton import jit
 from tests.catalogue import ROWS
-from tests.ways import Adapter, five_stages, random_tree
+from tests.ways import SHAPES, Adapter, five_stages, random_tree
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -28,6 +28,7 @@ CHAINS = {
     "five stages": five_stages(),
     "bfloat16": gtx.store_state(gtx.adamw(0.1), torch.bfloat16),
     "int8": gtx.store_state(gtx.adamw(0.1), "int8"),
+    "axes": gtx.sm3(0.1),
 }
 INSTRUCTION = re.compile(
     r"\b(?:ld|st)\.global\S*|\b(?:global|buffer|flat)_(?:load|store)\S*|\b(?:sqrt|div)\.\S*f32"
@@ -47,8 +48,8 @@ def kernels_of(name):
 
     jit.Kernel, jit.is_interpreting = Recorded, lambda: True
     row = None if name in CHAINS else ROWS[name]
-    run = Adapter(row.tx if row else CHAINS[name], random_tree(dtype=torch.float32), "triton")
-    grads = random_tree(dtype=torch.float32)
+    grads = random_tree({"w": (2100, 3)} if name == "axes" else SHAPES, torch.float32)
+    run = Adapter(row.tx if row else CHAINS[name], grads, "triton")
     run.step(row.shaped(grads) if row else grads, **(row.inputs if row else {}))
     return launched
 

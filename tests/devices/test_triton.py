@@ -20,6 +20,7 @@ from tests.backends.test_operations import OPERATIONS, check_uniform_draws, pair
 from tests.catalogue import ROWS, SAMPLE
 from tests.combine.test_precision import check_bfloat16_rounding
 from tests.devices.common import F32, agree, on
+from tests.run.test_axes import ORDERED, check_every_total, check_order
 from tests.ways import (
     F64,
     SHAPES,
@@ -90,6 +91,21 @@ def test_dtypes_and_leaves_of_several_chunks(dtype):
     for grads in gradients(2, shapes, dtype, gaps=False):
         torch.testing.assert_close(on("cpu", run.step(placed(grads))), reference.step(grads))
     assert all(map(guards_hold, params.values()))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("shape", "axes"),
+    [((2100, 3), (0, 1)), ((3, 4200), (0, 1)), ((33, 70), (1, 0)), ((3, 40, 5), (2, 0, 1))],
+)
+def test_totals_along_axes(shape, axes):
+    check_every_total(shape, axes, "triton", DEVICE)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ORDERED)
+def test_the_order_in_memory_changes_no_result(name):
+    check_order(name, "triton", (0, 2, 3, 1), (3, 1, 0, 2), DEVICE)
 
 
 def test_bfloat16_state_rounds_as_in_the_interpreter():
@@ -263,6 +279,13 @@ def test_cpu_tensors_are_refused_outside_the_interpreter():
         "print('refused')"
     )
     assert python_without_the_interpreter("-c", script) == "refused\n"
+
+
+@pytest.mark.slow
+def test_totals_along_axes_compile_for_gpus():
+    arguments = "-m", "tests.devices.compile_ahead", "axes", "sm_80", "gfx942"
+    report = json.loads(python_without_the_interpreter(*arguments))
+    assert sum([kernel["is_pass"] for kernel in report["sm_80"]]) >= 4
 
 
 WIDE = re.compile(r"\.v4\.[bf]32|\.v2\.[bf]64|dwordx4")

@@ -55,6 +55,13 @@ def _order(loop: LeafLoop, inputs: Sequence[Strided]) -> tuple[int, ...]:
     return tuple(axes)
 
 
+def _freed() -> RuntimeError:
+    return RuntimeError(
+        "the storage of a tensor that an update or its derivative reads has been freed; keep it "
+        "until backward has run"
+    )
+
+
 class _Compiled:
     """A call, for inputs that lie as some first ones do."""
 
@@ -114,11 +121,10 @@ class _Compiled:
         streams = self._streams and not totals
         return Job(graph, loop.shape, axes, places, strided, streams, totals, tuple(shared))
 
-    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor] | None:
-        """None if a storage has been freed."""
+    def __call__(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         addresses = list(map(Tensor.data_ptr, inputs))
         if not all(compress(addresses, self._has_elements)):
-            return None
+            raise _freed()
         outputs = []
         for form, (strides, dtype, zeros) in zip(self._call.outputs, self._outputs, strict=True):
             tensor = torch.empty_strided(form.shape, strides, dtype=dtype, device=CPU)
@@ -133,8 +139,9 @@ class _Compiled:
 def _fits(tensor: Tensor, form: TensorForm) -> bool:
     if not (memory.has_memory(tensor) and tensor.is_cpu and has_storage(tensor)):
         return False
-    is_whole = not (tensor.is_neg() or memory.is_freed(tensor))
-    return is_whole and (tensor.shape, tensor.dtype) == (form.shape, form.dtype)
+    if memory.is_freed(tensor):
+        raise _freed()
+    return not tensor.is_neg() and (tensor.shape, tensor.dtype) == (form.shape, form.dtype)
 
 
 def on_kernels(call: PureCall, inputs: Sequence[Tensor]) -> list[Tensor] | None:
