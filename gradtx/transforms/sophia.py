@@ -129,7 +129,7 @@ class scale_by_sophia(Debiasing):
         return ("betas.0",)
 
     def apply(self, g: Tensor, x: View) -> Step:
-        # When one is due, `g` is the estimate from the stage before. `x.grad` is what entered that stage.
+        # When one is due, `g` is the estimate from the stage before, which got `x.grad`.
         (b1, b2), due = x.betas, x.step % self.update_interval == 0
         m = averaged(x.m, x.grad, b1)
         ratio = m / self.weight(x, "betas.0") / (x.gamma * x.h).maximum(x.eps)

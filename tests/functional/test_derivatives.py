@@ -104,7 +104,7 @@ def test_members_share_one_call_and_what_does_not_differ(kernels):
     params = random_tree()
     state = gtx.adam().init(params)
     rates = torch.tensor([1.0, 2, 3], dtype=F64)
-    updates, after = vmap(lambda lr: gtx.adam(lr).update(params, state, params), out_dims=0)(rates)
+    updates, _ = vmap(lambda lr: gtx.adam(lr).update(params, state, params))(rates)
     close(
         updates, {k: -torch.stack([lr * p.sign() for lr in rates]) for k, p in params.items()}, 1e-5
     )
@@ -154,7 +154,7 @@ def test_a_saved_input_that_has_changed_is_refused(change):
     g = p * 2
     update = tx.update(g, tx.init(p), p)[0]
     g.detach().zero_() if change == "written" else g.untyped_storage().resize_(0)
-    with pytest.raises(RuntimeError, match="modified by an inplace|has been freed"):
+    with pytest.raises(RuntimeError, match=r"modified by an inplace|has been freed"):
         update.sum().backward()
 
 
