@@ -27,7 +27,7 @@ def with_derivative(
     limits: Tolerances,
 ) -> Tensor:
     """`point`, a detached vector at which a loss has the `value`, with its implicit derivative."""
-    point = _Tracked.apply(point, value)
+    point = _Tracked.apply(point, value, start_size)
     return _Minimizer.apply(point, gradient_at(point), start_size, limits)
 
 
@@ -49,22 +49,22 @@ class _ReverseOnly(torch.autograd.Function):
 
 
 class _Tracked(_ReverseOnly):
-    """A copy of `point` that is tracked and batched by every transform that `value` is.
+    """A copy of `point` that is tracked and batched by every transform that the `others` are.
 
     It stands for `requires_grad_()`, which torch.func forbids.
     """
 
     @staticmethod
-    def forward(point: Tensor, value: Tensor) -> Tensor:
+    def forward(point: Tensor, *others: Tensor) -> Tensor:
         return point.clone()
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: Tensor) -> tuple[None, None]:
-        return None, None
+    def backward(ctx: Any, *cotangents: Tensor) -> tuple[None, None, None]:
+        return None, None, None
 
     @staticmethod
-    def vmap(info: Any, axes: Any, point: Tensor, value: Tensor) -> tuple[Tensor, int]:
-        return _Tracked.apply(_batch_first(point, axes[0], info.batch_size), value), 0
+    def vmap(info: Any, axes: Any, point: Tensor, *others: Tensor) -> tuple[Tensor, int]:
+        return _Tracked.apply(_batch_first(point, axes[0], info.batch_size), *others), 0
 
 
 class _Minimizer(_ReverseOnly):

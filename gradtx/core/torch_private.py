@@ -86,8 +86,8 @@ def only_grad_or_vmap() -> bool:
 
 
 def has_storage(tensor: Tensor) -> bool:
-    """The wrappers of torch's transforms have none."""
-    return torch._C._has_storage(tensor)  # type: ignore[attr-defined,no-any-return]
+    """The wrappers of torch's transforms have none, nor have the zeros that autograd makes up."""
+    return torch._C._has_storage(tensor) and not tensor._is_zerotensor()  # type: ignore[attr-defined,no-any-return]
 
 
 def hides_from_autograd(function: Any) -> bool:

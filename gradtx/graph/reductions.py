@@ -101,10 +101,10 @@ class Reducible:
         correction: float | None = None,
     ) -> Tensor:
         lost = float(unbiased) if correction is None else correction
-        deviations = self._x - self.mean(dim, keepdim=True)
-        return self._reduced(deviations * deviations, dim, keepdim) / max(
-            self._count(dim) - lost, 0.0
-        )
+        count, deviations = self._count(dim), self._x - self.mean(dim, keepdim=True)
+        # This is the mean's own error. Without it, equal numbers would have a variance above 0.
+        deviations = deviations - self._reduced(deviations, dim, True) / float(count)
+        return self._reduced(deviations * deviations, dim, keepdim) / max(count - lost, 0.0)
 
     def std(self, *args: Any, **kwargs: Any) -> Tensor:
         return _root(self.var(*args, **kwargs))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from torch.func import grad, jvp, vmap
+from torch.func import grad, jacrev, jvp, vmap
 
 import gradtx as gtx
 from gradtx.backends.differentiable import compiled
@@ -200,3 +200,17 @@ def test_a_tensor_from_an_outer_transform_gets_through():
     hs = torch.tensor([0.5, 0.7], dtype=F64)
     close(grad(loss)(hs[0]), 2 * (g * (g / 2).cos()).sum())
     close(vmap(loss)(hs), 2 * (g * hs[:, None]).sin().sum(1))
+
+
+def test_a_batch_of_one_and_cotangents_without_memory():
+    tx, g = gtx.adam(0.1, eps=0.5), torch.randn(2, 3, dtype=F64)
+
+    def loss(g):
+        return update_by(tx)(g, g).abs().sum()
+
+    def results():
+        return jacrev(jacrev(loss))(g), grad(lambda g: (grad(loss)(g) * g).sum())(g)
+
+    with gtx.interpreting():
+        expected = results()
+    torch.testing.assert_close(results(), expected)

@@ -512,3 +512,10 @@ def test_mistakes_are_named():
         gtx.implicit(lambda w, *_: w, closed_form)(w, *args)
     with pytest.raises(TypeError, match=r"params at 'w' is torch\.bfloat16"):
         gtx.implicit(ridge, closed_form)({"w": w.bfloat16()}, *args)
+
+
+def test_vmap_over_starts_that_the_solver_ignores():
+    w, *args = problem()
+    slope = grad(outer(gtx.implicit(ridge, closed_form)), 1)
+    found = vmap(slope, (0, None, None, None))(torch.ones(2, len(w), dtype=F64), *args)
+    assert_close(found, grad(outer(closed_form), 1)(w, *args).expand(2))

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
@@ -136,6 +136,24 @@ def a_rule_sees_the_whole_leafs_shape(fused, folder):
         for path, p in way(Centred(), params, fused).step(params).items():
             whole = params[path].full_tensor()
             close(p.full_tensor(), 2 * whole - whole.mean(0))
+
+
+class Summed(gtx.Rule):
+    def slots(self, param):
+        return {"rows": gtx.Along(0)}
+
+    def apply(self, g, x):
+        rows = x.rows + (g.sum(1, keepdim=True) if g.ndim > 1 else g)
+        return g * rows - (-g).amax(), {"rows": rows}
+
+
+def totals_where_a_rank_has_no_row(fused, folder):
+    mesh = next(sharded().parameters()).device_mesh
+    shapes = (1,), (1, 4), (3, 1)
+    ones = [distribute_tensor(torch.ones(shape), mesh, [Shard(0)]) for shape in shapes]
+    run = InPlace(Summed(), dict(zip("abc", ones)), fused)
+    for p, end in zip(run.step(dict(zip("abc", ones))).values(), (3, 6, 3)):
+        close(p.full_tensor(), torch.full(p.shape, end))
 
 
 def noise_and_small_state_on_shards(fused, folder):
@@ -278,7 +296,7 @@ def _run(scenario, fused, folder):
 SCENARIOS = [ddp, fsdp, pure_update_on_shards, tensor_parallel, a_nan_on_one_rank]
 SCENARIOS += [a_rule_sees_the_whole_leafs_shape, noise_and_small_state_on_shards]
 SCENARIOS += [distributed_checkpoint, full_state_dict, zero_redundancy, pipeline]
-SCENARIOS += [evaluation_weights_on_shards, changes_on_shards]
+SCENARIOS += [evaluation_weights_on_shards, changes_on_shards, totals_where_a_rank_has_no_row]
 
 if __name__ == "__main__":
     serve({f"{s.__name__}-{f}": partial(_run, s, f) for s in SCENARIOS for f in (False, True)})

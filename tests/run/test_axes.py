@@ -123,6 +123,12 @@ def test_a_maximum_keeps_nan(place, fused):
         identical(run.state["EveryTotal"][f"m{axis}"]["p"], grad.amax(axis, keepdim=True))
 
 
+@every_way
+def test_equal_numbers_have_no_variance(way):
+    rule, zeros = rule_of(lambda g, p: p + g.var(0)), {"p": torch.zeros(37, 2)}
+    identical(way(rule, zeros).step({"p": torch.full((37, 2), 0.1)})["p"].detach(), zeros["p"])
+
+
 @pytest.mark.cpu_only
 def test_long_sums_keep_their_digits():
     run = InPlace(EveryTotal(), {"p": torch.zeros(1_000_000, 2)}, True)

@@ -43,6 +43,11 @@ def _strided(use: Use, shape: Shape, strides: Sequence[int]) -> Strided:
     return Strided(shape[first:], tuple(strides[first:])).seen_as(use.shape)
 
 
+def _strides_for(shape: Shape, strided: Strided) -> Shape:
+    """Those of an output, which may lack some axes of length 1 that its use has."""
+    return strided.strides if shape == strided.shape else strided.seen_as(shape).strides
+
+
 def _order(loop: LeafLoop, inputs: Sequence[Strided]) -> tuple[int, ...]:
     """That of the first input which is dense, as torch's own results would have it."""
     axes = range(len(loop.shape))
@@ -96,7 +101,7 @@ class _Compiled:
         form, place = self._call.outputs[use.tensor], len(self._call.inputs) + use.tensor
         if form.sharing == "own" and use.shape == loop.shape:
             strided = Strided(use.shape, dense_strides(use.shape, axes))
-            self._outputs[use.tensor] = strided.strides, form.dtype, False
+            self._outputs[use.tensor] = _strides_for(form.shape, strided), form.dtype, False
             return place, strided, "element"
         dtype, strides = torch.float64, dense_strides(form.shape)
         if form.sharing == "own":

@@ -87,10 +87,10 @@ def slot_splits(
     dims: Sequence[MeshDim], shape: Sequence[int], leaf: Sequence[int], along: int | None = None
 ) -> Splits:
     """How a slot is split. One that is a vector runs `along` that axis of the leaf."""
-    if along is not None:
-        return tuple([0 if dim.axis == along and shape[0] != 1 else None for dim in dims])
     if tuple(shape) == tuple(leaf):
         return tuple([dim.axis for dim in dims])
+    if along is not None:
+        return tuple([0 if dim.axis == along and shape[0] != 1 else None for dim in dims])
     if is_aligned(shape, leaf):
         return aligned_splits(dims, shape)
     # No rule can use a part of it, so any cut will do that spares memory.
