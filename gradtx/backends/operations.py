@@ -10,9 +10,11 @@ from typing import Any, NamedTuple
 import torch
 
 from gradtx.backends.vectors import DTYPES, Vector, Vectors
+from gradtx.core.tensors.storage import EXPONENT
 from gradtx.graph.nodes import Graph, Node, Value
 
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_SAME_BITS = {torch.float32, torch.int32}, {torch.float64, torch.int64}
 _FILLS = {"zeros_like": 0, "ones_like": 1}
 
 
@@ -76,6 +78,15 @@ def _nan_to_num(v: Vectors, a: Vector, nan: Vector, high: Vector, low: Vector) -
     return v.select(finite, a, nan)
 
 
+def _without_fraction(v: Vectors, a: Vector) -> Vector:
+    bits = v.bitwise("and", v.reinterpret(a, torch.int32), v.constant(EXPONENT, torch.int32))
+    return v.reinterpret(bits, torch.float32)
+
+
+def _viewed(dtype: torch.dtype, v: Vectors, a: Vector) -> Vector:
+    return v.reinterpret(a, dtype)
+
+
 def _bitwise(instruction: str) -> Callable[..., Vector]:
     return lambda v, a, b: v.bitwise(instruction, a, b)
 
@@ -127,6 +138,7 @@ _FOR_FLOATS: dict[str, Callable[..., Vector]] = {
     "rsqrt": _rsqrt,
     "lerp": _lerp,
     "to_bfloat16": Vectors.drawn_to_bfloat16,
+    "without_fraction": _without_fraction,
     "remainder": _remainder,
     "nan_to_num": _nan_to_num,
     "round": _maths("nearbyint"),
@@ -203,6 +215,8 @@ def operation_for(node: Node) -> Operation | None:
         return None
     name, args, result = node.name, list(node.args), node.results[0].dtype
     options = {key: value for key, value in node.kwargs.items() if value is not None}
+    if name == "view" and {args[0].dtype, result} in _SAME_BITS:
+        return Operation(name, partial(_viewed, result), (Operand(args[0], args[0].dtype),), result)
     if name in _FILLS or name == "full_like":
         name, args, options = "copy", [_FILLS.get(name, args[-1])], {}
     elif name in ("_to_copy", "clone"):

@@ -16,6 +16,7 @@ from gradtx.kit import (
     choice,
     dither,
     dither_offset,
+    is_transformed,
     power_of_two,
     rounded,
     seed_field,
@@ -29,11 +30,29 @@ __all__ = ["keep_master_weights", "round_stochastically", "store_state"]
 SIXTEEN_BITS = torch.bfloat16, torch.float16
 #: Far enough above the smallest float32 that a fraction of a gap there is still a normal number.
 _SMALLEST = 2.0**-100
+#: Just short of half the gap between two bfloat16 values, in last bits of a float32.
+_MOST_UNITS = 2**15 - 1
 
 
 def _tiny(dtype: torch.dtype) -> float:
     """The size below which a type's gap is taken to stay the same."""
     return max(torch.finfo(dtype).tiny, _SMALLEST)
+
+
+def _master_by_bits(param: Tensor, correction: Tensor, fine: Tensor) -> Tensor:
+    units = torch.add(fine, correction.to(torch.int16), alpha=256).clamp(min=-_MOST_UNITS)
+    size = param.abs()
+    has_gap = (size > _SMALLEST) & (size < torch.inf)
+    outward = units * param.sign().to(torch.int8).mul(has_gap)  # The bits hold the size.
+    return (param.float().view(torch.int32) + outward).view(torch.float32)
+
+
+def _corrections_by_bits(master: Tensor, rounded: Tensor) -> dict[str, Tensor]:
+    outward = (master.view(torch.int32) - rounded.view(torch.int32)).clamp(
+        -_MOST_UNITS, _MOST_UNITS
+    )
+    units = outward.to(torch.int16) * master.to(torch.bfloat16).sign().to(torch.int8)
+    return {"correction": (units >> 8).to(torch.int8), "fine": units.to(torch.uint8)}
 
 
 class round_stochastically(Rule):
@@ -122,7 +141,18 @@ class keep_master_weights(Rule):
         most = 2**15 - 2**-7 / torch.finfo(dtype).eps if self.bits == 32 else 127
         return units.clamp(-most, most)
 
+    def _goes_by_bits(self, param: Tensor) -> bool:
+        """A unit of a bfloat16 at 32 bits is the last bit of a float32, so integers can count them.
+
+        The results are the same in a third of the operations, but vmap and autograd cannot follow.
+        """
+        if self.bits != 32 or param.dtype is not torch.bfloat16:
+            return False
+        return not (is_transformed() or param.requires_grad)
+
     def master_param(self, x: View) -> Tensor:
+        if self._goes_by_bits(x.stored_param):
+            return _master_by_bits(x.stored_param, x.correction, x.fine)
         dtype, param, units = x.stored_param.dtype, x.stored_param.float(), x.correction.float()
         units = self._within_gap(units * 256 + x.fine.float() if self.bits == 32 else units, dtype)
         # Below a power of two the gap is half as wide, so ask on the side that the master is on.
@@ -135,10 +165,12 @@ class keep_master_weights(Rule):
     def apply(self, g: Tensor, x: View) -> Step:
         dtype, old, master = x.stored_param.dtype, x.stored_param.float(), x.param + g
         new = master.to(dtype).float()
+        # An infinite weight, as in a mask, stays what it is.
+        update = (new - old).masked_fill(x.stored_param.isinf(), 0.0)
+        if self._goes_by_bits(x.stored_param):
+            return update, _corrections_by_bits(master, new)
         units = ((master - new) / self._unit(master, dtype)).round()
         units = self._within_gap(units, dtype).nan_to_num()
-        # An infinite weight, as in a mask, stays what it is.
-        update = torch.where(old.isinf(), g, new - old)
         if self.bits == 24:
             return update, {"correction": units}
         coarse = (units * 2**-8).floor()

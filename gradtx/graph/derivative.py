@@ -149,7 +149,7 @@ _FORMULAS: dict[str, Sequence[Formula | None]] = {
     "erf": (lambda d, y, a: 2 / math.sqrt(math.pi) * (-a * a).exp() * d,),
     **dict.fromkeys(("_to_copy", "alias", "clone"), (_same,)),
     **dict.fromkeys(("ceil", "floor", "round", "sgn", "sign", "trunc"), (_flat,)),
-    **dict.fromkeys(("detach", "full_like", "ones_like", "zeros_like"), ()),
+    **dict.fromkeys(("detach", "full_like", "ones_like", "without_fraction", "zeros_like"), ()),
 }
 
 

@@ -39,6 +39,8 @@ class Target(NamedTuple):
     host: Backend | None = None
     #: All of the state's scalars live on the device, so that a CUDA graph can capture a step.
     capturable: bool = False
+    #: The host waits to read the flag of a gate that looks at the gradients.
+    reads_flags: bool = False
 
 
 #: Under `grad` and `vmap`.
@@ -52,7 +54,9 @@ def target_for(
     backend = _backend_for(fused, device, scalars)
     if device.type == "cpu" and backend != "triton":  # Triton's interpreter counts as a device.
         return Target(backend)
-    return Target(backend, "foreach" if fused is False else "llvm", capturable)
+    # Doing a gate's work and discarding it would take foreach several times as long as the wait.
+    reads_flags = backend == "foreach" and not (capturable or fused)
+    return Target(backend, "foreach" if fused is False else "llvm", capturable, reads_flags)
 
 
 def _backend_for(fused: Fused, device: torch.device, scalars: Sequence[Tensor]) -> Backend:

@@ -103,6 +103,8 @@ class HostScalars:
     values: frozenset[Value]
     #: For each flag that is on the device, conditions on the host that must all hold for it to.
     conditions: Mapping[Value, Sequence[Value]]
+    #: For each such flag that the host waits for, its other conditions. They are single numbers.
+    to_read: Mapping[Value, Sequence[Value]]
     #: Those that compiled code on the device reads.
     sent: Sequence[Value]
 

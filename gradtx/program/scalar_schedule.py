@@ -37,6 +37,7 @@ class ScalarSchedule:
     Args:
         host: The back end for the scalars that need no device, if the leaves are on one.
         on_device: The keys of the inputs, and of the state's scalars, that must be there.
+        reads_flags: See `Target`.
     """
 
     def __init__(
@@ -46,6 +47,7 @@ class ScalarSchedule:
         backend: ScalarBackend,
         host: ScalarBackend | None,
         on_device: Collection[Hashable],
+        reads_flags: bool,
     ) -> None:
         self._graph, self._layout, self._backend, self._host = graph, layout, backend, host
         made = [value for node in graph.barriers for value in node.results if value.is_scalar]
@@ -70,13 +72,12 @@ class ScalarSchedule:
 
         self._on_device = set(self._made)
         self._conditions: dict[Value, list[Value]] = {}
+        self._to_read: dict[Value, list[Value]] = {}
         if host is not None:
             self._on_device = queries.on_device(graph, self._work, on_device)
             for key, flag in graph.scalars.items():
                 if key.phase == "flag" and key.stage and flag in self._on_device:
-                    own = queries.conditions_of(flag, self._work, self._on_device)
-                    self._conditions[flag] = own
-                    self._wanted.update(own)
+                    self._add_conditions(flag, reads_flags)
         self._pieces = self._cut()
         for value in self._made:
             self._backend.declare(value, "zeros")
@@ -84,6 +85,16 @@ class ScalarSchedule:
             if port.value not in self._made:
                 owner = host if host and self._is_hosts(port.value) else backend
                 owner.declare(port.value, _start_of(port))
+
+    def _add_conditions(self, flag: Value, reads_flags: bool) -> None:
+        every = queries.conditions_of(flag, self._work, self._on_device)
+        self._conditions[flag] = list(filter(self._is_hosts, every))
+        self._wanted.update(self._conditions[flag])
+        others = [value for value in every if not self._is_hosts(value)]
+        is_measured = not self._work.dependents(self._made).isdisjoint(others)
+        if reads_flags and is_measured and not any([value.shape for value in others]):
+            self._to_read[flag] = others
+            self._wanted.update(others)
 
     def _is_hosts(self, value: Value) -> bool:
         return self._host is not None and value not in self._on_device
@@ -172,4 +183,5 @@ class ScalarSchedule:
         for value in sent:
             self._backend.declare(value, "set")
         home = self.home(CPU, by_torch, on_host=True)
-        return HostScalars(home, work, frozenset(values), self._conditions, sent if sends else ())
+        conditions = self._conditions, self._to_read
+        return HostScalars(home, work, frozenset(values), *conditions, sent if sends else ())

@@ -132,7 +132,7 @@ def _scheduled(
     differentiable = target.backend == "torch"
     host_backend = None if target.host is None else _backends(target.host, CPU)[0]
     on_device = on_device | _kept_on_device(plan, target)
-    scalars = ScalarSchedule(graph, layout, backend, host_backend, on_device)
+    scalars = ScalarSchedule(graph, layout, backend, host_backend, on_device, target.reads_flags)
     # For wrap, users' code runs before the state is written, and addresses may change.
     by_torch = ending == "transform"
     host = scalars.host(by_torch, sends=target.backend == "triton")
@@ -162,7 +162,7 @@ def _scheduled(
         scalars=home,
         host=host,
         kernels=kernels,
-        foreach=Foreach(plan.device),
+        foreach=Foreach(plan.device, host.values if host else ()),
         tasks=arranged.tasks,
         batches=arranged.batches,
         last=arranged.last,

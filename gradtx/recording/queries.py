@@ -136,10 +136,8 @@ def on_device(graph: StepGraph, scalar_work: Graph, inputs: Collection[Hashable]
 
 
 def conditions_of(flag: Value, scalar_work: Graph, unknown: Collection[Value]) -> list[Value]:
-    """Conditions that the host knows, any of which shuts a gate whose flag it does not know."""
-    if flag not in unknown:
-        return [flag]
-    node = scalar_work.producer(flag)
+    """Conditions that a flag is the conjunction of. Those that the host knows are not split up."""
+    node = scalar_work.producer(flag) if flag in unknown else None
     if node is None or node.name != "bitwise_and":
-        return []
+        return [flag]
     return [one for part in node.reads for one in conditions_of(part, scalar_work, unknown)]

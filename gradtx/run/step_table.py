@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from gradtx.backends.table import ScalarStore, Table
-from gradtx.core.tensors.device import moved
+from gradtx.core.tensors.device import moved, read_flag
 from gradtx.core.tensors.memory import has_memory
 from gradtx.graph.nodes import Value
 from gradtx.program.passes import Pass
@@ -77,6 +77,7 @@ class StepTable(Mapping[p.Scalar, Tensor]):
             tensors += [None] * spare  # type: ignore[list-item]
             addresses += array("q", bytes(8 * spare))
 
+        self._read: dict[Value, bool | None] = {}
         first = selection.first_scalars(arguments.groups)
         #: Each of the program's homes, with the same tensors and its scalars. The last is `table`.
         self.homes: list[tuple[ScalarHome, Table]] = []
@@ -108,10 +109,27 @@ class StepTable(Mapping[p.Scalar, Tensor]):
     def on_device(self, value: Value) -> Tensor:
         return moved(self.store_of(value)[value], self.program.plan.device)
 
+    def _waited_for(
+        self, on_device: Sequence[Value], on_host: Sequence[Value]
+    ) -> list[bool] | None:
+        """The elements of a flag, from its conditions. Each on the device is read once a step."""
+        for value in on_device:
+            if value not in self._read:
+                self._read[value] = read_flag(self.table.scalars[value])
+            if not self._read[value]:
+                return None if self._read[value] is None else [False]
+        others: list[Any] = [self.table.scalars.numbers(value) for value in on_host]
+        return [all(own) for own in zip(*[one for one in others if len(one) > 1], strict=True)] or [
+            True
+        ]
+
     def _flag(self, flag: Value) -> bytes | None:
         """A flag's elements, if the host has them. To transform it must, even if it has to wait."""
         scalars = self.table.scalars
         numbers: Any = scalars.numbers(flag)
+        host = self.program.host
+        if numbers is None and host is not None and flag in host.to_read:
+            numbers = self._waited_for(host.to_read[flag], host.conditions[flag])
         if numbers is None and self.program.ending == "transform":
             numbers = scalars[flag].reshape(-1).tolist()
         return None if numbers is None else bytes(numbers)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, empty_like
 
 from gradtx.backends.table import Job, Routine, ScalarStore, Table
+from gradtx.core.tensors.form import unwrapped
 from gradtx.graph.tracer import building
 from gradtx.program.layout import LeafLayout
 from gradtx.program.passes import Fresh, KnownFlags, Pass, Scratch, Unfinished
@@ -19,6 +20,7 @@ from gradtx.recording.temporaries import Temporary
 
 T = TypeVar("T")
 _NEW: Any = object()
+_PLAIN = Tensor, torch.nn.Parameter
 
 
 class _Ready(NamedTuple):
@@ -94,6 +96,8 @@ class Work:
             arena.make(table)
         for place, like, dtype in self._fresh:
             model = tensors[like]
+            if type(model) not in _PLAIN:
+                model = unwrapped(model)
             made = empty_like(model) if dtype is None else empty_like(model, dtype=dtype)
             tensors[place] = made
             addresses[place] = made.data_ptr() if type(made) is Tensor else 0

@@ -12,7 +12,7 @@ from torch import Tensor
 from gradtx.core.hyper import Adaptive, Tunable, as_scalar, is_fixed, value_at
 from gradtx.core.rules.base import BaseTreeRule
 from gradtx.core.tensors.device import CPU, moved
-from gradtx.core.tensors.form import to_local
+from gradtx.core.tensors.form import to_local, unwrapped
 from gradtx.core.trees.leaves import Flat, Leaves, listing, refuse_sparse
 from gradtx.routing.nested import starting
 from gradtx.routing.route import Route
@@ -35,7 +35,7 @@ def _start(first: Any, leaves: Leaves) -> Tensor:
     # Made from a leaf, so that under vmap each member has its own from the start. One that members
     # shared would change strides after a step, and a compiled step would compile again.
     dense = leaves.tensors and leaves.tensors[0].layout is torch.strided
-    like = to_local(leaves.tensors[0]) if dense else torch.empty(0, device=leaves.device)
+    like = unwrapped(to_local(leaves.tensors[0])) if dense else torch.empty(0, device=leaves.device)
     dtype, device = scalar_dtype(first), leaves.device
     if isinstance(first, Tensor):
         return like.new_zeros(first.shape, dtype=dtype, device=device) + moved(first, device, dtype)

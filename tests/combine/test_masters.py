@@ -286,3 +286,19 @@ def test_evaluation_exports_the_average_and_spares_the_masters():
     close(opt.master_params(), {name: p - 2e-4 for name, p in start.items()}, 1e-6)
     opt.train()
     identical(opt.master_params(), trained)
+
+
+@every_way
+def test_a_bfloat16_master_is_the_float32_sum_at_every_size(way):
+    weights = torch.randn(4000) * 2.0 ** torch.randint(-90, 90, (4000,))
+    weights = torch.cat([weights, 2.0 ** torch.arange(-20.0, 20)]).to(BF16)
+    run, exact = way(kept(gtx.sgd(1.0)), {"w": weights}), weights.float()
+    for _ in range(3):
+        update = (exact * torch.randn_like(exact) * 0.003).to(BF16)
+        run.step({"w": -update})
+        # Halfway between two weights, a master gives up its last bit.
+        ties = ((exact + update).view(torch.int32) & 0xFFFF) == 2**15
+        exact, expected = masters(run)["w"], exact + update
+        identical(exact[~ties], expected[~ties])
+        close(exact[ties] / expected[ties], torch.ones(int(ties.sum())), 2**-23)
+        identical(run.params["w"].detach(), expected.to(BF16))

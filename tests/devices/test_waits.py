@@ -50,7 +50,22 @@ def waits_by_step(run, device, steps, row=None, inputs=lambda step: {}):
 def test_only_what_the_docs_list_waits(name, way, device):
     run = way(ROWS[name].tx, start(device))
     waited = any(waits_by_step(run, device, 3, ROWS[name]))
-    assert waited == (name in LISTED)
+    is_spared = way is Pure and name in ("skip_nonfinite", "skip_large_updates")  # It is direct.
+    assert waited == (name in LISTED and not is_spared)
+
+
+@pytest.mark.parametrize(("fused", "count"), [(None, 1), (False, 1), (True, 0)])
+def test_foreach_reads_a_gates_flag_once_a_step(fused, count, device):
+    tx = gtx.skip_nonfinite(gtx.chain(gtx.clip_by_global_norm(1.0), gtx.lamb(0.1)))
+    run, reference = Adapter(tx, start(device), fused), Pure(tx, start())
+    for step, grads in enumerate(gradients(6, dtype=F32)):
+        grads = {k: None if g is None else g / (step != 3) for k, g in grads.items()}
+        there = on(device, grads)
+        with waits(device) as log:
+            run.step(there)
+        assert not step or len(log) == count
+        agree(run.params, reference.step(grads))
+    assert run.metrics()["skipped_steps"] == 1
 
 
 @over(WAYS)

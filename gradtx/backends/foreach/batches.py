@@ -16,8 +16,12 @@ from gradtx.core.rules.maths import reduced
 from gradtx.core.tensors import storage
 from gradtx.core.tensors.device import Resident
 from gradtx.core.tensors.form import cast
+from gradtx.core.tensors.noise import positions_from
 from gradtx.core.tensors.storage import BLOCK, blocks_for
 from gradtx.core.torch_private import foreach
+
+#: A batch with more elements pads its pieces to long rows. A smaller one spares the calls.
+_PADDED_FROM = 1 << 20
 
 
 class Piece(NamedTuple):
@@ -141,9 +145,7 @@ class Batch:
 
     def positions(self) -> Tensor:
         piece = self.pieces[0]
-        end = piece.start + piece.size
-        flat = torch.arange(piece.start, end, dtype=torch.int32, device=self.device)
-        return flat.view(piece.shape)
+        return positions_from(piece.start, piece.size, self.device).view(piece.shape)
 
     def from_blocks(self, blocks: Sequence[Tensor]) -> Tensor:
         return storage.per_element(blocks[0], self.pieces[0].shape)
@@ -156,72 +158,110 @@ class Batch:
 
 
 class _Several(Batch):
-    """In its flat tensors, each piece is padded to a multiple of `multiple` elements."""
-
-    def __init__(self, pieces: Sequence[Piece], device: torch.device, multiple: int) -> None:
+    def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
         super().__init__(pieces, device)
-        self._sizes = [piece.size for piece in pieces]
-        self._pads = [-size % multiple for size in self._sizes]
-        padded = [size + pad for size, pad in zip(self._sizes, self._pads, strict=True)]
-        *starts, self._total = accumulate(padded, initial=0)
-        self._flat_shape = (self._total,)
-        placed = list(zip(pieces, starts, strict=True))
-        self._padded = self._resident(padded)
-        self._shifts = self._resident([piece.start - start for piece, start in placed])
-        self._ends = self._resident([start + piece.size for piece, start in placed])
         self._entries: dict[int, Resident] = {}
 
     def _resident(self, numbers: Sequence[int]) -> Resident:
-        return Resident(torch.tensor(numbers, dtype=torch.int32, device="cpu"), self.device)
-
-    def joined(self, parts: Sequence[Tensor]) -> Tensor:
-        flat = [part.reshape(-1) for part in parts]
-        if any(self._pads):
-            zeros = flat[0].new_zeros(BLOCK)
-            flat = [t for part, n in zip(flat, self._pads, strict=True) for t in (part, zeros[:n])]
-        return torch.cat(flat)
-
-    def split(self, flat: Tensor) -> list[Tensor]:
-        lengths = [n for pair in zip(self._sizes, self._pads, strict=True) for n in pair]
-        parts = flat.split(lengths)[::2]
-        return [part.view(piece.shape) for part, piece in zip(parts, self.pieces, strict=True)]
+        """As int32, in which positions wrap around."""
+        wide = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        return Resident(wide.to(torch.int32), self.device)
 
     def entries(self, vector: Tensor, port: int) -> Tensor:
         if port not in self._entries:
             self._entries[port] = self._resident(self.places[port])
         return vector.index_select(0, self._entries[port].get())
 
+
+class _Stacked(_Several):
+    """Whole leaves of one shape, with reduced tensors. Its flat tensors are stacks of them."""
+
+    def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
+        super().__init__(pieces, device)
+        self._flat_shape = len(pieces), *pieces[0].shape
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.stack(list(parts))
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        return list(flat.contiguous().unbind())
+
     def spread(self, numbers: Tensor) -> Tensor:
-        if not numbers.ndim:
-            return numbers.expand(self._total).contiguous()
-        return numbers.repeat_interleave(self._padded.get(), output_size=self._total)
+        return numbers.view(-1, *[1] * len(self.pieces[0].shape)).expand(self._flat_shape)
 
     def repeated(self, tensors: Sequence[Tensor], port: int) -> Tensor:
-        stacked = torch.stack(self.parts(tensors, port))
-        return stacked.expand(len(self.pieces), *self.pieces[0].shape).reshape(self._total)
+        return self.joined(self.parts(tensors, port)).expand(self._flat_shape)
 
     def add_totals(self, tensors: Sequence[Tensor], port: int, terms: Tensor, by_max: bool) -> None:
         totals = self.parts(tensors, port)
         axes = [1 + axis for axis, n in enumerate(totals[0].shape) if n == 1]
-        found = reduced(terms.view(len(totals), *self.pieces[0].shape), axes, by_max)
-        _join(totals, cast(found, totals[0].dtype).unbind(), by_max)
+        _join(totals, cast(reduced(terms, axes, by_max), totals[0].dtype).unbind(), by_max)
 
-    def _indices(self) -> Tensor:
-        return torch.arange(self._total, dtype=torch.int32, device=self.device)
+
+class _InRows(_Several):
+    """Its flat tensors are matrices, in which each piece is padded to whole rows.
+
+    So what is the same along a row, as a leaf's scalar or a block's scale is, takes no memory.
+    """
+
+    def __init__(self, pieces: Sequence[Piece], device: torch.device, multiple: int) -> None:
+        super().__init__(pieces, device)
+        self._sizes = [piece.size for piece in pieces]
+        if sum(self._sizes) > _PADDED_FROM:
+            multiple = BLOCK
+        self._pads = [-size % multiple for size in self._sizes]
+        padded = [size + pad for size, pad in zip(self._sizes, self._pads, strict=True)]
+        *starts, self._total = accumulate(padded, initial=0)
+        self._width = math.gcd(BLOCK, *padded)
+        self._flat_shape = self._total // self._width, self._width
+        placed = list(zip(pieces, starts, strict=True))
+        self._first_rows = self._resident([start // self._width for start in starts[1:]])
+        self._shifts = self._resident([piece.start - start for piece, start in placed])
+        self._ends = self._resident([start + piece.size for piece, start in placed])
+
+    def joined(self, parts: Sequence[Tensor]) -> Tensor:
+        flat = [part.reshape(-1) for part in parts]
+        if any(self._pads):
+            zeros = flat[0].new_zeros(BLOCK)
+            flat = [t for part, n in zip(flat, self._pads, strict=True) for t in (part, zeros[:n])]
+        return (torch.cat(flat) if flat[1:] else flat[0]).view(self._flat_shape)
+
+    def split(self, flat: Tensor) -> list[Tensor]:
+        lengths = [n for pair in zip(self._sizes, self._pads, strict=True) for n in pair]
+        parts = flat.contiguous().view(-1).split(lengths)[::2]
+        return [part.view(piece.shape) for part, piece in zip(parts, self.pieces, strict=True)]
+
+    def _range(self, end: int, step: int = 1) -> Tensor:
+        return torch.arange(0, end, step, dtype=torch.int32, device=self.device)
+
+    def _by_row(self, numbers: Tensor) -> Tensor:
+        """From one number for each piece, a column."""
+        rows, firsts = self._range(self._flat_shape[0]), self._first_rows.get()
+        pieces = torch.bucketize(rows, firsts, out_int32=True, right=True)
+        return numbers.index_select(0, pieces)[:, None]
+
+    def spread(self, numbers: Tensor) -> Tensor:
+        return (self._by_row(numbers) if numbers.ndim else numbers).expand(self._flat_shape)
+
+    def _row_starts(self) -> Tensor:
+        return self._range(self._total, self._width)[:, None]
 
     def positions(self) -> Tensor:
-        return self._indices() + self.spread(self._shifts.get())
+        return self._row_starts() + self._by_row(self._shifts.get()) + self._range(self._width)
 
     def from_blocks(self, blocks: Sequence[Tensor]) -> Tensor:
-        return storage.per_element(torch.cat(list(blocks)), (self._total,))
+        return torch.cat(list(blocks))[:, None].expand(self._flat_shape)
 
     def to_blocks(self, flat: Tensor) -> Sequence[Tensor]:
-        return storage.per_block(flat).split(list(map(blocks_for, self._sizes)))
+        return flat[:, 0].contiguous().split(list(map(blocks_for, self._sizes)))
 
     def across(self, flat: Tensor, width: int, by_max: bool) -> Tensor:
         if any(self._pads):
-            flat = torch.where(self._indices() < self.spread(self._ends.get()), flat, 0)
-        return storage.across(flat, width, by_max)
+            left = self._by_row(self._ends.get()) - self._row_starts()
+            flat = torch.where(self._range(self._width) < left, flat, 0)
+        if width != self._width:
+            return storage.across(flat, width, by_max)
+        return reduced(flat, [1], by_max).expand(self._flat_shape)
 
 
 def _in_its_order(job: Job) -> Job:
@@ -249,16 +289,23 @@ def _batches(jobs: Sequence[Job], device: torch.device, most: int) -> Iterator[B
     graph = jobs[0].graph
     widths = [node.args[1] for node in graph.nodes if node.name == "across"]
     multiple = max([1, *widths, *(BLOCK for port in graph.ports if port.access == "block")])
+    has_positions = any([port.access == "position" for port in graph.inputs])
 
     def batch_of(pieces: Sequence[Piece]) -> Batch:
-        return _Several(pieces, device, multiple) if pieces[1:] else Batch(pieces, device)
+        job = pieces[0].job
+        if job.axes is None or any(job.strided):
+            return _Stacked(pieces, device) if pieces[1:] else Batch(pieces, device)
+        # Even one piece gains by rows, if it has a scale for each.
+        if pieces[1:] or (multiple == BLOCK and pieces[0].size < 2**31):
+            return _InRows(pieces, device, multiple)
+        return Batch(pieces, device)
 
     waiting: list[Piece] = []
     size = 0
     for job in jobs:
         shape = job.shape if job.axes is None else tuple([job.shape[axis] for axis in job.axes])
         for piece in _pieces(Piece(job, None, 0, shape), most, multiple):
-            stacks = piece.cut is None and piece.size % multiple == 0
+            stacks = piece.cut is None and multiple == 1 and not has_positions
             # Without an order, it would take all the others off torch's fast path.
             if job.axes is None or (any(job.strided) and not stacks):
                 yield batch_of([piece])

@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
+from collections import Counter
 from collections.abc import Collection
 
 import torch
 
 from gradtx.graph.nodes import Graph, Node, Value
+from gradtx.graph.rewrites import substituted
 
 
 class _Rewrite:
@@ -69,10 +71,14 @@ def with_decay_first(graph: Graph, elements: Collection[Value]) -> Graph:
     There an infinite weight stays infinite by itself.
     """
     rewrite = _Rewrite(graph, elements)
-    outputs = [
-        port._replace(value=rewrite.stepped(port.value) or port.value) for port in graph.outputs
-    ]
-    if not rewrite.nodes:
-        return graph
-    longer = dataclasses.replace(graph, nodes=(*graph.nodes, *rewrite.nodes))
-    return dataclasses.replace(longer.sliced(outputs), inputs=graph.inputs)
+    uses = Counter([value for node in graph.nodes for value in node.reads])
+    uses.update([port.value for port in graph.outputs])
+    cheaper: dict[Value, Value] = {}
+    for node in graph.nodes:
+        rewrite.nodes.append(node)
+        result = node.results[0]
+        # If anything else reads the step, that has to be worked out anyway.
+        if node.name == "add" and uses[node.reads[-1]] == 1 and (other := rewrite.stepped(result)):
+            cheaper[result] = other
+    longer = dataclasses.replace(graph, nodes=tuple(rewrite.nodes))
+    return dataclasses.replace(substituted(longer, cheaper), inputs=graph.inputs)

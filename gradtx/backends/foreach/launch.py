@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 from array import array
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -16,14 +18,14 @@ from gradtx.backends.foreach.schedule import ForeachPlan
 from gradtx.backends.foreach.values import BatchEvaluation, BatchValue, Elements, HostScalar
 from gradtx.backends.table import Job, Routine, Table
 from gradtx.core.tensors.device import Resident, has_float64, moved
-from gradtx.core.tensors.form import cast
+from gradtx.core.tensors.form import cast, is_wrapper, unwrapped
 from gradtx.core.torch_private import copy_each, foreach
 from gradtx.graph.nodes import ALONG_AXES, Graph, Port, Value
 
 #: The most elements in a batch on the CPU, whose temporaries then stay in cache.
 CPU_BATCH = 1 << 18
 #: About the most bytes of temporaries on other devices, where each batch costs launches.
-DEVICE_BYTES = 1 << 30
+DEVICE_BYTES = 500 << 20
 #: With more elements than this, `sum` on the CPU is much faster than a multi-tensor norm.
 _SUMMED_ALONE = 1 << 12
 
@@ -55,10 +57,11 @@ class _Totals:
 
 
 class Foreach:
-    """Runs the jobs of one program, whose scalars are on `home`."""
+    """Runs the jobs of one program, whose scalars are on `home`, but for those `on_host`."""
 
-    def __init__(self, home: torch.device) -> None:
-        self.home, self.schedule_of = home, functools.cache(ForeachPlan)
+    def __init__(self, home: torch.device, on_host: Collection[Hashable]) -> None:
+        self.home, self.on_host = home, on_host
+        self.schedule_of = functools.cache(ForeachPlan)
 
     def launch(self, jobs: Sequence[Job], device: torch.device) -> Routine:
         """Some jobs on one device, for any table that has their tensors."""
@@ -75,9 +78,9 @@ class _ForeachLaunch:
         self._work: list[tuple[ForeachPlan, list[Batch]]] = []
         summed: dict[Hashable, tuple[Port, list[int]]] = {}
         for graph, alike in by_graph.items():
-            schedule, most = backend.schedule_of(graph), CPU_BATCH
+            schedule, most = backend.schedule_of(graph, device.type == "cpu"), CPU_BATCH
             if device.type != "cpu":
-                most = DEVICE_BYTES // max(schedule.bytes_per_element(), 8)
+                most = DEVICE_BYTES // max(schedule.bytes_per_element(backend.on_host), 4)
             self._work.append((schedule, list(batches(alike, device, most))))
             for batch in self._work[-1][1]:
                 for port, places in zip(graph.ports, batch.places, strict=True):
@@ -101,9 +104,13 @@ class _ForeachLaunch:
                     shared[port.value] = scalars[typed]
                 if port.access != "scalar" or _differs_by_leaf(shared[port.value]):
                     varying.append((n, port))
-            for batch in own:
-                read = {port.value: _read(table, batch, port, n, shared) for n, port in varying}
-                self._run(schedule, batch, shared | read, table, totals)
+            for job, run in groupby(own, _job_without_order):
+                with nullcontext() if job is None else _without_wrappers(table, job):
+                    for batch in run:
+                        values = dict(shared)  # Only it holds what is read, so each can be freed.
+                        for n, port in varying:
+                            values[port.value] = _read(table, batch, port, n, shared)
+                        self._run(schedule, batch, values, table, totals)
         for key, statistic in self._statistics.items():
             statistic.add(table, totals[key])
 
@@ -116,6 +123,8 @@ class _ForeachLaunch:
         totals: dict[Hashable, list[Tensor]],
     ) -> None:
         graph, evaluation = schedule.graph, BatchEvaluation(batch, values)
+        for value in schedule.joined:
+            evaluation.join(values[value])
         for operation in schedule.operations:
             evaluation.run(operation)
         for n, (key, value, access) in enumerate(graph.outputs, len(graph.inputs)):
@@ -124,6 +133,9 @@ class _ForeachLaunch:
                 copy_each(batch.blocks(table.tensors, n), batch.to_blocks(evaluation.flat(result)))
             elif access in ALONG_AXES:
                 batch.add_totals(table.tensors, n, evaluation.flat(result), access == "max along")
+            elif key in schedule.norms:
+                norms = foreach("norm")(evaluation.parts(result), schedule.norms[key])
+                totals[key] += foreach("mul")(norms, norms) if schedule.norms[key] == 2 else norms
             elif access != "element":
                 if not value.dtype.is_floating_point:
                     result = Elements(flat=cast(evaluation.flat(result), self._widest))
@@ -163,6 +175,26 @@ class _ForeachLaunch:
         # torch has no multi-tensor sum.
         above, below = (sizes(foreach(side)(terms, 0.0)) for side in ("clamp_min", "clamp_max"))
         return foreach("sub")(above, below)
+
+
+def _job_without_order(batch: Batch) -> Job | None:
+    """Only such a job can have wrappers, and its batches are its own."""
+    job = batch.pieces[0].job
+    return job if job.axes is None else None
+
+
+@contextmanager
+def _without_wrappers(table: Table, job: Job) -> Iterator[None]:
+    """In this block the table has copies for a job's wrappers. Then those get its results."""
+    tensors, places = table.tensors, [place for place in job.places if isinstance(place, int)]
+    wrappers = {place: tensors[place] for place in places if is_wrapper(tensors[place])}
+    for place, wrapper in wrappers.items():
+        tensors[place] = unwrapped(wrapper)
+    yield
+    for place, wrapper in wrappers.items():
+        if place in job.places[len(job.graph.inputs) :]:
+            wrapper.copy_(tensors[place])
+        tensors[place] = wrapper
 
 
 def _differs_by_leaf(scalar: BatchValue) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -24,7 +25,7 @@ _OPERANDS = {**dict.fromkeys(_UNARY, 1), **TAKE_NUMBERS, "addcmul": 3, "addcdiv"
 #: A fourth operand of these is a scalar, which multiplies the product or divides the quotient.
 _SCALED = ("addcmul", "addcdiv")
 #: The bytes an element that a call of gradtx's own takes while it runs.
-_SCRATCH = {"to_bfloat16": 20, "random_bits": 32}
+_SCRATCH = {"to_bfloat16": 12, "random_bits": 32, "across": 5}
 _COMMUTATIVE = {"add", "mul", "maximum", "minimum"}
 
 
@@ -130,10 +131,26 @@ def _fill_where(values: Tensor, mask: Tensor, filling: Any) -> Tensor:
     return torch.where(mask, filling, values)
 
 
-class ForeachPlan:
-    """The operations of one graph."""
+def _with_norms(graph: Graph) -> tuple[Graph, dict[Hashable, float]]:
+    """Totals of squares or sizes as norms, which need no terms in memory; and each one's order."""
+    outputs, orders = [], {}
+    for port in graph.outputs:
+        node = graph.producer(port.value) if port.access in ("sum", "max") else None
+        if node is not None and node.name != "sqrt" and _is_size(node):
+            order = 2 if node.name == "mul" else 1
+            if port.value.dtype.is_floating_point and (port.access == "sum" or order == 1):
+                orders[port.key] = order if port.access == "sum" else math.inf
+                port = port._replace(value=node.reads[0])
+        outputs.append(port)
+    return dataclasses.replace(graph.sliced(outputs), inputs=graph.inputs), orders
 
-    def __init__(self, graph: Graph) -> None:
+
+class ForeachPlan:
+    """The operations of one graph. On the CPU, torch's norms are slow and lose digits."""
+
+    def __init__(self, graph: Graph, on_cpu: bool) -> None:
+        #: The order of each statistic that is taken as a norm, by its key.
+        graph, self.norms = (graph, {}) if on_cpu else _with_norms(graph)
         self.graph = graph = with_decay_first(_without_last_casts(graph), _elements_of(graph))
         self.constants = [(value, tensor.item()) for value, tensor in graph.constants.items()]
         elements = _elements_of(graph)
@@ -172,22 +189,37 @@ class ForeachPlan:
             self.operations.append(
                 ForeachCall(node, function, result not in elements, multi_tensor, in_place, spent)
             )
+        #: The inputs that some operation takes as one flat tensor. Others can then do so too.
+        joining = [op.node for op in self.operations if not op.multi_tensor]
+        read = {v for node in joining if not converts_floats(node) for v in node.reads}
+        self.joined = [value for value in homes.values() if value in read]
         #: The terms of sums that cannot be negative.
         self.sizes = {node.results[0] for node in nodes if _is_size(node)}
 
-    def bytes_per_element(self) -> int:
-        """About how much its temporaries take at their peak."""
-        live: dict[Value, int] = {}
-        peak = 1
+    def bytes_per_element(self, on_host: Collection[Hashable]) -> int:
+        """About how much its temporaries take at their peak. The host has some of the scalars."""
+        graph = self.graph
+        vectors = [port for port in graph.inputs if isinstance(port.key, Value) and port.key.shape]
+        on_device = graph.dependents([port.value for port in vectors if port.key not in on_host])
+        on_device -= _elements_of(graph)
+        live = {port.value: 4 for port in graph.inputs if port.access in ("position", "block")}
+        live.update({value: value.dtype.itemsize for value in self.joined})
+        flat, peak = set(live), 1
         for node, _, on_scalars, multi_tensor, in_place, spent in self.operations:
-            joins_operands = not (on_scalars or multi_tensor or converts_floats(node))
-            if joins_operands:
-                live.update({value: value.dtype.itemsize for value in node.reads})
-            if in_place:
-                live[node.results[0]] = live.pop(node.args[0], 0)
-            elif not on_scalars:
-                live[node.results[0]] = node.results[0].dtype.itemsize
-            peak = max(peak, sum(live.values()) + _SCRATCH.get(node.name, 0))
+            result, scratch = node.results[0], _SCRATCH.get(node.name, 0)
+            if on_scalars:
+                continue
+            apart = [value for value in node.reads if not (value.is_scalar or value in flat)]
+            if not (multi_tensor or converts_floats(node)):  # They are joined.
+                live.update({value: live.get(value, 0) + value.dtype.itemsize for value in apart})
+                flat.update(apart)
+            elif multi_tensor:
+                # A scalar on the device is spread over the elements, and may take its own call.
+                scratch += 2 * result.dtype.itemsize * len(on_device.intersection(node.reads))
+            if not multi_tensor or not apart:
+                flat.add(result)
+            live[result] = live.pop(node.args[0], 0) if in_place else result.dtype.itemsize
+            peak = max(peak, sum(live.values()) + scratch)
             for value in spent:
                 live.pop(value, None)
         return peak

@@ -49,6 +49,8 @@ class Elements:
 
     def __init__(self, parts: list[Tensor] | None = None, flat: Tensor | None = None) -> None:
         self.parts, self.flat = parts, flat
+        #: It began as the flat tensor, so its parts are views of that. Otherwise that is a copy.
+        self.is_flat = flat is not None
 
 
 #: A tensor is a scalar on the device: 0-d, or with an entry for each piece.
@@ -58,6 +60,16 @@ BatchValue: TypeAlias = "HostScalar | Tensor | Elements"
 def _is_tame(number: float) -> bool:
     """Whether a float32 can hold its reciprocal."""
     return 1e-30 < abs(number) < 1e30
+
+
+def _stays_flat(args: Sequence[Any], in_place: bool) -> bool:
+    """Whether an operation can take flat tensors, so that its result need not be joined again."""
+    for arg in args:
+        if type(arg) is Elements and arg.flat is None:
+            return False
+        if type(arg) is HostScalar and isinstance(arg.values, list):
+            return False
+    return not in_place or args[0].is_flat
 
 
 class BatchEvaluation:
@@ -81,6 +93,10 @@ class BatchEvaluation:
         if held.parts is None:
             held.parts = self._batch.split(self.flat(held))
         return held.parts
+
+    def join(self, held: BatchValue) -> None:
+        if isinstance(held, Elements):
+            held.flat = self.flat(held)
 
     def run(self, operation: ForeachCall) -> None:
         node, values = operation.node, self._values
@@ -127,7 +143,7 @@ class BatchEvaluation:
 
     def _flat_operand(self, arg: Any) -> Any:
         if isinstance(arg, Elements):
-            arg.flat = self.flat(arg)
+            self.join(arg)
             return arg.flat
         if not isinstance(arg, (HostScalar, Tensor)):
             return arg
@@ -158,24 +174,27 @@ class BatchEvaluation:
                 options["value"] = 1 / divisor.values
             else:
                 args[1] = self._multi_tensor("div", [args[1], divisor], False)
+        first, is_flat = args[0], _stays_flat(args, in_place)
+        tensors_of = (lambda held: [self.flat(held)]) if is_flat else self.parts
         last = args.pop()
-        operands: list[Any] = list(map(self.parts, args))
+        operands: list[Any] = list(map(tensors_of, args))
         if type(last) is HostScalar and name in _TAKE_ONE_TENSOR and self._on_cpu:
             # There torch would make a tensor of the number again for each part.
             last = last if isinstance(last.values, list) else last.on(CPU)
         if type(last) is Elements:
-            operands.append(self.parts(last))
+            operands.append(tensors_of(last))
         elif type(last) is HostScalar:
-            operands.append(last.values if name in TAKE_NUMBERS else self.parts(last))
+            operands.append(last.values if name in TAKE_NUMBERS else tensors_of(last))
         elif not isinstance(last, Tensor):
             operands.append(last)
         elif last.ndim or name not in _TAKE_ONE_TENSOR:
-            operands.append(self.parts(last))
+            operands.append(tensors_of(last))
         else:
             operands.append(last)
             if name == "add":  # Without it, torch would read the tensor's value.
                 options["alpha"] = 1
         if not in_place:
-            return Elements(list(foreach(name)(*operands, **options)))
+            results = list(foreach(name)(*operands, **options))
+            return Elements(flat=results[0]) if is_flat else Elements(results)
         foreach(name + "_")(*operands, **options)
-        return Elements(operands[0])
+        return first if first.is_flat else Elements(operands[0])

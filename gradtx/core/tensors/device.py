@@ -38,6 +38,16 @@ def is_capturing(device: torch.device) -> bool:
     return ask is not None and bool(ask())
 
 
+def read_flag(flag: Tensor) -> bool | None:
+    """It waits for the device. None on the meta device, which has no values to wait for."""
+    try:
+        return bool(flag)
+    except RuntimeError:
+        if flag.is_meta:
+            return None
+        raise
+
+
 def moved(tensor: Tensor, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
     """`Tensor.to`, but from the CPU it does not wait, and either end may lack float64."""
     dtype = tensor.dtype if dtype is None else dtype

@@ -20,6 +20,21 @@ def to_local(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
 
 
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it is of a class with operations of its own, as a quantized weight is."""
+    if type(tensor) is Tensor or torch.compiler.is_compiling() or is_sharded(tensor):
+        return False
+    return type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def unwrapped(tensor: Tensor) -> Tensor:
+    """A wrapper's values, in the kind of tensor that torch's optimizers keep its state in.
+
+    A wrapper may lack most operations. gradtx needs only `zeros_like` and `copy_`.
+    """
+    return torch.zeros_like(tensor).copy_(tensor) if is_wrapper(tensor) else tensor
+
+
 class LeafForm(NamedTuple):
     """All that a plan knows of a parameter."""
 
@@ -68,7 +83,7 @@ def working(tensor: Tensor) -> Tensor:
     """A tensor as rules see it."""
     if type(tensor) is Tensor and tensor.dtype is torch.float32:
         return tensor
-    return cast(to_local(tensor), working_dtype(tensor.dtype))
+    return cast(unwrapped(to_local(tensor)), working_dtype(tensor.dtype))
 
 
 def sharded_like(local: Tensor, param: Any) -> Tensor:

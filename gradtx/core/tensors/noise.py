@@ -54,15 +54,21 @@ def keys_for(seed: Tensor, step: Tensor, salt: Tensor | int, draw: int = 0) -> l
     return [key_for(seed, step, salt, stream) for stream in (first, first + 1)]
 
 
+def positions_from(start: int, count: int, device: torch.device) -> Tensor:
+    """They are int32, and wrap around past 2^31."""
+    dtype = torch.int32 if start + count < 2**31 else torch.int64
+    return torch.arange(start, start + count, dtype=dtype, device=device).to(torch.int32)
+
+
 def positions(like: Tensor) -> Tensor:
     """Each element's index in its leaf, in row-major order."""
-    return torch.arange(like.numel(), dtype=torch.int32, device=like.device).reshape(like.shape)
+    return positions_from(0, like.numel(), like.device).reshape(like.shape)
 
 
 @primitive("random_bits")
 def random_bits(position: Tensor, key: Tensor) -> Tensor:
     """An int32 from [0, 2^23) for each position. Kernels make it by `Vectors.random_bits`."""
-    bits = _scrambled((_scrambled(position.to(torch.int64) ^ key) + key) & _LOW)
+    bits = _scrambled((_scrambled((position.to(torch.int64) & _LOW) ^ key) + key) & _LOW)
     return (bits >> 9).to(torch.int32)
 
 

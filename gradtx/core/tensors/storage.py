@@ -11,11 +11,14 @@ from torch.autograd.forward_ad import unpack_dual
 
 from gradtx.core.tensors.noise import ROUNDING_STREAM, key_for
 from gradtx.core.tensors.primitives import primitive
+from gradtx.core.torch_private import has_storage
 
 #: The elements that share a scale in int8.
 BLOCK = 64
 #: Appended to a slot's name for the scales of its blocks.
 SCALE = "#scale"
+#: The bits of a float32 that hold its exponent.
+EXPONENT = 0x7F800000
 # 2^16 over the square of the golden ratio.
 _STRIDE = 25033
 
@@ -28,8 +31,10 @@ def _as_blocks(values: Tensor, width: int) -> Tensor:
     """The elements in row-major order, padded with zeros to whole blocks."""
     size = values.numel()
     count = blocks_for(size, width)
-    padded = torch.nn.functional.pad(values.reshape(size), (0, count * width - size))
-    return padded.view(count, width)
+    flat = values.reshape(size)
+    if count * width > size:
+        flat = torch.nn.functional.pad(flat, (0, count * width - size))
+    return flat.reshape(count, width)
 
 
 def per_element(blocks: Tensor, shape: Sequence[int], width: int = BLOCK) -> Tensor:
@@ -66,7 +71,7 @@ def draws_for(offset: Tensor, position: Tensor) -> Tensor:
     Unbiased rounding needs each element's draw to be uniform and new at each step, not independent
     of its neighbours'. So one random offset serves a whole leaf, in strides of the golden ratio.
     """
-    return (offset + (position & 0xFFFF) * _STRIDE) & 0xFFFF
+    return torch.add(offset, position & 0xFFFF, alpha=_STRIDE) & 0xFFFF
 
 
 def _as_noise(draws: Tensor) -> Tensor:
@@ -87,13 +92,29 @@ def _refuse_derivatives(values: Tensor) -> None:
         )
 
 
-def power_of_two(values: Tensor, tiny: Tensor | float) -> Tensor:
-    """The largest power of two in each float32's size, but from `tiny` to 2^100."""
-    # Reading the exponent's bits would not work under vmap. Instead: the last bit of
-    # 2^23 x is worth the largest power of two in x, and adding 0.625 x rounds to one such bit.
-    size = values.detach().abs().clamp(max=2.0**100).clamp(min=tiny)
+def _shows_bits(values: Tensor) -> bool:
+    """Whether a float32 can be viewed as an int32, which takes fewer trips through memory."""
+    is_plain = not torch.compiler.is_compiling() and has_storage(values)  # vmap has no such view.
+    return is_plain and values.dtype is torch.float32
+
+
+@primitive("without_fraction")
+def _without_fraction(values: Tensor) -> Tensor:
+    """The largest power of two in each float32's size, if that is from 2^-126 to 2^100."""
+    if _shows_bits(values):
+        return (values.view(torch.int32) & EXPONENT).view(torch.float32)
+    # The last bit of 2^23 x is worth that much, and adding 0.625 x rounds to one such bit.
+    size = values.abs().clamp(2.0**-126, 2.0**100)
     large = size * 2.0**23
     return (large + size * 0.625) - large
+
+
+def power_of_two(values: Tensor, tiny: Tensor | float) -> Tensor:
+    """The largest power of two in each float32's size, but from `tiny` to 2^100."""
+    power = _without_fraction(values.detach().to(torch.float32))
+    if isinstance(tiny, Tensor):
+        return power.clamp(max=2.0**100).clamp(min=tiny)
+    return power.clamp(tiny, 2.0**100)
 
 
 def rounded(
@@ -112,8 +133,14 @@ def rounded(
 @primitive("to_bfloat16")
 def to_bfloat16(values: Tensor, draws: Tensor) -> Tensor:
     """The stored form of a bfloat16 slot. Kernels make it by `Vectors.drawn_to_bfloat16`."""
-    # Below `tiny` the true gap is a denormal, which a processor may take for 0.
-    return rounded(values, _as_noise(draws), tiny=2.0**-119).to(torch.bfloat16)
+    if not (_shows_bits(values) and has_storage(draws)):
+        # Below `tiny` the true gap is a denormal, which a processor may take for 0.
+        return rounded(values, _as_noise(draws), tiny=2.0**-119).to(torch.bfloat16)
+    _refuse_derivatives(values)
+    # Some NaNs have so many bits set that a draw would carry them over to 0.
+    bits = values.nan_to_num(math.nan, math.inf, -math.inf).view(torch.int32)
+    bits = bits + torch.where(values.signbit(), 0xFFFF - draws, draws)  # The bits hold the size.
+    return (bits >> 16).to(torch.int16).view(torch.bfloat16)
 
 
 def _fourth_power(x: Tensor) -> Tensor:

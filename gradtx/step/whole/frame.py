@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.tensors.device import moved, scalar_device
-from gradtx.core.tensors.form import to_local
+from gradtx.core.tensors.form import to_local, unwrapped
 from gradtx.core.tensors.storage import SCALE, per_element
 from gradtx.core.torch_private import is_transformed, under_mode
 from gradtx.routing.stage import Stage
@@ -125,7 +125,7 @@ class WholeLeaf(Leaf):
     def read(self, key: p.LeafTensor) -> Tensor | None:
         frame = self.frame
         if isinstance(key, p.OfLeaf) and key.name == "param":
-            return to_local(frame.params[self.index])
+            return unwrapped(to_local(frame.params[self.index]))
         if not isinstance(key, p.Slot):
             return frame.streams[key][self.index]
         held = frame.state[key.stage]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from gradtx.core.rules.view import View
 from gradtx.core.tensors.device import moved
-from gradtx.core.tensors.form import from_local, to_local
+from gradtx.core.tensors.form import from_local, to_local, unwrapped
 from gradtx.core.trees.leaves import Flat, listing
 from gradtx.routing.stage import Stage
 from gradtx.step import plan as p
@@ -74,7 +74,7 @@ def _tree_view(frame: Frame, on: p.StagePlan, entering: Mapping[str, WholeLeaf])
 
 def _whole(leaf: WholeLeaf) -> Tensor:
     """A parameter, or its master, in 32 bits at least. It is complex or sharded if the leaf is."""
-    param = leaf.frame.params[leaf.index]
+    param = unwrapped(leaf.frame.params[leaf.index])
     if leaf.index in leaf.plan.masters:
         return from_local(leaf.param(), param)
     return param.to(torch.promote_types(param.dtype, torch.float32))
