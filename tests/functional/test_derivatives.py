@@ -214,3 +214,10 @@ def test_a_batch_of_one_and_cotangents_without_memory():
     with gtx.interpreting():
         expected = results()
     torch.testing.assert_close(results(), expected)
+
+
+def test_a_sparse_cotangent():
+    g = torch.randn(4, 2, dtype=F64, requires_grad=True)
+    update = update_by(rule_of(lambda g, p: g.sin() * 2))(g, g.detach())
+    rows = torch.nn.functional.embedding(torch.tensor([1]), update, sparse=True)
+    close(torch.autograd.grad(rows.sum(), g)[0], 2 * g.cos() * torch.eye(4)[1, :, None])

@@ -50,7 +50,9 @@ class Update(torch.autograd.Function):
         given = tuple([cotangent is not None for cotangent in cotangents])
         call, inputs, outputs = ctx.call.derivative(ctx.wanted, given)
         tensors = dict(zip(ctx.saved, ctx.saved_tensors, strict=True))
-        tensors.update(enumerate(cotangents, count))
+        for n, cotangent in enumerate(cotangents, count):
+            if cotangent is not None:  # That from a sparse embedding is sparse.
+                tensors[n] = cotangent.to_dense() if cotangent.is_sparse else cotangent
         found = dict(zip(outputs, evaluate(call, [tensors[n] for n in inputs], CPU), strict=True))
         return None, *map(found.get, range(count))
 
