@@ -221,3 +221,11 @@ def test_a_sparse_cotangent():
     update = update_by(rule_of(lambda g, p: g.sin() * 2))(g, g.detach())
     rows = torch.nn.functional.embedding(torch.tensor([1]), update, sparse=True)
     close(torch.autograd.grad(rows.sum(), g)[0], 2 * g.cos() * torch.eye(4)[1, :, None])
+
+
+def test_a_tensor_that_comes_twice_compiles_once(monkeypatch):
+    tx, p = gtx.adamw(0.1), torch.randn(11, requires_grad=True)
+    tx.update(p, tx.init(p), p)
+    prepared = counting(monkeypatch, compiled._Compiled, "__init__")
+    tx.update(p, tx.init(p), p)
+    assert not prepared

@@ -72,6 +72,7 @@ class _Compiled:
 
     def __init__(self, call: PureCall, inputs: Sequence[Tensor]) -> None:
         self._call, self.guard = call, form_guard(inputs)
+        self.strides = list(map(Tensor.stride, inputs))
         self._has_elements = [tensor.numel() > 0 for tensor in inputs]
         #: How each output is made: its strides, its dtype at first, and if it starts as zeros.
         self._outputs = [(dense_strides(form.shape), form.dtype, True) for form in call.outputs]
@@ -156,6 +157,10 @@ def on_kernels(call: PureCall, inputs: Sequence[Tensor]) -> list[Tensor] | None:
             return compiled(inputs)  # type: ignore[no-any-return]
     if not all(map(_fits, inputs, call.inputs)):
         return None
+    strides = list(map(Tensor.stride, inputs))
+    for compiled in call.compiled:  # A guard also says no if one tensor comes twice.
+        if compiled.strides == strides:
+            return compiled(inputs)  # type: ignore[no-any-return]
     compiled = _Compiled(call, inputs)
     call.compiled = [compiled, *call.compiled[: _LAYOUTS - 1]]
     return compiled(inputs)
