@@ -16,6 +16,7 @@ from torch import Tensor
 
 from gradtx.core.tensors.form import cast
 from gradtx.core.tensors.primitives import PRIMITIVES
+from gradtx.core.torch_private import unseen_by_modes
 from gradtx.graph.nodes import Graph, Kind, Node, Port, Value, filled
 from gradtx.graph.rewrites import with_own_outputs
 from gradtx.graph.tracer import STAND_IN, Tracer, building, example
@@ -32,21 +33,39 @@ def _times(d: Tensor, number: float) -> Tensor:
     return d if number == 1 else d * number
 
 
-def _share(d: Tensor, ties: Tensor, loses: Tensor) -> Tensor:
-    return torch.where(loses, 0.0, torch.where(ties, d / 2, d))
+def _share(d: Tensor, ties: Tensor, loses: Tensor, at_tie: float = 0.5) -> Tensor:
+    if at_tie == 1:
+        return torch.where(loses, 0.0, d)
+    return torch.where(loses, 0.0, torch.where(ties, d * at_tie if at_tie else 0.0, d))
+
+
+@functools.cache
+def _at_bound(is_tensor: bool) -> float:
+    """The derivative of a clamp at its bound, which differs between torch's versions."""
+    with unseen_by_modes(), torch.enable_grad():
+        a = torch.zeros((), device="cpu", requires_grad=True)
+        return torch.autograd.grad(a.clamp_min(a.detach() if is_tensor else 0.0), a)[0].item()
+
+
+def _under(d: Tensor, a: Tensor, high: Any) -> Tensor:
+    return _share(d, a == high, ~(a <= high), _at_bound(isinstance(high, Tensor)))
 
 
 def _clamped(d: Tensor, y: Tensor, a: Tensor, low: Any = None, high: Any = None) -> Tensor:
-    d = d if low is None else _where(a >= low, d)
-    return d if high is None else _where(a <= high, d)
+    if low is None:
+        return _under(d, a, high)
+    d = d if high is None else _under(d, a.clamp_min(low), high)
+    return _share(d, a == low, ~(a >= low), _at_bound(isinstance(low, Tensor)))
 
 
 def _clamp_low(d: Tensor, y: Tensor, a: Tensor, low: Tensor, high: Any = None) -> Tensor:
-    return _where(a < low if high is None else (a < low) & (low < high), d)
+    d = d if high is None else _under(d, a.clamp_min(low), high)
+    return _share(d, a == low, ~(a <= low), 1 - _at_bound(True))
 
 
 def _clamp_high(d: Tensor, y: Tensor, a: Tensor, low: Any, high: Tensor) -> Tensor:
-    return _where(a > high if low is None else (a > high) | (high < low), d)
+    a = a if low is None else a.clamp_min(low)
+    return _share(d, a == high, ~(a >= high), 1 - _at_bound(True))
 
 
 def _base(d: Tensor, y: Tensor, a: Tensor, b: Any) -> Tensor:
@@ -107,7 +126,10 @@ _FORMULAS: dict[str, Sequence[Formula | None]] = {
     ),
     "clamp": (_clamped, _clamp_low, _clamp_high),
     "clamp_min": (_clamped, _clamp_low),
-    "clamp_max": (lambda d, y, a, b: _where(a <= b, d), lambda d, y, a, b: _where(a > b, d)),
+    "clamp_max": (
+        lambda d, y, a, b: _under(d, a, b),
+        lambda d, y, a, b: _clamp_high(d, y, a, None, b),
+    ),
     "where": (
         None,
         lambda d, y, chosen, a, b: _where(chosen, d),

@@ -19,7 +19,7 @@ POINTS = [0.0, 1.0, -1.0, 0.5, 2.0, -2.5, 3.5]
 BODIES = {
     **{name: body for name, body in OPERATIONS.items() if name != "narrow"},
     "safe roots": lambda a, b: gtx.safe_sqrt(a.abs()) + gtx.kit.safe_pow(a.abs(), b.abs() + 0.5),
-    "two bounds": lambda a, b: a.clamp(b, 1 - b),
+    "two bounds": lambda a, b: a.clamp(b, 1.5 - b),
     "detach": lambda a, b: a * b.detach() + b,
 }
 
