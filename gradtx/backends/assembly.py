@@ -184,7 +184,7 @@ class CompiledScalars(ABC):
             self.layout.cells[key] = self.layout.allocate(value.dtype, value.shape)
         return eager.replay(graph, self.device), reason
 
-    def _mover(self, kind: Literal["load", "store"], homes: Homes) -> Routine:
+    def copies(self, kind: Literal["load", "store"], homes: Homes) -> list[Copy]:
         work = []
         for key, places in homes:
             cell = self.layout.cells[key]
@@ -192,10 +192,10 @@ class CompiledScalars(ABC):
             offsets = range(0, size * cell.size // len(places), size)
             pairs = [word for place in places for offset in offsets for word in (place, offset)]
             work.append(Copy(cell, kind, pairs))
-        return self.compiled(work)
+        return work
 
     def loader(self, homes: Homes) -> Routine:
-        return self._mover("load", homes)
+        return self.compiled(self.copies("load", homes))
 
     def storer(self, homes: Homes) -> Routine:
-        return self._mover("store", homes)
+        return self.compiled(self.copies("store", homes))

@@ -35,7 +35,7 @@ def _exp2(x: Real) -> Real:
     return whole_power * series(r, lambda k: _LN2**k / factorial(k), 0.5)
 
 
-def _split(x: Real) -> tuple[Real, Real]:
+def split(x: Real) -> tuple[Real, Real]:
     """n and m, where x = 2^n m and m is within a factor of sqrt(2) of 1.
 
     Where the logarithm of x is not finite, n is that logarithm.
@@ -50,14 +50,14 @@ def _split(x: Real) -> tuple[Real, Real]:
 
 def _log2(x: Real) -> Real:
     """By log(m) = 2 atanh(s). It has digits to spare, since `pow` multiplies its error."""
-    n, m = map(Real.wide, _split(x))
+    n, m = map(Real.wide, split(x))
     s = (m - 1) / (m + 1)
     return s.call("fma", series(s * s, lambda k: 2 / _LN2 / (2 * k + 1), 0.03, weight=32), n)
 
 
 def _log(x: Real) -> Real:
     """The same series as a small correction to `m - 1`, which is exact. So float32 is enough."""
-    n, m = _split(x)
+    n, m = split(x)
     less = m - 1
     s = less / (m + 1)
     rest = s * s * series(s * s, lambda k: 2 / (2 * k + 3), 0.03, weight=0.03)
@@ -92,8 +92,12 @@ def _log1p(x: Real) -> Real:
 
 
 def _pow(x: Real, y: Real) -> Real:
+    return signed_power(x, y, (y.wide() * abs(x).wide().call("log2")).call("exp2").to(x.dtype))
+
+
+def signed_power(x: Real, y: Real, power: Real) -> Real:
+    """x^y, given 2^(y log2 |x|)."""
     size = abs(x)
-    power = (y.wide() * size.wide().call("log2")).call("exp2").to(x.dtype)
     power = where(y.eq(0) | size.eq(1), 1, power)
     fractional = y.call("floor").ne(y)
     odd = (abs(y) - 2 * (abs(y) / 2).call("floor")).eq(1)

@@ -31,6 +31,12 @@ class ScalarStore(MutableMapping[Any, Tensor]):
     def copy(self, from_host: FromHost | None = None) -> ScalarStore:
         """The scalars for a step. Those that are not on the host come with `from_host`."""
 
+    def flush(self) -> None:
+        """Start the work that has been put off, if the back end puts any off."""
+
+    def compile_store(self) -> None:
+        """Compile what the storer would run if it were called next."""
+
     def __delitem__(self, key: Hashable) -> None:
         raise TypeError("a program's scalars are fixed")
 
@@ -100,6 +106,8 @@ class Job(NamedTuple):
     totals: Mapping[int, torch.dtype] = {}
     #: Those of them that other jobs may add to as well. They are float64, and only LLVM takes any.
     shared: tuple[int, ...] = ()
+    #: Where its tensors are, if the scalars are on another device of that kind.
+    device: torch.device | None = None
 
 
 #: Some work on a step's table.

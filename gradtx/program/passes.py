@@ -242,10 +242,12 @@ class Pass:
         device, home = self._plan.forms[i].device, self._plan.device
         if self._kernels is None or self._differentiable:
             return LeafJob(job, None if self._differentiable else "")
-        if device != home:
+        if device.type != home.type:
             return LeafJob(
                 job, f"{self._plan.paths[i]!r} is on {device}, and the scalars on {home}"
             )
+        if device != home:
+            job = job._replace(device=device)
         if graph not in self._lacks:
             self._lacks[graph] = self._kernels.lacks(graph)
         return LeafJob(job, reason or self._lacks[graph])

@@ -80,6 +80,16 @@ class Run:
         self._last = step.work(program.last)
         if calls is not None:
             calls.check_batches()
+        if program.ending == "step":
+            self._compile_last_scalars()
+
+    def _compile_last_scalars(self) -> None:
+        """The work that is left goes with the store, unless a pass would come between the two."""
+        scalars, stores = self._table.scalars, self._bucket is None or self._bucket.is_last
+        if self._program.batches or not stores:
+            scalars.flush()
+        if stores:
+            scalars.compile_store()
 
     def _start_scalars(self) -> None:
         """Give each home its inputs and state, and let the host do its work."""
@@ -181,6 +191,7 @@ class Run:
         """The updates, and a way to write the state later."""
         step, last, tensors = self.step, self._last, self._table.tensors
         last(self._table)
+        self._table.scalars.flush()  # So `commit` compiles nothing.
         updates: list[Tensor | None] = []
         for i, param in enumerate(step.bound.params):
             update = step.take(RESULT, i)

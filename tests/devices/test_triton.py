@@ -15,7 +15,7 @@ import gradtx as gtx
 from gradtx.backends.triton import jit
 from gradtx.backends.triton.kernel import CHUNK, LANES
 from gradtx.backends.triton.vectors import NATIVE
-from tests.backends.test_elementary import FUNCTIONS, check_function
+from tests.backends.test_elementary import FUNCTIONS, check_function, in_kernel, ulps
 from tests.backends.test_operations import OPERATIONS, check_uniform_draws, pairs
 from tests.catalogue import ROWS, SAMPLE
 from tests.combine.test_precision import check_bfloat16_rounding
@@ -157,6 +157,15 @@ def test_each_operation(dtype):
 @pytest.mark.parametrize("name", [name for name in FUNCTIONS if name not in (*NATIVE, "pow")])
 def test_each_operation_that_is_a_formula(name, dtype):
     check_function(name, dtype, 2 if dtype is F32 else 4, "triton", DEVICE, size=4000)
+
+
+@pytest.mark.slow
+def test_the_float32_cosine_and_small_powers_are_within_two_ulp():
+    check_function("cos", F32, 2, "triton", DEVICE, size=1000)
+    bases = torch.logspace(-37, 38, 2000, dtype=F32)
+    for exponents in (torch.full_like(bases, y) for y in (1 / 3, -0.25, 1)):
+        actual = in_kernel("pow", bases.to(DEVICE), exponents.to(DEVICE), "triton")
+        assert ulps(actual, bases.double() ** exponents.double()).max() <= 2
 
 
 def test_uniform_draws_are_those_of_the_hash():

@@ -1,10 +1,13 @@
-"""Turns the text of a kernel into something to launch. Nothing else imports Triton."""
+"""Turns the text of a kernel into something to launch. No other back end imports Triton."""
 
 from __future__ import annotations
 
 import functools
 import hashlib
 import linecache
+import os
+import shutil
+import subprocess
 from contextlib import AbstractContextManager
 from types import ModuleType
 from typing import Any
@@ -43,7 +46,16 @@ def function(text: str) -> Any:
 
 def options(threads: int, warp_size: int) -> dict[str, int]:
     """For Triton's compiler. Products are rounded before they are added, as on the CPU."""
-    return {"num_warps": threads // warp_size, "enable_fp_fusion": False}
+    found = {"num_warps": threads // warp_size, "enable_fp_fusion": False}
+    if threads == 128 and torch.version.hip is None:
+        # NVIDIA's assembler would take over 200. With this, three programs share a multiprocessor.
+        found["maxnreg"] = 168
+    return found
+
+
+def _lacks_c_compiler() -> bool:
+    names = [os.environ["CC"]] if "CC" in os.environ else ["gcc", "clang"]
+    return not any(map(shutil.which, names))
 
 
 class Kernel:
@@ -55,8 +67,22 @@ class Kernel:
         if device.type == "cuda":
             self._options = options(threads, torch.cuda.get_device_properties(device).warp_size)
             with self._context():
-                dtypes = [torch.int64] * len(self._function.arg_names)
-                self._function.warmup(*dtypes, grid=(1,), **self._options)
+                self._compile()
+
+    def _compile(self) -> None:
+        dtypes = [torch.int64] * len(self._function.arg_names)
+        try:
+            compiled = self._function.warmup(*dtypes, grid=(1,), **self._options)
+            compiled[1, 1, 1]  # This loads it and builds its launcher, as a first launch would.
+        except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+            # Triton's cache may spare it the compiler, so that is not asked for beforehand.
+            if not (_lacks_c_compiler() or isinstance(error, subprocess.CalledProcessError)):
+                raise
+            raise RuntimeError(
+                "gradtx's GPU kernels need a C compiler and Python's headers, with which Triton "
+                f"builds its launcher ({error}); install gcc or clang, or name one in CC, or "
+                "leave fused=None to use torch's multi-tensor operations"
+            ) from error
 
     def _context(self) -> AbstractContextManager[object]:
         if self._device.type == "cuda":

@@ -82,6 +82,13 @@ def _float_operands(graph: Graph) -> list[tuple[int, int, float]]:
     return found
 
 
+def threads_for(branches: Sequence[KernelBranch]) -> int:
+    """Each takes 8 elements at a time, or 16 if some are bytes. So all move 128 bits at once."""
+    ports = [port for branch in branches for port in branch.graph.ports]
+    has_bytes = any([p.access == "element" and p.value.dtype.itemsize == 1 for p in ports])
+    return LANES // (16 if has_bytes else 8)
+
+
 def floats_of(graph: Graph) -> list[float]:
     """They are not in the text, so `g / g.shape[-1]` is one branch for all shapes."""
     return [number for _, _, number in _float_operands(graph)]

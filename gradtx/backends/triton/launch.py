@@ -1,4 +1,4 @@
-"""One launch that runs a pass over all its leaves, where they are.
+"""One launch for each GPU runs a pass over all its leaves, where they are.
 
 Leaves are cut into chunks by their sizes alone. Each chunk's sums are stored apart, and the next
 scalar work adds them in a fixed order, so no result depends on how the GPU schedules the chunks.
@@ -13,6 +13,7 @@ from itertools import chain, repeat
 from typing import NamedTuple, cast
 
 import torch
+from torch import Tensor
 
 from gradtx.backends.cells import Cells
 from gradtx.backends.operations import lacks
@@ -20,11 +21,11 @@ from gradtx.backends.table import Job, ScalarEntry, Table
 from gradtx.backends.triton import jit, kernel, totals
 from gradtx.backends.triton.instructions import Fold, folding
 from gradtx.backends.triton.kernel import CHUNK, KernelBranch, KernelRow, SummingBranch, SummingRow
-from gradtx.backends.triton.source import LANES, THREADS
+from gradtx.backends.triton.source import LANES
 from gradtx.backends.triton.totals import Summing
 from gradtx.backends.triton.workspace import DeviceWorkspace, as_tensor
 from gradtx.backends.walks import Walk, walks_of
-from gradtx.core.tensors.device import Resident
+from gradtx.core.tensors.device import Resident, moved
 from gradtx.graph.nodes import Graph
 
 
@@ -76,8 +77,8 @@ class TritonKernels:
         branch = KernelBranch(job.graph, tuple([cell.dtype for cell in cells]), ranks, form)
         return _PreparedJob(job, branch, words, summing)
 
-    def launch(self, jobs: Sequence[list[_PreparedJob]]) -> _TritonLaunch:
-        return _TritonLaunch(list(chain.from_iterable(jobs)), self)
+    def launch(self, jobs: Sequence[list[_PreparedJob]]) -> _TritonPass:
+        return _TritonPass(list(chain.from_iterable(jobs)), self)
 
     def branches(
         self, jobs: Iterable[_PreparedJob]
@@ -98,12 +99,50 @@ class TritonKernels:
         return [kernel.source(self.branches(prepared)[0])]
 
 
-class _TritonLaunch:
+class _TritonPass:
+    """A further GPU gets a copy of the workspace, and its partial sums are brought back."""
+
     def __init__(self, jobs: Sequence[_PreparedJob], kernels: TritonKernels) -> None:
+        self._home = kernels.device
+        by_device: dict[torch.device, list[_PreparedJob]] = {}
+        for one in jobs:
+            by_device.setdefault(one.job.device or self._home, []).append(one)
+        self._launches = [_Launch(own, kernels, device) for device, own in by_device.items()]
+        folds: dict[bool, list[Fold]] = {}
+        start = 0
+        for launch in self._launches:
+            for by_max, fold in launch.folds:
+                folds.setdefault(by_max, []).append(fold._replace(first=start + fold.first))
+            start += launch.partials if launch.folds else 0
+        self._folding = folding(folds, self._home) if folds else None
+
+    def __call__(self, table: Table) -> None:
+        workspace = cast(DeviceWorkspace, table.scalars)
+        memory = workspace.finished()
+        # All copies out come first, and all copies back last, or one GPU would wait for another.
+        copies = [moved(memory, launch.device) for launch in self._launches]
+        results = [
+            (launch, launch(workspace.inbox(launch.device), copy))
+            for launch, copy in zip(self._launches, copies, strict=True)
+        ]
+        if self._folding is not None:
+            parts = [moved(partials, self._home) for launch, partials in results if launch.folds]
+            joined = parts[0] if len(parts) == 1 else torch.cat(parts)
+            workspace.defer(self._folding, table.addresses, joined)
+
+
+class _Launch:
+    """A pass's jobs on one device."""
+
+    def __init__(
+        self, jobs: Sequence[_PreparedJob], kernels: TritonKernels, device: torch.device
+    ) -> None:
         branches, branch_of = kernels.branches(jobs)
-        self._kernel = jit.Kernel(kernel.source(branches), THREADS, kernels.device)
-        self._programs, self._partials = sum([len(job.starts) for job in jobs]), 0
-        self._folds: dict[bool, list[Fold]] = {}
+        self._kernel = jit.Kernel(kernel.source(branches), kernel.threads_for(branches), device)
+        self.device = device
+        self._programs, self.partials = sum([len(job.starts) for job in jobs]), 0
+        #: Each comes after whether it is by the maximum.
+        self.folds: list[tuple[bool, Fold]] = []
         self._slices = array("q")
 
         head, rest, floats = array("q"), array("q"), {}
@@ -117,26 +156,25 @@ class _TritonLaunch:
             rest.extend(KernelRow(branch_of[one.branch], size, floats[one.branch]))
             rest.extend(self._port_words(one, kernels.layout) + one.words)
             rest.extend([self._partial_totals(one, n) for n in one.job.totals])
-        self._table = Resident(as_tensor(head + rest), kernels.device)
-        self._folding = folding(self._folds, kernels.device) if self._folds else None
+        self._table = Resident(as_tensor(head + rest), device)
         if self._slices:
-            self._second = jit.Kernel(totals.source_of_second_launch(), THREADS, kernels.device)
-            self._second_table = Resident(as_tensor(self._slices), kernels.device)
+            self._second = jit.Kernel(totals.source_of_second_launch(), totals.THREADS, device)
+            self._second_table = Resident(as_tensor(self._slices), device)
 
     def _port_words(self, one: _PreparedJob, layout: Cells) -> list[int]:
         words = []
         for port, place in zip(one.job.graph.ports, one.job.places, strict=True):
             word = layout.offset(place) if isinstance(place, ScalarEntry) else place or 0
             if port.access in ("sum", "max"):
-                fold = Fold(self._partials, len(one.starts), word)
-                self._folds.setdefault(port.access == "max", []).append(fold)
-                word, self._partials = self._partials, self._partials + len(one.starts)
+                fold = Fold(self.partials, len(one.starts), word)
+                self.folds.append((port.access == "max", fold))
+                word, self.partials = self.partials, self.partials + len(one.starts)
             words.append(word)
         return words
 
     def _partial_totals(self, one: _PreparedJob, n: int) -> int:
         """Make room for those of a port, if it has several slices. Returns where they start."""
-        start, summing = self._partials, cast(Summing, one.summing)
+        start, summing = self.partials, cast(Summing, one.summing)
         if summing.slices > 1:
             place, by_max = (
                 cast(int, one.job.places[n]),
@@ -145,16 +183,14 @@ class _TritonLaunch:
             for first in range(0, summing.totals, LANES):
                 row = totals.Slices(start, place, by_max, summing.slices, summing.totals, first)
                 self._slices.extend(row)
-            self._partials += summing.slices * summing.totals
+            self.partials += summing.slices * summing.totals
         return start
 
-    def __call__(self, table: Table) -> None:
-        workspace = cast(DeviceWorkspace, table.scalars)
-        memory = workspace.finished()
-        partials = memory.new_empty(self._partials) if self._partials else memory
-        self._kernel(self._programs, self._table.get(), workspace.inbox(), memory, partials)
+    def __call__(self, inbox: Tensor, workspace: Tensor) -> Tensor:
+        """Returns the partial sums."""
+        partials = workspace.new_empty(self.partials) if self.partials else workspace
+        self._kernel(self._programs, self._table.get(), inbox, workspace, partials)
         if self._slices:
             programs = len(self._slices) // len(totals.Slices._fields)
-            self._second(programs, self._second_table.get(), workspace.inbox(), partials)
-        if self._folding is not None:
-            workspace.defer(self._folding, table.addresses, partials)
+            self._second(programs, self._second_table.get(), inbox, partials)
+        return partials

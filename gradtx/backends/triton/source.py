@@ -8,8 +8,8 @@ from contextlib import contextmanager
 
 import torch
 
-#: In a pass a thread takes 16 elements at a time, so that even int8 moves 128 bits at once.
-THREADS, LANES = 128, 2048
+#: The elements that a program of a pass takes at a time.
+LANES = 2048
 
 
 def type_of(dtype: torch.dtype) -> str:

@@ -22,6 +22,8 @@ from gradtx.graph.nodes import Graph, Port
 
 #: The turns that a program takes through its slice.
 TURNS = 64
+#: Those of the second launch.
+THREADS = 256
 
 
 class Tile(NamedTuple):

@@ -7,6 +7,7 @@ import math
 import torch
 
 from gradtx.backends import elementary, vectors
+from gradtx.backends.triton import narrow
 from gradtx.backends.triton.source import Source, pointer, type_of
 from gradtx.backends.vectors import Vector
 
@@ -122,6 +123,8 @@ class TritonVectors(vectors.Vectors):
             return self._let(f"tl.sqrt_rn({a.name})", F32)
         if name == "fmod":
             return self._let(f"{a.name} % {operands[1].name}", a.dtype)
+        if name in narrow.FORMULAS and a.dtype is F32:
+            return narrow.evaluate(self, name, operands)
         if name in NATIVE or name == "fabs":
             arguments = ", ".join(operand.name for operand in operands)
             return self._let(f"tl.{'abs' if name == 'fabs' else name}({arguments})", a.dtype)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Iterator, Sequence
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -35,30 +35,36 @@ class Segment(NamedTuple):
     table: Resident
 
 
-#: Launches segments as one kernel, given the inbox, the workspace and a pass's partial sums.
-Launcher = Callable[[Sequence[Segment], Tensor, Tensor, Tensor], None]
+class Launcher(Protocol):
+    """Runs segments as one kernel."""
+
+    def launch(self, segments: Sequence[Segment], *arguments: Tensor) -> None:
+        """Given the inbox, the workspace and a pass's partial sums."""
+
+    def compile_store(self, before: Sequence[Segment]) -> None:
+        """Compile the kernel of these segments and the one that writes the state."""
 
 
 class Inbox:
-    """Sends words to the device, unless they are the last that it sent."""
+    """Sends words to a device, unless they are the last that it sent there."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._last: tuple[array[int], Tensor] | None = None
+    def __init__(self) -> None:
+        self._last: dict[torch.device, tuple[array[int], Tensor]] = {}
 
-    def holding(self, words: array[int]) -> Tensor:
-        if self._last is None or self._last[0] != words:
-            self._last = words, moved(as_tensor(words), self._device)
-        return self._last[1]
+    def holding(self, words: array[int], device: torch.device) -> Tensor:
+        last = self._last.get(device)
+        if last is None or last[0] != words:
+            last = self._last[device] = words, moved(as_tensor(words), device)
+        return last[1]
 
 
 class DeviceWorkspace(ScalarStore):
     """Work is put off until its results are read, so that all between two passes is one launch."""
 
     def __init__(
-        self, layout: Cells, device: torch.device, start: Segment, launch: Launcher, inbox: Inbox
+        self, layout: Cells, device: torch.device, start: Segment, launcher: Launcher, inbox: Inbox
     ) -> None:
-        self._layout, self._device, self._launch, self._inbox = layout, device, launch, inbox
+        self._layout, self._device, self._launcher, self._inbox = layout, device, launcher, inbox
         self._start, self._waiting = start, [start]
         self._from_host: FromHost | None = None
         self._pairs = array("q")
@@ -97,7 +103,9 @@ class DeviceWorkspace(ScalarStore):
         return None if self._from_host is None else self._from_host(key)
 
     def copy(self, from_host: FromHost | None = None) -> DeviceWorkspace:
-        other = DeviceWorkspace(self._layout, self._device, self._start, self._launch, self._inbox)
+        other = DeviceWorkspace(
+            self._layout, self._device, self._start, self._launcher, self._inbox
+        )
         other._pairs, other._given, other._from_host = self._pairs[:], dict(self._given), from_host
         return other
 
@@ -110,9 +118,15 @@ class DeviceWorkspace(ScalarStore):
         self._addresses = addresses
         self._partials = self._partials if partials is None else partials
 
-    def inbox(self) -> Tensor:
+    def inbox(self, device: torch.device) -> Tensor:
         head = array("q", [ADDRESSES + len(self._addresses), len(self._pairs) // 2])
-        return self._inbox.holding(head + self._addresses + self._pairs)
+        return self._inbox.holding(head + self._addresses + self._pairs, device)
+
+    def flush(self) -> None:
+        self.finished()
+
+    def compile_store(self) -> None:
+        self._launcher.compile_store(self._waiting)
 
     def finished(self) -> Tensor:
         """The memory, once the work so far has been launched."""
@@ -122,6 +136,6 @@ class DeviceWorkspace(ScalarStore):
                 self._view(self._memory, key).copy_(moved(value, self._device))
         if self._waiting:
             partials = self._memory if self._partials is None else self._partials
-            self._launch(self._waiting, self.inbox(), self._memory, partials)
+            self._launcher.launch(self._waiting, self.inbox(self._device), self._memory, partials)
             self._waiting, self._partials = [], None
         return self._memory
