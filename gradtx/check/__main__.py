@@ -1,4 +1,4 @@
-"""Run each of gradtx's back ends on a device, against direct evaluation on the CPU.
+"""Run each of gradtx's back ends on a device, against plain torch operations on the CPU.
 
 Then time them beside torch's fused AdamW. The exit status is 1 if any gives other results or fails.
 """
@@ -6,40 +6,82 @@ Then time them beside torch's fused AdamW. The exit status is 1 if any gives oth
 from __future__ import annotations
 
 import argparse
-import importlib.util
-import statistics
 import sys
-from collections.abc import Callable
+import textwrap
+from collections.abc import Sequence
 
 import torch
-from tabulate import tabulate
 
-import gradtx as gtx
-from gradtx.backends.triton.jit import is_interpreting
-from gradtx.check.measure import add_device_flag, timed
-from gradtx.check.trials import Trial, error_of, random_tree, stepper, transformer, trials
-from gradtx.program.choice import Fused
+from gradtx.check.machine import BackEnd, back_ends, description
+from gradtx.check.measure import add_device_flag
+from gradtx.check.running import expected_of, obstacle
+from gradtx.check.speed import TIMED, race, transformer
+from gradtx.check.trials import Trial, trials
+from gradtx.check.verdicts import Verdict, verdict_on
 
-ROUNDS = 10
-
-
-def _back_ends(device: torch.device) -> dict[str, Fused]:
-    found: dict[str, Fused] = {"llvm": None, "foreach": False}
-    if device.type != "cpu":
-        found = {"foreach": None}
-    if importlib.util.find_spec("triton") is not None:
-        if device.type == ("cpu" if is_interpreting() else "cuda"):
-            found["triton"] = "triton"
-    return found
+#: By the names of the trial and the back end.
+Verdicts = dict[tuple[str, str], Verdict]
 
 
-def _race(
-    ours: Callable[[], object], theirs: Callable[[], object], device: torch.device
-) -> list[str]:
-    """Our median time, and its ratio to theirs. They take turns, after two rounds to warm up."""
-    times = [[timed(run, device) for run in (ours, theirs)] for _ in range(2 + ROUNDS)][2:]
-    own, other = (statistics.median(column) for column in zip(*times, strict=True))
-    return [f"{own * 1e3:.3g}", f"{own / other:.2f}"]
+def _print_row(name: str, cells: Sequence[str], width: int) -> None:
+    """At once, so that a crash of the process leaves the rows before it."""
+    print(f"{name:24}{''.join([cell.ljust(width) for cell in cells])}".rstrip(), flush=True)
+
+
+def _compare(ends: Sequence[BackEnd], device: torch.device) -> Verdicts:
+    print("\nThe largest relative error in the parameters' moves, the state and the metrics:\n")
+    _print_row("", [end.name for end in ends], 12)
+    verdicts: Verdicts = {}
+    for trial in trials():
+        expected, cells = expected_of(trial), []
+        for end in ends:
+            if reason := end.obstacle or obstacle(trial, device):
+                verdict = Verdict("not run", reason)
+            else:
+                verdict = verdict_on(trial, expected, end.fused, device)
+            verdicts[trial.name, end.name] = verdict
+            cells.append(" ".join(verdict) if verdict.word == "ok" else verdict.word)
+        _print_row(trial.name, cells, 12)
+    return verdicts
+
+
+def _time(ends: Sequence[BackEnd], device: torch.device, verdicts: Verdicts) -> None:
+    tree = transformer(256 if device.type == "cpu" else 768, 6)
+    size = sum([leaf.numel() for leaf in tree.values()])
+    # The interpreter's speed says nothing.
+    ends = [e for e in ends if not e.obstacle and (e.name, device.type) != ("triton", "cpu")]
+
+    def cell(trial: Trial, end: BackEnd) -> str:
+        if verdicts[trial.name, end.name].word != "ok":
+            return "not run"
+        try:
+            return race(trial.tx, end.fused, tree, device)
+        except Exception as error:
+            verdicts[trial.name, end.name] = Verdict("FAILED", f"when timed, {error!r}")
+            return "FAILED"
+
+    print(f"\nA step's time over torch's fused AdamW's, on {size:,} float32 elements:\n")
+    _print_row("", [end.name for end in ends], 30)
+    for trial in [trial for trial in trials() if trial.name in TIMED]:
+        _print_row(trial.name, [cell(trial, end) for end in ends], 30)
+
+
+def _conclude(ends: Sequence[BackEnd], device: torch.device, verdicts: Verdicts) -> None:
+    print()
+    skipped = {end.name: end.obstacle for end in ends}
+    skipped |= {trial.name: obstacle(trial, device) for trial in trials()}
+    for name, reason in skipped.items():
+        if reason:
+            print(f"{name}: not run, since {reason}")
+    failures: dict[str, list[str]] = {}
+    for (trial, end), (word, detail) in verdicts.items():
+        if word in ("MISMATCH", "FAILED"):
+            failures.setdefault(textwrap.shorten(detail, 600), []).append(f"{trial} on {end}")
+    for detail, (first, *others) in failures.items():
+        print(f"{first}{f', and {len(others)} more' if others else ''}: {detail}")
+    if failures:
+        sys.exit("\nSome back ends do not work here. Please report all of the above.")
+    print("All that ran has passed.")
 
 
 def main() -> None:
@@ -48,45 +90,11 @@ def main() -> None:
     )
     add_device_flag(parser)
     device = parser.parse_args().device
-    tree = random_tree(transformer(256 if device.type == "cpu" else 768, 6), 0)
-    size = sum(leaf.numel() for leaf in tree.values())
-    print(f"gradtx {gtx.__version__}, torch {torch.__version__}, on {device}\n", flush=True)
-    theirs = stepper(lambda params: torch.optim.AdamW(params.values(), fused=True), tree, device)
-
-    def tried(trial: Trial, fused: Fused) -> list[str]:
-        error = error_of(trial.tx, fused, device)
-        row = ["ok" if error <= trial.tolerance else "MISMATCH", f"{error:.0e}"]
-        if fused == "triton" and device.type == "cpu":  # The interpreter's speed says nothing.
-            return row
-        ours = stepper(lambda p: gtx.Optimizer(p.items(), trial.tx, fused=fused), tree, device)
-        return row + _race(ours, theirs, device)
-
-    rows, failures = [], []
-    for trial in trials():
-        for name, fused in _back_ends(device).items():
-            try:
-                rows.append([trial.name, name, *tried(trial, fused)])
-            except (
-                Exception
-            ) as error:  # One back end's failure should not hide the others' results.
-                rows.append([trial.name, name, "FAILED"])
-                failures.append(f"{trial.name}, {name}: {error!r}")
-    headers = ["chain", "back end", "result", "error", "ms a step", "over torch's fused AdamW"]
-    print(
-        tabulate(
-            [row + ["-"] * (len(headers) - len(row)) for row in rows],
-            headers,
-            disable_numparse=True,
-        )
-    )
-    print(
-        "\nThe error is the distance from direct evaluation's, over the distance moved.\n"
-        f"Times are medians, on {len(tree)} leaves with {size:,} float32 elements.",
-        *failures,
-        sep="\n",
-    )
-    if any(row[2] != "ok" for row in rows):
-        sys.exit("\nSome back ends do not work here. Please report this table.")
+    print(description(device))
+    ends = back_ends(device)
+    verdicts = _compare(ends, device)
+    _time(ends, device, verdicts)
+    _conclude(ends, device, verdicts)
 
 
 if __name__ == "__main__":

@@ -48,6 +48,18 @@ def strict():
     return importlib.import_module("tests.devices.strict")
 
 
+def simulate_graphs(monkeypatch):
+    """Let `gradtx.check` capture steps on the simulated device."""
+
+    def captured(work, device):
+        with strict().Graph() as graph:
+            work()
+        return graph.replay
+
+    monkeypatch.setattr("gradtx.check.running.has_graphs", lambda device: True)
+    monkeypatch.setattr("gradtx.check.running.captured", captured)
+
+
 @contextmanager
 def waits(device):
     """Yields a list that has an entry for each time that the host waited for the device."""

@@ -80,6 +80,17 @@ class Graph:
                 _on_host(old).copy_(_on_host(new))
 
 
+def launch(kernel, device, tensors):
+    """Run a function of host memory as a kernel on a device. A graph only records it."""
+    if any(tensor.device != device for tensor in tensors):
+        raise RuntimeError(f"a kernel on {device} got {[tensor.device for tensor in tensors]}")
+
+    def run():
+        kernel(*map(_on_host, tensors))
+
+    _graphs[-1].calls.append((run, [])) if _graphs else run()
+
+
 def _log(call):
     if _graphs:
         raise RuntimeError(f"{call} is not permitted while a graph is captured")

@@ -2,34 +2,67 @@
 
 import importlib.util
 import re
+import sys
 
 import pytest
+import torch
 
 from gradtx.backends.foreach import values
-from gradtx.check import __main__ as check, trials
+from gradtx.backends.triton import jit
+from gradtx.check import __main__ as check, speed, trials
 from gradtx.demo import __main__ as demo
+from tests.devices.common import simulate_graphs
+from tests.ways import case
 
 
 def output_of(command, monkeypatch, capsys, *flags):
     monkeypatch.setattr("sys.argv", ["command", *flags])
-    monkeypatch.setattr(check, "transformer", lambda *_: trials.transformer(4, 3))
-    monkeypatch.setattr(check, "ROUNDS", 1)
+    monkeypatch.setattr(check, "transformer", lambda *_: speed.transformer(4, 3))
+    monkeypatch.setattr(speed, "ROUNDS", 1)
     command.main()
     return capsys.readouterr().out
 
 
+def keep_trials(monkeypatch, *names):
+    monkeypatch.setattr(check, "trials", lambda: [t for t in trials.trials() if t.name in names])
+
+
+NAMES = [trial.name for trial in trials.trials()]
+NEED_GPUS = ["graph replay", "two GPUs"]
+SELECTIONS = [
+    case(["adamw", "offset views", "GradScaler", *NEED_GPUS], id="some", usual=True),
+    case(NAMES, id="all", usual=False),
+]
+TIMES = r"[\d.e+]+ ms / [\d.e+]+ ms = [\d.]+"
+
+
 @pytest.mark.slow
 @pytest.mark.cpu_only
-def test_the_check_passes_on_the_cpu(monkeypatch, capsys):
+@pytest.mark.parametrize("names", SELECTIONS)
+def test_the_check_passes_on_the_cpu(names, monkeypatch, capsys):
+    keep_trials(monkeypatch, *names)
     out = output_of(check, monkeypatch, capsys, "--device", " CPU")
-    interpreted = importlib.util.find_spec("triton") and check.is_interpreting()
-    for name in ("llvm", "foreach", *(["triton"] if interpreted else [])):
-        assert len(re.findall(rf" {name} +ok ", out)) == len(trials.trials())
+    interpreted = importlib.util.find_spec("triton") and jit.is_interpreting()
+    passed = r" +ok \S+" * 2 + (r" +ok \S+" if interpreted else " +not run")
+    for name in names:
+        assert re.search(
+            f"^{name}{' +not run' * 3 if name in NEED_GPUS else passed}$", out, re.MULTILINE
+        )
+    assert re.search(f"^adamw +{TIMES} +{TIMES}$", out, re.MULTILINE)
+    assert f"torch {torch.__version__}" in out and "Device: cpu" in out
+    assert "two GPUs: not run, since it needs two GPUs" in out
 
 
-def test_the_check_passes_on_an_accelerator(accelerator, monkeypatch, capsys):
+@pytest.mark.parametrize("names", SELECTIONS)
+def test_the_check_passes_on_an_accelerator(names, accelerator, monkeypatch, capsys):
+    keep_trials(monkeypatch, *names)
+    if accelerator.type == "strict":
+        simulate_graphs(monkeypatch)
     out = output_of(check, monkeypatch, capsys, "--device", str(accelerator))
-    assert len(re.findall(r" foreach +ok +\S+ +[\d.e+]+ +[\d.]+", out)) == len(trials.trials())
+    for name in names:
+        if accelerator.type == "strict" or name not in NEED_GPUS:
+            assert re.search(f"^{name} +ok ", out, re.MULTILINE)
+    assert re.search(f"^adamw +{TIMES}", out, re.MULTILINE)
 
 
 @pytest.mark.cpu_only
@@ -38,13 +71,13 @@ def test_the_check_passes_on_an_accelerator(accelerator, monkeypatch, capsys):
 def test_the_check_fails_when_a_back_end_does(wrong, verdict, monkeypatch, capsys):
     real = values.foreach
     monkeypatch.setattr(values, "foreach", lambda name: real(name.replace("sqrt", wrong)))
-    monkeypatch.setattr(check, "trials", lambda: trials.trials()[:1])
+    monkeypatch.setitem(sys.modules, "triton", None)
+    keep_trials(monkeypatch, "adamw")
     with pytest.raises(SystemExit) as stopped:
         output_of(check, monkeypatch, capsys, "--device", "cpu")
     out = capsys.readouterr().out
-    assert (
-        stopped.value.code and re.search(f"foreach +{verdict}", out) and re.search("llvm +ok", out)
-    )
+    assert stopped.value.code and re.search(rf"adamw +ok \S+ +{verdict} +not run", out)
+    assert "adamw on foreach: " in out and "triton: not run" in out and "no triton" in out
 
 
 @pytest.mark.cpu_only
