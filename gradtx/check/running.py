@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 import gradtx as gtx
 from gradtx.check.trials import Shapes, Trial
+from gradtx.core.tensors.device import has_float64
 from gradtx.program.choice import Fused
 
 Tree = dict[str, Tensor]
@@ -87,6 +88,8 @@ def obstacle(trial: Trial, device: torch.device) -> str | None:
         return "it needs CUDA or ROCm"
     if trial.setting == "two devices" and not _other_devices(device):
         return "it needs two GPUs"
+    if trial.setting == "scaler" and not has_float64(device):
+        return "the device has no float64"
     return None
 
 

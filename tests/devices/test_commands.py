@@ -11,7 +11,7 @@ from gradtx.backends.foreach import values
 from gradtx.backends.triton import jit
 from gradtx.check import __main__ as check, speed, trials
 from gradtx.demo import __main__ as demo
-from tests.devices.common import simulate_graphs
+from tests.devices.common import simulate_graphs, strict
 from tests.ways import case
 
 
@@ -56,12 +56,13 @@ def test_the_check_passes_on_the_cpu(names, monkeypatch, capsys):
 @pytest.mark.parametrize("names", SELECTIONS)
 def test_the_check_passes_on_an_accelerator(names, accelerator, monkeypatch, capsys):
     keep_trials(monkeypatch, *names)
-    if accelerator.type == "strict":
+    simulates_all = accelerator.type == "strict" and strict().has_float64
+    if simulates_all:
         simulate_graphs(monkeypatch)
     out = output_of(check, monkeypatch, capsys, "--device", str(accelerator))
     for name in names:
-        if accelerator.type == "strict" or name not in NEED_GPUS:
-            assert re.search(f"^{name} +ok ", out, re.MULTILINE)
+        may_lack = not simulates_all and name in ("GradScaler", *NEED_GPUS)
+        assert re.search(f"^{name} +(ok{'|not run' * may_lack}) ", out, re.MULTILINE)
     assert re.search(f"^adamw +{TIMES}", out, re.MULTILINE)
 
 

@@ -19,8 +19,8 @@ pytestmark = pytest.mark.cpu_only
 
 SCHEDULE = gtx.linear_schedule(0.1, 0.0, 9)
 CHAINS = {
-    "scheduled": gtx.adamw(SCHEDULE),
-    "clipped": gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adamw(SCHEDULE)),
+    "counted on the host": gtx.accumulate(gtx.adamw(SCHEDULE), 2),
+    "clipped": gtx.chain(gtx.clip_by_global_norm(1.0), gtx.adamw(lambda step: 0.1)),
     "in batches": gtx.chain(gtx.clip_by_global_norm(1.0), gtx.muon(SCHEDULE)),
 }
 

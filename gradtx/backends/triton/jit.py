@@ -8,7 +8,9 @@ import linecache
 import os
 import shutil
 import subprocess
-from contextlib import AbstractContextManager
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -58,6 +60,15 @@ def _lacks_c_compiler() -> bool:
     return not any(map(shutil.which, names))
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    import numpy  # The interpreter's arithmetic, which would warn of each inf and NaN.
+
+    with numpy.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN")
+        yield
+
+
 class Kernel:
     """A kernel whose arguments are all tensors of int64. It is compiled on construction."""
 
@@ -85,11 +96,7 @@ class Kernel:
             ) from error
 
     def _context(self) -> AbstractContextManager[object]:
-        if self._device.type == "cuda":
-            return torch.cuda.device(self._device)
-        import numpy  # The interpreter's arithmetic, which would warn of each inf and NaN.
-
-        return numpy.errstate(all="ignore")
+        return torch.cuda.device(self._device) if self._device.type == "cuda" else _quietly()
 
     def __call__(self, programs: int, *arguments: Tensor) -> None:
         with self._context():
