@@ -196,7 +196,9 @@ class StandIn(Leaf):
     ) -> Tensor:
         """Have a reduction take some totals. Returns them, as later passes read them."""
         key, dtype = Temporary(by.call.on.stage.name, Totals(by.call.method, name)), terms.dtype
-        if all(map(has_float64, {form.device for form in self.plan.forms})):
+        devices = {form.device for form in self.plan.forms}
+        # While it records, the tracer would make the tensor that tries a device on the CPU.
+        if self.tracer.unrecorded(lambda: all(map(has_float64, devices))):
             dtype = dtype_of_totals(dtype, math.prod([span.shape[axis] for axis in span.axes]))
         port = Port(key, self.tracer.value_of(terms), "max along" if by_max else "sum along")
         self.taken[by.key] = [*self.taken.get(by.key, ()), port]
