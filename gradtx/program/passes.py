@@ -13,7 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import torch
 
-from gradtx.backends.table import CACHED, Job, Kernels, ScalarEntry
+from gradtx.backends.table import CACHED, Kernels, ScalarEntry
 from gradtx.core.tensors.storage import SCALE
 from gradtx.graph import rewrites
 from gradtx.graph.nodes import ALONG_AXES, Graph, Kind, Port, Value
@@ -21,7 +21,8 @@ from gradtx.graph.reductions import Shape
 from gradtx.program.cutting import Part, cut
 from gradtx.program.jobs import disorder, job_for, local_shape
 from gradtx.program.layout import LeafLayout, TableLayout
-from gradtx.recording.step_graph import AxisSum, LeafValues, StepGraph
+from gradtx.program.leaf_work import Fresh, LeafJob, LeafWork, Scratch, Unfinished
+from gradtx.recording.step_graph import LeafValues, StepGraph
 from gradtx.recording.temporaries import PATTERN, POSITIONS, RESULT, Temporary
 from gradtx.step import plan as p
 
@@ -32,59 +33,6 @@ Ending: TypeAlias = Literal["step", "transform", "update"]
 Goal: TypeAlias = Literal["measure", "feed"] | Ending
 #: For one leaf, the flags that the host knows, each with whether it holds.
 KnownFlags: TypeAlias = tuple[tuple[Value, bool], ...]
-
-
-class Fresh(NamedTuple):
-    """A tensor to make before a pass, laid out like the one at another place."""
-
-    place: int
-    like: int
-    #: None if it is that of the other tensor. Naming one doubles the time to make a small tensor.
-    dtype: torch.dtype | None
-
-
-class Scratch(NamedTuple):
-    """A reduced tensor to make before a pass: flat, in row-major order, and full of `first`."""
-
-    place: int
-    size: int
-    dtype: torch.dtype
-    device: torch.device
-    first: float
-
-
-class Unfinished(NamedTuple):
-    """Totals that a pass leaves to be completed, over blocks of rows or over ranks."""
-
-    leaf: int
-    place: int
-    shape: Shape
-    how: AxisSum
-
-
-class LeafJob(NamedTuple):
-    job: Job
-    #: Why it does not run on the kernel, if so. It is "" if nothing does.
-    obstacle: str | None
-
-
-class LeafWork(NamedTuple):
-    """A pass's work on one leaf. Places are in the step's table."""
-
-    leaf: int
-    #: They must run in this order.
-    jobs: list[LeafJob]
-    fresh: list[Fresh]
-    scratch: list[Scratch]
-    unfinished: list[Unfinished]
-    #: The places that take the tensor at another place, as it is.
-    aliases: list[tuple[int, int]]
-    #: The parameter and slots that it overwrites.
-    written: list[int]
-    #: The next slots that it makes, each with the one that it replaces.
-    replaced: list[tuple[int, int]]
-    #: A gate keeps the leaf from having an update.
-    held_back: bool
 
 
 class _Fitted(NamedTuple):
@@ -109,8 +57,8 @@ class Pass:
     Args:
         goal: To "measure" for a `call`; to "feed" an opaque one; or the program's ending.
         kernels: None if nothing may be compiled.
+        differentiable: Autograd can follow the kernels, which make their own results.
         takes: With a call, the key of what it takes among each leaf's values.
-        differentiable: The kernels are torch's own operations, which make their results.
     """
 
     def __init__(

@@ -122,7 +122,7 @@ class Program:
     graph: StepGraph
     layout: TableLayout
     ending: Ending
-    #: It runs by torch's own operations, out of place, and takes no addresses.
+    #: Autograd and `vmap` can follow it. Its table has no addresses.
     differentiable: bool
     #: The scalars that are with the leaves; and any others.
     scalars: ScalarHome

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from gradtx.core.rules.maths import Norm, Sum
 from gradtx.core.tensors.shards import mesh_dims_of
-from gradtx.program.passes import Unfinished
+from gradtx.program.leaf_work import Unfinished
 from gradtx.step.whole.axes import AxisPart, completed
 
 

@@ -14,7 +14,8 @@ from gradtx.backends.table import Job, Routine, ScalarStore, Table
 from gradtx.core.tensors.form import unwrapped
 from gradtx.graph.tracer import building
 from gradtx.program.layout import LeafLayout
-from gradtx.program.passes import Fresh, KnownFlags, Pass, Scratch, Unfinished
+from gradtx.program.leaf_work import Fresh, Scratch, Unfinished
+from gradtx.program.passes import KnownFlags, Pass
 from gradtx.program.program import GroupValues, Program
 from gradtx.recording.temporaries import Temporary
 
