@@ -59,7 +59,7 @@ class Optimizer(ChainOptimizer):
         names: A module in which to look up the names of parameters that come without them.
         in_backward: Step each leaf inside `backward()`, soon after its gradient has arrived, and
             free that gradient. `step()` must follow each backward, and ends the step. Stages that
-            need all the leaves first are refused, as are several ranks and `GradScaler`.
+            need all the leaves first are refused, as are DDP and `GradScaler`. FSDP2 works.
         master_weights: Keep the digits that bfloat16 and float16 leaves lack, in 2 more bytes an
             element, unless the chain has `keep_master_weights` or `round_stochastically` for them.
             With False, an update below half the gap between two 16-bit values is lost.
@@ -97,7 +97,7 @@ class Optimizer(ChainOptimizer):
         )
         groups, given = run_state.names.groups_of(params)
         if clean_flag(in_backward, "in_backward"):
-            refuse_ranks(params_in(groups))
+            refuse_ranks(params_in(groups), run_state.names.paths(groups))
         if given:
             refuse_zeroed_decay(run_state.tx, groups)
         if names is not None:

@@ -20,9 +20,12 @@ from gradtx.adapter.names import params_in
 from gradtx.adapter.run_state import RunState
 from gradtx.adapter.stepper import Stepper
 from gradtx.addons.backward_limits import WAY_OUT, Sentinel, refuse_chain, refuse_ranks
+from gradtx.addons.backward_streams import StreamOrder
 from gradtx.addons.open_step import OpenStep
+from gradtx.core.tensors.form import is_sharded
 from gradtx.core.torch_private import after_backward, backward_id, is_inside_node
 from gradtx.core.trees.leaves import listing
+from gradtx.ranks.collectives import world_size
 from gradtx.routing.route import Route
 
 
@@ -58,6 +61,7 @@ class BackwardStepper(Stepper):
         self._arrivals: Counter[int] = Counter()
         #: What the first step has shown: see `Sentinel`.
         self._rewrites_harmlessly: bool | None = None
+        self._streams = StreamOrder()
         self._lock = threading.RLock()  # Each device has its own thread of backward.
         weakref.finalize(self, _remove, self._handles)
         self._alive.add(self)
@@ -94,9 +98,14 @@ class BackwardStepper(Stepper):
                 self._handles[key] = param.register_post_accumulate_grad_hook(hook)
 
     def arrive(self, param: Tensor) -> None:
+        if backward_id() < 0:  # A pipeline has FSDP2 reduce after backward. That is for `step()`.
+            return
         with self._lock, torch.no_grad():
+            self._streams.wait_for(param)
             if self._open is None and (opt := self._optimizer()) is not None:
-                refuse_ranks(list(self._params.values()))
+                if world_size() > 1:
+                    groups = self._run_state.groups(opt)
+                    refuse_ranks(params_in(groups), self._run_state.names.paths(groups))
                 known = self._rewrites_harmlessly
                 sentinel = partial(Sentinel, decoy=known is None, may_be_rewritten=bool(known))
                 self._open = OpenStep(*self.begin(opt, {}), sentinel)
@@ -107,11 +116,12 @@ class BackwardStepper(Stepper):
         key, i = id(param), step.leaves[id(param)]
         if step.has_ended or step.has_taken(i):
             step.drop(i)
-            raise _second_gradient(step.prepared.binding.route.leaves.paths[i])
+            raise _second_gradient(step.prepared.binding.route.leaves.paths[i], param)
         if (backward := backward_id()) not in step.awaited:
             self._is_reentrant = self._is_reentrant or bool(step.awaited)
             step.awaited.add(backward)
-            after_backward(partial(self._end_backward, step))
+            # FSDP2's own callbacks bring the last gradients, so ours queues one to follow them.
+            after_backward(partial(after_backward, partial(self._end_backward, step)))
         step.arrivals[key] += 1
         # Under reentrant checkpoints, the first step shows how many parts to wait for.
         first = math.inf if self._is_reentrant else 1
@@ -182,11 +192,15 @@ class BackwardStepper(Stepper):
         self.attach(params_in(opt.param_groups))
 
 
-def _second_gradient(path: str) -> RuntimeError:
+def _second_gradient(path: str, param: Tensor) -> RuntimeError:
+    under_fsdp = (
+        " Under FSDP2, micro-batches also work with set_requires_gradient_sync(False) before all "
+        "but the last; then a module that runs twice in a forward must not be a unit of its own."
+    )
     return RuntimeError(
         f"{path!r} got a gradient from a second backward, but with in_backward=True the first has "
         "stepped already, so it was dropped. Call step() after each backward, even one that "
         "failed. Add up losses first, put accumulate() in the chain for micro-batches, keep "
         "another model's loss away with backward(inputs=...), and checkpoint shared weights with "
-        f"use_reentrant=False; {WAY_OUT}"
+        f"use_reentrant=False; {WAY_OUT}.{under_fsdp if is_sharded(param) else ''}"
     )

@@ -5,12 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from gradtx.core.tensors.form import is_sharded
+from gradtx.addons.backward_streams import keep_until_read
+from gradtx.core.tensors.form import is_sharded, to_local
+from gradtx.core.tensors.resharding import dense_gradient
 from gradtx.core.torch_private import version_of
-from gradtx.ranks.collectives import is_distributed
+from gradtx.ranks.collectives import over_shards, world_size
 from gradtx.recording.queries import pooling_stage
 from gradtx.recording.record import record
 from gradtx.routing.route import Route
@@ -47,20 +48,21 @@ def refuse_chain(route: Route) -> None:
             )
 
 
-def refuse_ranks(params: Sequence[Tensor]) -> None:
-    """Raise if gradients may yet have to be combined with those of other ranks."""
-    if not is_distributed():
+def refuse_ranks(params: Sequence[Tensor], paths: Sequence[str]) -> None:
+    """Raise if gradients may yet have to be combined with those of other ranks.
+
+    FSDP2 calls a parameter's hooks only when it has reduced the gradient. DDP reduces afterwards.
+    """
+    if world_size() == 1:
         return
-    what = None
-    if any(map(is_sharded, params)):
-        what = "FSDP2 or tensor parallelism"
-    elif dist.get_world_size() > 1:
-        what = "DDP, or on several ranks"
-    if what:
-        raise ValueError(
-            f"in_backward=True does not run under {what}: it would step and free gradients that "
-            "the ranks have yet to combine. Leave in_backward=False; FSDP2 shards the gradients"
-        )
+    for path, param in zip(paths, params, strict=True):
+        if param.requires_grad and not is_sharded(param):
+            raise ValueError(
+                f"in_backward=True on several ranks needs sharded parameters, but {path!r} "
+                "is whole, as under DDP: it would be stepped before the ranks have combined its "
+                "gradient. Shard the whole model with FSDP2 (fully_shard) before you build the "
+                f"optimizer, {WAY_OUT}"
+            )
 
 
 class Sentinel:
@@ -77,6 +79,9 @@ class Sentinel:
     def __init__(self, param: Tensor, decoy: bool, may_be_rewritten: bool) -> None:
         grad = param.grad
         assert grad is not None
+        if is_sharded(grad):  # It is a view, which would keep all the gradients of its FSDP2 unit.
+            keep_until_read([grad])
+            grad = param.grad = grad.clone()
         self.param, self._may_be_rewritten = param, may_be_rewritten or decoy
         self._true = grad if decoy else grad.clone()
         self._shown = grad
@@ -96,11 +101,20 @@ class Sentinel:
         """Put the true gradient in `.grad`."""
         self.param.grad = self._true
 
-    def refuse_changes(self) -> None:
-        shown, expected = self._shown.to_dense(), self._expected.to_dense()
+    def _was_changed(self) -> bool:
+        shown, expected = [
+            to_local(dense_gradient(g, self.param)) for g in (self._shown, self._expected)
+        ]
         is_same = shown.is_meta or torch.allclose(shown, expected, 0, 0, equal_nan=True)
         is_clipped = self.was_rewritten() and not self._may_be_rewritten
-        if self.param.grad is not self._shown or is_clipped or not is_same:
+        return self.param.grad is not self._shown or is_clipped or not is_same
+
+    def refuse_changes(self) -> None:
+        was_changed = self._was_changed()
+        if is_sharded(self.param):  # All ranks must refuse, also one whose shard is empty.
+            flag = torch.tensor([float(was_changed)], device="cpu")
+            was_changed = bool(over_shards([self.param], flag, by_max=True))
+        if was_changed:
             raise ValueError(
                 "the gradients were changed between backward() and step(), as by clip_grad_norm_, "
                 "a trainer's max_grad_norm or gradient_clip_val, or a GradScaler. With "

@@ -16,7 +16,8 @@ from torch.overrides import TorchFunctionMode
 from gradtx.adapter.names import params_in
 from gradtx.adapter.run_state import RunState
 from gradtx.core.rules.objective import VALUE_FN, ClosureObjective, with_objective
-from gradtx.core.tensors.form import dense_gradient, to_local
+from gradtx.core.tensors.form import to_local
+from gradtx.core.tensors.resharding import dense_gradient
 from gradtx.core.trees.leaves import Flat, Leaves
 from gradtx.step.arguments import taken
 

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from gradtx.adapter.stepper import Prepared
 from gradtx.addons.backward_limits import Sentinel
+from gradtx.addons.backward_streams import keep_until_read
 from gradtx.core.record import same
 from gradtx.run.executor import HandedOn, Run
 from gradtx.run.step_table import Bound
@@ -119,6 +120,7 @@ class OpenStep:
                     "a parameter or state tensor was moved or resized between backward() and "
                     "step(), which in_backward=True cannot follow; load a checkpoint to go on"
                 )
+            keep_until_read(grads.values())
             given = list(map(grads.get, range(len(params))))
             run = binding.run(self.bound, given, {}, self._reading.values, bucket, self._handed_on)
             run.write_in_place()

@@ -18,7 +18,8 @@ from gradtx.api.transform import Transform
 from gradtx.checkpoint.report import LoadReport
 from gradtx.core.record import same
 from gradtx.core.select import clean_selector, select
-from gradtx.core.tensors.form import is_sharded, placed_like
+from gradtx.core.tensors.form import is_sharded
+from gradtx.core.tensors.resharding import placed_like
 from gradtx.core.trees.nameless import refuse_nameless
 from gradtx.core.trees.weights import by_path
 from gradtx.routing.options import check_options

@@ -27,7 +27,8 @@ from gradtx.checkpoint.older import as_saved, default_masters_among
 from gradtx.checkpoint.pairing import Paired
 from gradtx.checkpoint.report import LoadReport
 from gradtx.core.tensors.device import has_float64
-from gradtx.core.tensors.form import copy_of, is_sharded, placed_like
+from gradtx.core.tensors.form import copy_of, is_sharded
+from gradtx.core.tensors.resharding import placed_like
 from gradtx.parts.holding import holding_of
 from gradtx.routing.route import Route
 from gradtx.state.carry import Carry, Differences

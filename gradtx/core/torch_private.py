@@ -200,8 +200,17 @@ def unsharded_size_of(param: Tensor) -> int | None:
     return None if size is None else size.numel()
 
 
+def dtensor_in_place(
+    local: Tensor, mesh: Any, placements: Sequence[Any], shape: torch.Size, stride: tuple[int, ...]
+) -> Tensor:
+    """`DTensor.from_local`, but that would move `local` to the mesh's kind of device."""
+    from torch.distributed.tensor._api import _FromTorchTensor
+
+    return _FromTorchTensor.apply(local, mesh, tuple(placements), False, shape, stride)
+
+
 def backward_id() -> int:
-    """Inside a backward, a number that tells it from all others."""
+    """Inside a backward, a number that tells it from all others. Outside any, it is negative."""
     return torch._C._current_graph_task_id()
 
 

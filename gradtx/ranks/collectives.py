@@ -38,13 +38,22 @@ def refuse_transforms(tensors: Sequence[Tensor]) -> None:
         )
 
 
+def carrier(group: Any, device: torch.device) -> torch.device:
+    """Where a tensor on `device` must be for a collective. NCCL takes none on the CPU."""
+    if device.type != "cpu":
+        return device
+    kinds = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return device if "cpu" in kinds else torch.device(kinds[0])
+
+
 def all_reduce(values: Tensor, group: Any, by_max: bool) -> Tensor:
     """The sum of a tensor over the ranks of a group, or its maximum."""
     refuse_transforms([values])
     # Backends differ on whether MAX keeps a NaN.
     values = values.nan_to_num(math.inf, math.inf, -math.inf) if by_max else values.clone()
-    dist.all_reduce(values, dist.ReduceOp.MAX if by_max else dist.ReduceOp.SUM, group)
-    return values
+    sent = values.to(carrier(group, values.device))
+    dist.all_reduce(sent, dist.ReduceOp.MAX if by_max else dist.ReduceOp.SUM, group)
+    return sent.to(values.device)
 
 
 def over_shards(params: Sequence[Any], values: Tensor, by_max: bool) -> Tensor:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from gradtx.core.tensors.form import cast
 from gradtx.core.tensors.shards import MeshDim, Splits
-from gradtx.ranks.collectives import refuse_transforms
+from gradtx.ranks.collectives import carrier, refuse_transforms
 
 
 class LocalPart(NamedTuple):
@@ -98,11 +98,13 @@ class Exchange:
             shapes = [{c: shape for c, shape in own.items() if kinds[c] == kind} for own in awaited]
             sizes = [[math.prod(shape) for shape in own.values()] for own in shapes]
             totals = [sum(own) for own in sizes]
-            inbox = torch.empty(sum(totals), dtype=kind[0], device=kind[1])
-            outbox = torch.cat([inbox[:0], *itertools.chain(*out)])
+            dtype, device = kind
+            outbox = torch.cat([torch.empty(0, dtype=dtype, device=device), *itertools.chain(*out)])
+            outbox = outbox.to(carrier(dim.group, device))
+            inbox = outbox.new_empty(sum(totals))
             lengths = [sum(map(len, own)) for own in out]
             dist.all_to_all_single(inbox, outbox, totals, lengths, dim.group)
-            parts = iter(inbox.split(list(itertools.chain(*sizes)) or [0]))
+            parts = iter(inbox.to(device).split(list(itertools.chain(*sizes)) or [0]))
             for received, own in zip(got, shapes, strict=True):
                 received.update({entry: next(parts).view(shape) for entry, shape in own.items()})
         return got

@@ -145,7 +145,8 @@ class Run:
         step, plan, layout = self.step, self._program.plan, self._program.layout
         state, slots = list(step.state), []
         for one in shared:
-            if one.slot.stage in plan.stages:
+            is_stepped = self._bucket is None or one.leaf in self._bucket.leaves
+            if is_stepped and one.slot.stage in plan.stages:
                 stored = [state[layout.state.place(s, one.leaf)] for s in (one.slot, one.scales)]
                 slots.append(LocalSlot(plan, one, *stored))
                 state[layout.state.place(one.replaced, one.leaf)] = slots[-1].tensor

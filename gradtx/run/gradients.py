@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from gradtx.core.tensors import memory
-from gradtx.core.tensors.form import dense_gradient, to_local
+from gradtx.core.tensors.form import to_local
+from gradtx.core.tensors.resharding import dense_gradient
 from gradtx.core.torch_private import FormGuard, form_guard
 from gradtx.program.layout import LeafLayout
 from gradtx.routing.route import Route

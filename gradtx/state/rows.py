@@ -9,7 +9,8 @@ import optree
 import torch
 from torch import Tensor
 
-from gradtx.core.tensors.form import is_sharded, leaf_form, placed_like
+from gradtx.core.tensors.form import leaf_form
+from gradtx.core.tensors.resharding import placed_like, whole
 from gradtx.core.tensors.scales import as_values
 from gradtx.core.tensors.storage import SCALE
 from gradtx.core.trees.leaves import NAMESPACE, Leaves, nearest, paths_of
@@ -76,10 +77,10 @@ def rows_moved(old: Tensor, fresh: Tensor, axis: int, rows: Rows, path: str) -> 
     if len(rows) and rows.max() >= had:
         raise NoSuchRow(f"rows has {int(rows.max())}, but {path!r} had only {had} rows")
     kept = (rows >= 0).nonzero().flatten()
-    old, whole = [placed_like(t, rows) if is_sharded(t) else t for t in (old, fresh)]
-    values = old.index_select(axis, rows[kept].to(old.device)).to(whole)
-    whole.index_copy_(axis, kept.to(whole.device), values)
-    return placed_like(whole, fresh) if is_sharded(fresh) else whole
+    old, full = whole(old), whole(fresh)
+    values = old.index_select(axis, rows[kept].to(old.device)).to(full)
+    full.index_copy_(axis, kept.to(full.device), values)
+    return placed_like(full, fresh)
 
 
 def _shape_with(route: Route, stage: Stage, name: str, i: int, rows: int) -> tuple[int, ...]:

@@ -17,12 +17,12 @@ from gradtx.core.tensors.form import (
     LeafForm,
     is_sharded,
     leaf_form,
-    placed_like,
     sharded_like,
     working,
     working_dtype,
 )
 from gradtx.core.tensors.noise import positions
+from gradtx.core.tensors.resharding import placed_like, whole
 from gradtx.core.tensors.scales import placed_scales
 from gradtx.core.tensors.shards import as_slot_of, mesh_dims_of, own_part, slot_splits
 from gradtx.core.tensors.storage import (
@@ -186,26 +186,26 @@ def _initial_shards(stage: Stage, i: int, param: Any, local: Tensor) -> dict[str
             size = (blocks_for(probe.numel()),)
             parts[SCALE] = local.new_full(size, abs(first), dtype=torch.float32)
     if len(plain) < len(firsts):
-        whole = working(param.full_tensor()) if _needs_values(stage, i, probe, firsts) else probe
-        for name, first in _firsts(stage, i, whole).items():
+        shown = working(whole(param)) if _needs_values(stage, i, probe, firsts) else probe
+        for name, first in _firsts(stage, i, shown).items():
             if name not in plain:
-                parts = slots[name] = _stored(_storage_of(stage, name), first, whole)
+                parts = slots[name] = _stored(_storage_of(stage, name), first, shown)
                 parts[""] = _cut(stage, i, name, parts[""], param)
     for parts in [parts for parts in slots.values() if SCALE in parts]:
         parts[SCALE] = placed_scales(parts[SCALE], parts[""])
     return {name + suffix: part for name in firsts for suffix, part in slots[name].items()}
 
 
-def _cut(stage: Stage, i: int, name: str, whole: Tensor, param: Tensor) -> Tensor:
+def _cut(stage: Stage, i: int, name: str, slot: Tensor, param: Tensor) -> Tensor:
     """A whole slot of a sharded leaf, as this rank keeps it."""
     form, dims = leaf_form(param), mesh_dims_of(param)
     splits = slot_splits(
-        dims, whole.shape, form.real_shape, slots_for(stage, i, form).along.get(name)
+        dims, slot.shape, form.real_shape, slots_for(stage, i, form).along.get(name)
     )
-    local = own_part(whole, dims, splits).clone(memory_format=torch.contiguous_format)
-    if whole.shape == param.shape:
+    local = own_part(slot, dims, splits).clone(memory_format=torch.contiguous_format)
+    if slot.shape == param.shape:
         return sharded_like(local, param)
-    return as_slot_of(param, local, whole.shape, splits)
+    return as_slot_of(param, local, slot.shape, splits)
 
 
 def placed_as_slot(stage: Stage, i: int, name: str, slot: Any, param: Tensor) -> Tensor:

@@ -13,8 +13,9 @@ from gradtx.core.hyper import Spec, as_scalar
 from gradtx.core.rules.objective import VALUE_FN
 from gradtx.core.spelling import keyword_hints
 from gradtx.core.tensors.device import CPU, moved, scalar_device
-from gradtx.core.tensors.form import is_sharded, placed_like, to_local, working_dtype
+from gradtx.core.tensors.form import is_sharded, to_local, working_dtype
 from gradtx.core.tensors.memory import is_freed
+from gradtx.core.tensors.resharding import placed_like
 from gradtx.core.torch_private import is_transformed
 from gradtx.core.trees.leaves import Leaves, flatten, is_trainable, listing, refuse_sparse
 from gradtx.core.trees.weights import by_path

@@ -15,7 +15,8 @@ from torch import Tensor
 from gradtx.core.hyper import as_scalar
 from gradtx.core.rules.maths import Sum
 from gradtx.core.tensors.device import CPU, is_capturing, moved, tensor_on
-from gradtx.core.tensors.form import dense_gradient, from_local, pattern_of, sharded_like, working
+from gradtx.core.tensors.form import from_local, pattern_of, sharded_like, working
+from gradtx.core.tensors.resharding import dense_gradient
 from gradtx.core.torch_private import is_transformed, under_mode
 from gradtx.state.schema import State, copy_containers
 from gradtx.step import plan as p

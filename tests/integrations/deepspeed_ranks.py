@@ -31,19 +31,22 @@ from tests.ways import close, identical
 TOLERANCE = 1e-5  # float32, with the batch summed in another order.
 
 
-def engine_for(model, opt, stage, **config):
+def engine_for(model, opt, stage, offload=False, **config):
     import deepspeed
 
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # Else it compiles C++.
     logging.getLogger("DeepSpeed").setLevel(logging.ERROR)
+    config.setdefault("gradient_clipping", 0.0)
     config |= {
         "train_batch_size": 8,
-        "gradient_clipping": 0.0,
         "zero_allow_untested_optimizer": True,
         # Small sub-groups make stage 3 step each group in several calls.
         "zero_optimization": {"stage": stage, "sub_group_size": 8, "reduce_bucket_size": 1000},
     }
     config["zero_optimization"]["stage3_prefetch_bucket_size"] = 1000
+    if offload:
+        config["zero_optimization"]["offload_optimizer"] = {"device": "cpu"}
+        config["zero_force_ds_cpu_optimizer"] = False
     given = model.parameters() if callable(opt) else None
     return deepspeed.initialize(model=model, optimizer=opt, model_parameters=given, config=config)[
         0
@@ -162,9 +165,70 @@ def sixteen_bits_as_with_torch(folder):
         identical(weights(ours), weights(theirs))
 
 
+def offload_with_a_clip_and_a_decay_mask(folder):
+    def groups(model):
+        matrices = [p for p in model.parameters() if p.ndim > 1]
+        others = [p for p in model.parameters() if p.ndim <= 1]
+        return [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
+
+    theirs = Net()
+    peer = torch.optim.AdamW(groups(theirs), 0.1, weight_decay=0.5)
+    for step in range(STEPS):
+        peer.zero_grad()
+        theirs(batch(step, shared=False)).backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), 0.1)
+        peer.step()
+
+    def ours(stage):
+        model = Net()
+        opt = gtx.Optimizer(groups(model), gtx.adamw(0.1, weight_decay=0.5))
+        return engine_for(model, opt, stage, offload=True, gradient_clipping=0.1)
+
+    for stage in (1, 2, 3):
+        first, resumed = ours(stage), ours(stage)
+        fit(first, range(2))
+        first.save_checkpoint(folder / f"offload-{dist.get_world_size()}-{stage}")
+        resumed.load_checkpoint(folder / f"offload-{dist.get_world_size()}-{stage}")
+        for engine in (first, resumed):
+            fit(engine, range(2, STEPS))
+            close(gathered(engine.module), weights(theirs), TOLERANCE)
+
+
+def offload_in_bfloat16_and_under_zero_init(folder):
+    import deepspeed
+
+    for stage in (2, 3):
+        found = []
+        for make in (partial(gtx.Optimizer, tx=gtx.sgd(0.125)), partial(torch.optim.SGD, lr=0.125)):
+            config = {"train_batch_size": 8, "bf16": {"enabled": True}}
+            with deepspeed.zero.Init(config_dict_or_path=config, enabled=stage == 3):
+                model = Net()
+            shapes = {p: p.ds_shape if stage == 3 else p.shape for p in model.parameters()}
+            groups = [
+                {"params": [p for p in shapes if len(shapes[p]) > 1], "weight_decay": 0.5},
+                {"params": [p for p in shapes if len(shapes[p]) <= 1]},
+            ]
+            fit(engine_for(model, make(groups), stage, True, bf16=config["bf16"]), range(2))
+            found.append(gathered(model))
+        identical(*found)
+
+
+def offload_takes_the_same_chains(folder):
+    for n, (name, make) in enumerate(ELEMENTWISE.items()):
+        model = Net()
+        fit(engine_for(model, gtx.Optimizer(by_layer(model), make()), 1 + n % 3, offload=True))
+        close(gathered(model), single(name), TOLERANCE)
+    for stage, name in enumerate(("decay_mask", "clip", "int8"), 1):
+        model = Net()
+        with pytest.raises(ValueError, match=r"DeepSpeed.*FSDP2"):
+            fit(engine_for(model, gtx.Optimizer(model, CHAINS[name]()), stage, offload=True))
+
+
 SCENARIOS = [elementwise_chains_give_one_process, groups_schedulers_wrap_and_resuming]
 SCENARIOS += [other_chains_are_refused, stage_0_keeps_the_leaves, sixteen_bits_as_with_torch]
 SCENARIOS += [what_belongs_to_the_old_leaves_is_refused]
+SCENARIOS += [offload_with_a_clip_and_a_decay_mask, offload_takes_the_same_chains]
+SCENARIOS += [offload_in_bfloat16_and_under_zero_init]
 
 if __name__ == "__main__":
     rank, size = sys.argv[1:3]

@@ -3,7 +3,6 @@
 import sys
 from functools import partial
 
-import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -13,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import gradtx as gtx
+from tests.integrations import backward_ranks
 from tests.integrations.matrix_ranks import Work, like, mesh, whole
 from tests.integrations.ranks import load
 from tests.integrations.world import serve
@@ -190,16 +190,6 @@ def even_shards_need_no_collective(folder):
         assert len(state["scale_by_adam"]["m#scale"]["even"].to_local()) == 32 // line.size()
 
 
-def in_backward_is_refused(folder):
-    for model, words in [
-        (laid_out("fsdp"), "FSDP2"),
-        (nn.parallel.DistributedDataParallel(nn.Linear(2, 2)), "DDP"),
-        (nn.Linear(2, 2), "several ranks"),
-    ]:
-        with pytest.raises(ValueError, match=words):
-            gtx.Optimizer(model, gtx.sgd(0.1), in_backward=True)
-
-
 def scenarios(size):
     layouts = ("fsdp", "tp") if size == 2 else ("fsdp", "hsdp", "fsdp+tp")
     checks = [scales_are_those_of_the_whole, masters_match_one_process, checkpoints]
@@ -208,7 +198,7 @@ def scenarios(size):
     others = (
         full_state_dict_and_other_storage,
         even_shards_need_no_collective,
-        in_backward_is_refused,
+        *backward_ranks.SCENARIOS,
     )
     return found | {f.__name__: f for f in others}
 

@@ -1,5 +1,7 @@
 """Gloo ranks over loopback, against one process."""
 
+from types import ModuleType
+
 import pytest
 
 import gradtx as gtx
@@ -35,6 +37,12 @@ def test_small_state_and_masters_on_several_ranks_then_one(sizes, tmp_path):
     for size in sizes:
         assert launch(memory_ranks, size, tmp_path) == len(memory_ranks.scenarios(size))
     memory_ranks.reshards("plain", tmp_path)
+
+
+@pytest.mark.parametrize("size", [case(size, id=str(size), usual=size == 2) for size in (1, 2)])
+def test_fsdp2_with_offload(size, tmp_path):
+    module = ModuleType("tests.integrations.offload_ranks")  # To import it would change torch.
+    assert launch(module, size, tmp_path) == 9
 
 
 def test_two_ranks_and_resharding_to_one(tmp_path):

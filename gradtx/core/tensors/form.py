@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from gradtx.core.torch_private import dtensor_in_place
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -86,14 +89,39 @@ def working(tensor: Tensor) -> Tensor:
     return cast(unwrapped(to_local(tensor)), working_dtype(tensor.dtype))
 
 
+def is_offloaded(tensor: Any) -> bool:
+    """Whether this is a DTensor on the CPU whose mesh is an accelerator's, as FSDP2 offloads."""
+    return is_sharded(tensor) and tensor.is_cpu and tensor.device_mesh.device_type != "cpu"
+
+
+def compute_device(param: Any) -> torch.device:
+    """Where forward and backward run for a parameter."""
+    return torch.device(param.device_mesh.device_type) if is_offloaded(param) else param.device
+
+
+def on_mesh(
+    local: Tensor,
+    mesh: Any,
+    placements: Sequence[Any],
+    shape: Sequence[int],
+    stride: tuple[int, ...] | None = None,
+) -> Tensor:
+    """A DTensor of this shard, which stays on the CPU if it is there. By default contiguous."""
+    from torch.distributed.tensor import DTensor
+
+    shape = torch.Size(shape)
+    if stride is None:
+        stride = torch.empty(shape, device="meta").stride()
+    if local.is_cpu and mesh.device_type != "cpu":
+        return dtensor_in_place(local, mesh, placements, shape, stride)
+    return DTensor.from_local(local, mesh, placements, shape=shape, stride=stride)
+
+
 def sharded_like(local: Tensor, param: Any) -> Tensor:
     """`local` as a shard laid out like `param`, if that is sharded."""
     if not is_sharded(param):
         return local
-    from torch.distributed.tensor import DTensor
-
-    mesh, placements = param.device_mesh, param.placements
-    return DTensor.from_local(local, mesh, placements, shape=param.shape, stride=param.stride())
+    return on_mesh(local, param.device_mesh, param.placements, param.shape, param.stride())
 
 
 def from_local(values: Tensor, param: Tensor) -> Tensor:
@@ -101,25 +129,6 @@ def from_local(values: Tensor, param: Tensor) -> Tensor:
     if param.is_complex():
         values = torch.view_as_complex(values.contiguous())
     return sharded_like(values, param)
-
-
-def placed_like(tensor: Any, like: Any) -> Any:
-    """A whole or sharded tensor, sharded as `like` is. Every rank must call this."""
-    if not is_sharded(like):
-        return tensor.full_tensor()
-    if is_sharded(tensor):
-        same = tensor.placements == like.placements
-        return tensor if same else tensor.redistribute(placements=like.placements)
-    from torch.distributed.tensor import distribute_tensor
-
-    return distribute_tensor(tensor, like.device_mesh, like.placements, src_data_rank=None)
-
-
-def dense_gradient(grad: Tensor, param: Tensor) -> Tensor:
-    """A gradient with the layout and placements of its parameter."""
-    if grad.layout != torch.strided:
-        return grad.to_dense()
-    return placed_like(grad, param) if is_sharded(grad) else grad
 
 
 def pattern_of(grad: Tensor, param: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from typing import Literal, TypeAlias
 import torch
 from torch import Tensor
 
-from gradtx.core.tensors.form import is_sharded, placed_like
+from gradtx.core.tensors.form import is_sharded
+from gradtx.core.tensors.resharding import placed_like, whole
 from gradtx.core.tensors.shards import as_slot_of, mesh_dims_of, own_part
 from gradtx.core.tensors.storage import (
     BLOCK,
@@ -46,14 +47,10 @@ def fit_of(levels: Tensor) -> Fit:
     return "own" if rows * math.prod(shape[1:]) == blocks * BLOCK else "whole"
 
 
-def _whole(tensor: Tensor) -> Tensor:
-    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
-
-
 def placed_scales(scales: Tensor, levels: Tensor) -> Tensor:
     """Whole or sharded scales, as they are kept beside these levels. All ranks must call."""
     if not is_sharded(levels):
-        return _whole(scales)
+        return whole(scales)
     dims, own = mesh_dims_of(levels), fit_of(levels) == "own"
     splits = tuple([0 if own and dim.axis is not None else None for dim in dims])
     if is_sharded(scales):
@@ -69,7 +66,7 @@ def as_values(slot: Tensor, scale: Tensor | None) -> Tensor:
         return slot.to(torch.float32)
     if slot.dtype is not torch.int8 or scale is None or scale.shape != (blocks_for(slot.numel()),):
         return slot
-    values = decode(_whole(slot), lambda: per_element(_whole(scale), slot.shape), torch.float32)
+    values = decode(whole(slot), lambda: per_element(whole(scale), slot.shape), torch.float32)
     return placed_like(values, slot) if is_sharded(slot) else values
 
 
@@ -77,8 +74,8 @@ def as_stored(storage: torch.dtype, values: Tensor) -> dict[str, Tensor]:
     """The inverse of `as_values`, by suffix of the slot's name. It rounds to the nearest."""
     if storage is torch.bfloat16:
         return {"": values.to(storage)}
-    whole = _whole(values.detach())
-    parts = to_int8(whole, whole.new_full((), 2**15, dtype=torch.int32))
-    levels = torch.empty_like(whole, dtype=storage).copy_(parts[""])
+    full = whole(values.detach())
+    parts = to_int8(full, full.new_full((), 2**15, dtype=torch.int32))
+    levels = torch.empty_like(full, dtype=storage).copy_(parts[""])
     levels = placed_like(levels, values) if is_sharded(values) else levels
     return {"": levels, SCALE: placed_scales(per_block(parts[SCALE]), levels)}

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.record import cleaned
-from gradtx.core.tensors.form import is_sharded
+from gradtx.core.tensors.form import is_sharded, on_mesh
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -112,7 +112,7 @@ def own_part(whole: Tensor, dims: Sequence[MeshDim], splits: Splits) -> Tensor:
 
 def as_slot_of(param: Any, local: Tensor, shape: Sequence[int], splits: Splits) -> Tensor:
     """This rank's part of a slot as a tensor on the mesh of its sharded leaf."""
-    from torch.distributed.tensor import DTensor, Replicate, Shard
+    from torch.distributed.tensor import Replicate, Shard
 
     placements: list[Any] = [Replicate()] * param.device_mesh.ndim
     for dim, axis in zip(mesh_dims_of(param), splits, strict=True):
@@ -123,7 +123,4 @@ def as_slot_of(param: Any, local: Tensor, shape: Sequence[int], splits: Splits) 
             placements[dim.index_in_mesh] = (
                 type(placement)(axis, split_factor=factor) if nested else Shard(axis)
             )
-    stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(
-        local, param.device_mesh, placements, shape=torch.Size(shape), stride=stride
-    )
+    return on_mesh(local, param.device_mesh, placements, shape)

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from gradtx.core.rules.maths import Norm
 from gradtx.core.tensors.device import moved
-from gradtx.core.tensors.form import cast, is_sharded, working_dtype
+from gradtx.core.tensors.form import cast, working_dtype
+from gradtx.core.tensors.resharding import whole
 from gradtx.core.torch_private import foreach, is_transformed
 from gradtx.core.trees.leaves import flatten_tensors, is_trainable, leaves_of, pair, with_marks
 
@@ -117,7 +118,7 @@ def global_norm(tree: Any, p: float = 2.0) -> Tensor:
         leaf = leaf.abs() if leaf.is_complex() else leaf
         norm = Norm(cast(leaf, working_dtype(leaf.dtype)), p)
         part: Any = norm.terms(None).max() if norm.by_max else norm.terms(None).sum()
-        parts.append(moved(part.full_tensor() if is_sharded(part) else part, leaves[0].device))
+        parts.append(moved(whole(part), leaves[0].device))
     if not parts:
         return torch.zeros((), dtype=torch.float32)
     stacked = torch.stack(parts)

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gradtx.core.tensors.form import is_blank, is_sharded, placed_like
+from gradtx.core.tensors.form import is_blank, is_sharded
+from gradtx.core.tensors.resharding import placed_like
 from gradtx.core.trees.leaves import Flat, flatten, listing, nearest
 from gradtx.core.trees.names import named_tensors, unwrapped
 
