@@ -77,12 +77,13 @@ def in_backward_follows_torch(folder):
 def in_backward_equals_an_ordinary_step(folder):
     small = gtx.chain(gtx.store_state(gtx.adamw(0.01), "int8"), gtx.keep_master_weights(24))
     five_bytes = gtx.chain(gtx.track_norm("norm"), gtx.clip_by_block_rms(0.01), small)
-    for tx, dtype in [
-        (five_bytes, torch.bfloat16),
-        (gtx.adafactor(0.01), torch.float32),
-        (gtx.muon(0.01, ns_dtype=None), torch.float32),
-    ]:
-        identical(*[trained(sharded(Net().to(dtype)), tx, inside) for inside in (True, False)])
+    identical(*[trained(sharded(Net().bfloat16()), five_bytes, inside) for inside in (True, False)])
+    for tx in (gtx.adafactor(0.01), gtx.muon(0.01, ns_dtype=None)):
+        both = [trained(sharded(Net().double()), tx, inside) for inside in (True, False)]
+        if dist.get_world_size() == 2:
+            identical(*both)
+        else:  # Buckets regroup the collectives, and with them the order of a sum of four terms.
+            close(both[0][0], both[1][0], 1e-12)
 
 
 def in_backward_with_the_options_of_fsdp2(folder):
