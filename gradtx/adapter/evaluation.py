@@ -14,7 +14,7 @@ from gradtx.adapter.run_state import RunState
 from gradtx.adapter.state import EVALUATING, TRAINING_WEIGHTS, no_weights
 from gradtx.api.evaluation import evaluated, refuse_inner_evaluation
 from gradtx.core.rules.maths import finite_part
-from gradtx.core.tensors.form import is_sharded, to_local
+from gradtx.core.tensors.form import is_sharded, is_wrapper, to_local, unwrapped
 from gradtx.core.trees.leaves import listing
 from gradtx.parts.holding import refuse_evaluation
 
@@ -52,6 +52,8 @@ def to_evaluation(run_state: RunState, opt: Optimizer) -> None:
     survey, state = run_state.complete_state(opt)
     params = survey.route.leaves.tensors
     found = evaluated(survey.route, survey.stages, state)
+    for i, values in found.items():
+        _refuse_rounding(survey.route.leaves.paths[i], params[i], values)
     _reshard(run_state, params)
     for i, param in enumerate(params):
         if i in found or TRAINING_WEIGHTS in opt.state.get(param, ()):
@@ -61,9 +63,18 @@ def to_evaluation(run_state: RunState, opt: Optimizer) -> None:
     _set_mode(run_state, opt, True)
 
 
+def _refuse_rounding(path: str, param: Tensor, values: Tensor) -> None:
+    """`train()` could not tell a weight that was rounded from one that was changed since."""
+    if is_wrapper(param) and not _is_still(param.clone().copy_(values), values):
+        raise RuntimeError(
+            f"eval() cannot swap {path!r}, a {type(param).__name__} that rounds what is copied to "
+            "it; copy gradtx.eval_params(tx, opt.functional_state(), params) to another model"
+        )
+
+
 def _is_still(param: Tensor, values: Tensor) -> bool:
     """But for the last bits, in which the device that a run was saved on may differ."""
-    now, then = finite_part(to_local(param)), finite_part(to_local(values))
+    now, then = [finite_part(unwrapped(to_local(tensor))) for tensor in (param, values)]
     if now.is_meta or not now.numel():
         return True
     return not (now - then).abs().amax() > 4 * torch.finfo(now.dtype).eps * then.abs().amax()

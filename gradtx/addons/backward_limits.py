@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.addons.backward_streams import keep_until_read
-from gradtx.core.tensors.form import is_sharded, to_local
+from gradtx.core.tensors.form import is_sharded, to_local, unwrapped
 from gradtx.core.tensors.resharding import dense_gradient
 from gradtx.core.torch_private import version_of
 from gradtx.ranks.collectives import over_shards, world_size
@@ -87,7 +87,7 @@ class Sentinel:
         self._shown = grad
         if decoy:
             large = min(1e12, torch.finfo(grad.dtype).max / (2 * max(grad.numel(), 1)))
-            self._shown = param.grad = torch.full_like(param, large)
+            self._shown = param.grad = torch.full_like(unwrapped(param), large)
         self._expected = self._shown.clone() if decoy else self._true
         self._version = version_of(self._shown)
 

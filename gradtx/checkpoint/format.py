@@ -27,7 +27,7 @@ from gradtx.checkpoint.older import as_saved, default_masters_among
 from gradtx.checkpoint.pairing import Paired
 from gradtx.checkpoint.report import LoadReport
 from gradtx.core.tensors.device import has_float64
-from gradtx.core.tensors.form import copy_of, is_sharded
+from gradtx.core.tensors.form import copy_of, is_sharded, unwrapped
 from gradtx.core.tensors.resharding import placed_like
 from gradtx.parts.holding import holding_of
 from gradtx.routing.route import Route
@@ -67,7 +67,7 @@ def saved_entry(entry: Entry, param: Tensor, groups: Sequence[Group], header: En
     saved = savable(entry, groups)
     if TRAINING_WEIGHTS in saved and not header.get(EVALUATING):
         # A copy: torch's distributed loader writes into this, and into the parameter too.
-        saved[TRAINING_WEIGHTS] = param.detach().clone()
+        saved[TRAINING_WEIGHTS] = unwrapped(param.detach()).clone()
     return saved
 
 

@@ -103,7 +103,7 @@ class HostScalars:
     values: frozenset[Value]
     #: For each flag that is on the device, conditions on the host that must all hold for it to.
     conditions: Mapping[Value, Sequence[Value]]
-    #: For each such flag that the host waits for, its other conditions. They are single numbers.
+    #: For each such flag that the host waits for, its other conditions. It reads those of rank 0.
     to_read: Mapping[Value, Sequence[Value]]
     #: Those that compiled code on the device reads.
     sent: Sequence[Value]

@@ -92,9 +92,9 @@ class ScalarSchedule:
         self._wanted.update(self._conditions[flag])
         others = [value for value in every if not self._is_hosts(value)]
         is_measured = not self._work.dependents(self._made).isdisjoint(others)
-        if reads_flags and is_measured and not any([value.shape for value in others]):
+        if reads_flags and is_measured:
             self._to_read[flag] = others
-            self._wanted.update(others)
+            self._wanted.update([value for value in others if not value.shape])
 
     def _is_hosts(self, value: Value) -> bool:
         return self._host is not None and value not in self._on_device

@@ -113,11 +113,13 @@ class StepTable(Mapping[p.Scalar, Tensor]):
         self, on_device: Sequence[Value], on_host: Sequence[Value]
     ) -> list[bool] | None:
         """The elements of a flag, from its conditions. Each on the device is read once a step."""
-        for value in on_device:
+        for value in [value for value in on_device if not value.shape]:
             if value not in self._read:
                 self._read[value] = read_flag(self.table.scalars[value])
             if not self._read[value]:
                 return None if self._read[value] is None else [False]
+        if any([value.shape for value in on_device]):
+            return None
         others: list[Any] = [self.table.scalars.numbers(value) for value in on_host]
         return [all(own) for own in zip(*[one for one in others if len(one) > 1], strict=True)] or [
             True

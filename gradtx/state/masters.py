@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.rules.maths import finite_part
-from gradtx.core.tensors.form import from_local, sharded_like, to_local, working
+from gradtx.core.tensors.form import from_local, sharded_like, to_local, unwrapped, working
 from gradtx.routing.stage import Stage
 from gradtx.state.slots import initial_slots
 
@@ -17,7 +17,8 @@ def _names(
     stage: Stage, path: str, param: Tensor, slots: Mapping[str, Tensor]
 ) -> dict[str, object]:
     local = {name: to_local(slot) for name, slot in slots.items()}
-    return {"path": path, "param": working(param), "stored_param": to_local(param), **local}
+    stored = unwrapped(to_local(param))
+    return {"path": path, "param": working(stored), "stored_param": stored, **local}
 
 
 def master_of(stage: Stage, path: str, param: Tensor, slots: Mapping[str, Tensor]) -> Tensor:

@@ -9,7 +9,7 @@ import gradtx as gtx
 from benchmarks.traffic import ADAMW, CHAINS, traffic_of
 from gradtx.backends.foreach import batches
 from gradtx.core.tensors.noise import positions_from, random_bits
-from tests.ways import InPlace, Pure, close, identical, random_tree
+from tests.ways import InPlace, Pure, close, identical, random_tree, saved_and_loaded
 
 pytestmark = pytest.mark.cpu_only
 MOST_BYTES = dict(zip(CHAINS, (80, 96, 120, 205, 150, 260, 250, 940)))
@@ -56,11 +56,16 @@ def test_pieces_that_are_padded_to_long_rows(storage, monkeypatch):
         )
 
 
+def quantized(dtype=torch.float32):
+    torch.manual_seed(0)
+    model = torch.nn.Sequential(torch.nn.Linear(32, 32, False), torch.nn.Linear(32, 4, False))
+    quantize_(model.to(dtype), int8_weight_only_quantized_training())
+    return model
+
+
 def quantized_run(make):
     """The losses. The weights round at random, by torch's generator."""
-    torch.manual_seed(0)
-    model = torch.nn.Sequential(torch.nn.Linear(32, 32), torch.nn.Linear(32, 4))
-    quantize_(model, int8_weight_only_quantized_training())
+    model = quantized()
     x, opt, losses = torch.randn(16, 32), make(model.parameters()), []
     for _ in range(20):
         opt.zero_grad()
@@ -87,3 +92,33 @@ def test_torchaos_int8_weights_train_as_with_torch(tx, theirs, fused):
 def test_and_by_rules_that_torch_has_not_for_them(tx):
     losses = quantized_run(lambda params: gtx.Optimizer(params, tx))
     assert losses[-1] < losses[0] / 4
+
+
+def test_and_inside_backward():
+    losses = quantized_run(lambda params: gtx.Optimizer(params, gtx.adam(0.01), in_backward=True))
+    assert losses[-1] < losses[0] / 4
+
+
+def stepped(tx, dtype):
+    model = quantized(dtype)
+    opt = gtx.Optimizer(model, tx)
+    for _ in range(3):
+        model(torch.ones(32, dtype=dtype)).sum().backward()
+        opt.step()
+    return model, opt
+
+
+def test_their_masters_can_be_set():
+    model, opt = stepped(gtx.adam(0.01), torch.bfloat16)
+    opt.load_master_params({path: 2 * t for path, t in opt.master_params().items()})
+    close(opt.master_params()["0.weight"], model[0].weight.dequantize(), 2**-8)
+
+
+def test_their_averages_are_saved_and_read_but_not_swapped_in():
+    tx = gtx.average_params(gtx.adam(0.01))
+    model, opt = stepped(tx, torch.float32)
+    opt.load_state_dict(saved_and_loaded(opt.state_dict()))
+    with pytest.raises(RuntimeError, match="rounds what is copied"):
+        opt.eval()
+    averages = gtx.eval_params(tx, opt.functional_state(), gtx.params_of(model))
+    close(averages["0.weight"], model[0].weight.dequantize(), 0.05)

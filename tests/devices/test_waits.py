@@ -68,6 +68,15 @@ def test_foreach_reads_a_gates_flag_once_a_step(fused, count, device):
     assert run.metrics()["skipped_steps"] == 1
 
 
+@pytest.mark.parametrize("inner", [gtx.adam(0.1), gtx.muon(0.1, ns_dtype=None)])
+def test_a_window_inside_a_gate_whose_flag_is_read(inner, device):
+    tx = gtx.skip_nonfinite(gtx.accumulate(inner, 2))
+    run, reference = Adapter(tx, start(device), None), Pure(tx, start())
+    for step, grads in enumerate(gradients(7, dtype=F32)):
+        grads = {k: None if g is None else g / (step != 3) for k, g in grads.items()}
+        agree(run.step(on(device, grads)), reference.step(grads))
+
+
 @over(WAYS)
 @pytest.mark.parametrize(
     ("tx", "expected"),

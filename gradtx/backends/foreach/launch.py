@@ -134,8 +134,7 @@ class _ForeachLaunch:
             elif access in ALONG_AXES:
                 batch.add_totals(table.tensors, n, evaluation.flat(result), access == "max along")
             elif key in schedule.norms:
-                norms = foreach("norm")(evaluation.parts(result), schedule.norms[key])
-                totals[key] += foreach("mul")(norms, norms) if schedule.norms[key] == 2 else norms
+                totals[key] += self._by_norms(evaluation.parts(result), schedule.norms[key])
             elif access != "element":
                 if not value.dtype.is_floating_point:
                     result = Elements(flat=cast(evaluation.flat(result), self._widest))
@@ -152,6 +151,13 @@ class _ForeachLaunch:
         if dtype.is_floating_point:  # torch refuses a number that a float32 cannot hold.
             numbers = array("f" if dtype is torch.float32 else "d", numbers)
         return HostScalar(numbers, dtype)
+
+    def _by_norms(self, parts: list[Tensor], order: float) -> Sequence[Tensor]:
+        """For each tensor, the sum of its squares or sizes, or its largest size."""
+        if order == math.inf:
+            return foreach("norm")(parts, order)
+        norms = foreach("norm")(parts, order, dtype=self._widest)
+        return foreach("mul")(norms, norms) if order == 2 else norms
 
     def _totals(self, terms: list[Tensor], by_max: bool, signed: bool) -> Sequence[Tensor]:
         """The sum or maximum of each tensor."""
