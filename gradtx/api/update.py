@@ -35,6 +35,7 @@ from gradtx.state.placement import moves, placed
 from gradtx.state.schema import State
 from gradtx.state.upgrade import upgraded
 from gradtx.step import direct
+from gradtx.step.alarms import alarms_of
 from gradtx.step.arguments import check_gradients, check_inputs, refuse_freed
 from gradtx.step.lower import lower
 from gradtx.step.plan import Override, Scalar
@@ -140,6 +141,7 @@ def update_directly(router: Router, arguments: UpdateArguments) -> Result:
     plan, state = lower(route, stages, only), placed(route.leaves, stages, state)
     inputs = with_objective(arguments.inputs, arguments.params)
     updates, state = direct.update(plan, route.leaves.tensors, grads, state, inputs)
+    alarms_of(route, stages).check(state.__getitem__)
     by_path = dict(zip(route.leaves.paths, updates, strict=True))
     return spec.unflatten([by_path.get(path) for path in paths]), state
 

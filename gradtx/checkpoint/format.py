@@ -77,7 +77,7 @@ def saved_header(run_state: RunState, opt: Optimizer) -> Entry:
     is_whole = holding_of(run_state.groups(opt), run_state.names) is None
     groups = opt.param_groups if run_state.steps else []
     text = recipe.as_text(route, groups, run_state.store(opt), header, is_whole)
-    return {**header, "chain": text}
+    return {key: header[key] for key in header if not recipe.is_recorded(key)} | {"chain": text}
 
 
 def written(groups: Sequence[Group], store: Mapping[Any, Any], header: Entry) -> dict[str, Any]:
@@ -136,6 +136,7 @@ def read_state(
         )
     leaves, harmless = route.leaves, Differences()
     saved = recipe.from_text(str(header.get("chain")), paired.order)
+    header = {**header, **{k: torch.tensor(n, device="cpu") for k, n in saved.header.items()}}
     optional = recipe.compare(saved, route, report, harmless)
     entries = complete(route, saved, paired, header, live, report, harmless)
     masters = default_masters_among(layout.stages_with_state(entries, {}), saved.names)

@@ -23,6 +23,7 @@ from gradtx.adapter.parameter_state import STEP, stored
 from gradtx.adapter.state import Store, fingerprint
 from gradtx.api.transform import Transform
 from gradtx.checkpoint.report import LoadReport
+from gradtx.combine.gates import CONSECUTIVE
 from gradtx.core.hyper import is_scheduled
 from gradtx.core.record import Record, same
 from gradtx.core.rules.matrices import clean_blocks
@@ -35,7 +36,7 @@ from gradtx.state.carry import Differences
 
 _SELECTING = clean_selector, clean_selectors, clean_labels, clean_blocks
 #: Fields that are no part of the maths, or that the state has.
-_UNRECORDED = ("process_group", "seed")
+_UNRECORDED = ("process_group", "seed", "max_consecutive_skips")
 #: It is no stage, but is recorded among those of each leaf that it stops.
 _FREEZE = "freeze"
 
@@ -68,6 +69,8 @@ class Recipe(NamedTuple):
     replaced: list[str]
     #: By the index of the leaf that each is for now.
     leaves: dict[int, LeafRecord]
+    #: The entries of its header that the record has in their place: see `is_recorded`.
+    header: dict[str, int]
 
 
 def _text(value: Any) -> str | None:
@@ -97,7 +100,10 @@ def is_optional(stage: Stage) -> bool:
     if stage.hidden or stage.tree_rule or stage.has_slots or stage.tallies or stage.draws:
         return False
     if stage.opens:
-        return bool(stage.measures) and stage.own_shared.keys() <= set(stage.reports.values())
+        return bool(stage.measures) and stage.own_shared.keys() <= {
+            CONSECUTIVE,
+            *stage.reports.values(),
+        }
     return (stage.watches or stage.role in ("clip", "neutral")) and not stage.own_shared
 
 
@@ -156,6 +162,11 @@ def is_count(key: object) -> bool:
     return key == STEP or (isinstance(key, str) and key.endswith("/count"))
 
 
+def is_recorded(key: str) -> bool:
+    """Whether an entry of the header is a count that format 1 had no key for."""
+    return key.endswith(f"/{CONSECUTIVE}")
+
+
 def _counts(entry: Mapping[str, Any] | None) -> dict[str, int] | None:
     if not entry or STEP not in entry:
         return None
@@ -175,7 +186,12 @@ def as_text(
     shown = [stage for stage in route.stages if not stage.hidden]
     record: dict[str, Any] = {
         "stages": {s.name: _stage_record(s, in_groups.get(s.name, ())) for s in shown},
-        "keys": sorted(header),
+        "keys": sorted([key for key in header if not is_recorded(key)]),
+        "header": {
+            key: int(count)
+            for key, count in header.items()
+            if is_recorded(key) and not count.is_meta
+        },
         "numbers": [key for key in users(route) if groups and all(key in g for g in groups)],
         "replaced": [key for key in users(route) if any(is_edited(g, key) for g in groups)],
     }
@@ -190,7 +206,7 @@ def from_text(text: str, order: Sequence[int | None]) -> Recipe:
     """`order` has the present leaf of each saved one."""
     names, separator, rest = text.partition("\n{")
     if not separator:
-        return Recipe(names.split(",") if names else [], {}, [], [], [], {})
+        return Recipe(names.split(",") if names else [], {}, [], [], [], {}, {})
     try:
         record = json.loads("{" + rest)
         packed = record.get("leaves")
@@ -201,7 +217,7 @@ def from_text(text: str, order: Sequence[int | None]) -> Recipe:
     pairs = zip(order, leaves, strict=True) if len(order) == len(leaves) else ()
     by_leaf = {i: leaf for i, leaf in pairs if i is not None}
     parts = record["stages"], record["keys"], record["numbers"], record["replaced"]
-    return Recipe(names.split(",") if names else [], *parts, by_leaf)
+    return Recipe(names.split(",") if names else [], *parts, by_leaf, record["header"])
 
 
 def _compare_stage(

@@ -13,6 +13,9 @@ from torch import Tensor
 from gradtx.combine.per_example import accumulating_examples
 from gradtx.kit import Gate, Hyper, Input, Norm, Step, Sum, Transform, View, hyper, required, whole
 
+#: In a skipping gate's state: how many of the last steps it has skipped.
+CONSECUTIVE = "consecutive_skips"
+
 
 class accumulate(Gate):
     """Steps `tx` on the mean of `every` gradients, and emits zeros in between.
@@ -68,22 +71,44 @@ class accumulate(Gate):
 class _Skip(Gate):
     _: KW_ONLY
     process_group: Any = None
+    max_consecutive_skips: int | None = whole(100, least=0, optional=True)
 
     reports = ("skipped_steps",)
     sparse = True
 
     def shared(self) -> Mapping[str, int]:
-        return {"skipped_steps": 0}
+        return {"skipped_steps": 0, CONSECUTIVE: 0}
 
     def _unless(self, skip: Tensor, x: View) -> dict[str, Tensor]:
-        return {"open": ~skip, "skipped_steps": x.skipped_steps + skip}
+        run = torch.where(skip, x.consecutive_skips + 1, 0)
+        return {"open": ~skip, "skipped_steps": x.skipped_steps + skip, CONSECUTIVE: run}
+
+    def alarms(self, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        most = self.max_consecutive_skips
+        if most is None:
+            return {}
+        message = (
+            f"{type(self).__name__} has skipped more than {most} steps in a row, so training has "
+            "stopped. Call inspect() after backward to see where the gradients go wrong, or raise "
+            "max_consecutive_skips"
+        )
+        return {message: state[CONSECUTIVE] > most}
+
+    def upgraded(self, held: dict[str, Any]) -> dict[str, Any]:
+        if CONSECUTIVE in held or "skipped_steps" not in held:
+            return held
+        return {**held, CONSECUTIVE: torch.zeros_like(held["skipped_steps"])}
 
 
 class skip_nonfinite(_Skip):
     """Skips a step whose gradients hold a NaN or inf: no parameter or state of `tx` changes.
 
-    The metric `skipped_steps` counts them. Around `accumulate` it drops one micro-batch; inside,
-    the whole window. Where ranks hold different leaves, pass their `process_group`.
+    The metric `skipped_steps` counts them, and `tx`'s metrics are those of the skipped step.
+    Around `accumulate` it drops one micro-batch; inside, the whole window. Where ranks hold
+    different leaves, pass their `process_group`.
+
+    After more than `max_consecutive_skips` in a row the step raises; None never does. Off the CPU
+    that may be up to 31 steps late. Under `vmap`, where other members may be well, nothing raises.
 
     >>> tx = gtx.skip_nonfinite(gtx.adamw(1e-3))
     """

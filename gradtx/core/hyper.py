@@ -123,11 +123,14 @@ def is_whole(value: Any, least: int) -> bool:
     return exact and not isinstance(value, bool) and value >= least
 
 
-def whole(default: Any = MISSING, least: int = 1) -> Any:
-    """Declare a field that is a plain whole number, such as a count of steps."""
+def whole(default: Any = MISSING, least: int = 1, optional: bool = False) -> Any:
+    """Declare a field that is a plain whole number, such as a count of steps.
+
+    It may be None if that is its default, or if it is `optional`.
+    """
 
     def clean(value: Any, where: str) -> Any:
-        if value is None and default is None:
+        if value is None and (optional or default is None):
             return None
         refuse_text(value, where)
         if not is_whole(value, least):

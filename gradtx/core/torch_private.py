@@ -104,6 +104,11 @@ def is_differentiated(tensor: Tensor) -> bool:
     return tensor.requires_grad or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def raise_later(flag: Tensor, message: str) -> None:
+    """Raise if a flag is true, by an operation that a traced graph keeps."""
+    torch._assert_async(~flag, message)
+
+
 def copy_each(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """`target.copy_(source)` for each pair, in one call."""
     if targets:

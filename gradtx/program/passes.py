@@ -112,7 +112,7 @@ class Pass:
             taken = values.taken.get(self._takes, ())
             if self.goal == "feed":
                 return [port for port in taken if sparse or port.key[1] != p.PATTERN]  # type: ignore[index]
-            works = self._graph.scalars.get(self.call.on.works)
+            works = self._graph.scalars.get(self.call.on.measured)
             return [] if works is not None and known.get(works) is False else list(taken)
         outputs = []
         for slot, value in values.slots.items():

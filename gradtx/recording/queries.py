@@ -50,12 +50,13 @@ def is_differentiable(graph: StepGraph) -> bool:
     """Whether all of a step is in its graph, and the graph's derivatives are those of the rules.
 
     A trace does not show a rule's own derivatives, nor what `grad` or `vmap` has made of a tensor
-    that the rule takes from elsewhere.
+    that the rule takes from elsewhere. And a NaN that goes on past a shut gate would spoil them.
     """
     traces = [trace for own in graph.traces.values() for trace in own]
     sums = [how for pair in set(graph.leaves) for leaf in pair for how in leaf.sums.values()]
     return (
         all([on.stage.storage is None for on in graph.plan.stages.values()])
+        and not any([on.on_skip.runs for on in graph.plan.stages.values()])
         and all([isinstance(node.op, Reduction) for node in graph.barriers])
         and all([how.span.blocks is None for how in sums])
         and not any([trace.captured or "requires_grad" in trace.asked for trace in traces])

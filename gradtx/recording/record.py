@@ -362,9 +362,9 @@ class _Recording(StepDefinition):
                 update = self._applied(leaf, on)
             else:
                 update = results[leaf.dtype]
-                leaf.skipped[self.tracer.value_of(update)] = on.works
+                leaf.skipped[self.tracer.value_of(update)] = on.computes(leaf.index)
                 update = leaf.after_tree_rule(update) if stage.tree_rule else update
-            leaf.passes = on.passes
+            leaf.passes = on.hands_on(leaf.index)
             if leaf.update is not None or not stage.follows_missing:
                 leaf.update = update
         self._reduction_rounds(call, leaves)

@@ -224,6 +224,10 @@ class Stage:
             **({} if stored is None else {"storage_seed": stored[1]}),
             **self.own_shared,
         }
+        #: The shared values that no step reads: they are kept for `metrics` alone.
+        self.only_reported = [
+            name for name in self.reports.values() if name not in (*self.own_shared, "step")
+        ]
         self.refuse_namesakes(())
 
     def refuse_namesakes(self, slots: Iterable[str]) -> None:

@@ -32,6 +32,7 @@ from gradtx.run.work import Bucket, LeafWorks, Selection
 from gradtx.run.writable import make_writable, replacements
 from gradtx.state.schema import State, resolve_without_wait
 from gradtx.step import plan as p
+from gradtx.step.alarms import Alarms
 from gradtx.step.arguments import check_inputs, numbers_for, trees_for
 from gradtx.step.lower import lower
 from gradtx.step.whole.scales import shared_scales
@@ -76,7 +77,7 @@ class Binding:
         self._graphs: dict[Hashable, Graphs] = {}
         #: The inputs that have been tensors on the device. What depends on them stays there.
         self._on_device: frozenset[Hashable] = frozenset()
-        self._history = CallHistory()
+        self._history, self._alarms = CallHistory(), Alarms(stages)
         self._inspect(route.leaves.tensors, tensors)
 
     def _inspect(self, params: Sequence[Tensor], state: Sequence[Tensor]) -> None:
@@ -268,7 +269,7 @@ class Binding:
         selection = self._selection(program, taken, bucket)
         arguments = StepArguments(grads, inputs, groups, given)
         step = StepTable(selection, self._memory, self._gradients, bound, taken, arguments)
-        run = Run(step, trees, self._shared_scales, self._history, bucket, earlier)
+        run = Run(step, trees, self._shared_scales, self._history, self._alarms, bucket, earlier)
         if groups and graph.users_stages:
             refuse_ignored_groups(graph, groups, run.calls)
         return run

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import NamedTuple
 
 from torch import Tensor, empty_like
@@ -18,6 +19,7 @@ from gradtx.run.step_table import StepTable
 from gradtx.run.totals import complete
 from gradtx.run.work import Bucket
 from gradtx.step import plan as p
+from gradtx.step.alarms import Alarms
 from gradtx.step.whole.scales import LocalSlot, SharedScales, written_back
 
 #: The leaves' tensors for each input that is a tree.
@@ -47,10 +49,12 @@ class Run:
         trees: Trees,
         shared_scales: Sequence[SharedScales],
         history: CallHistory,
+        alarms: Alarms,
         bucket: Bucket | None,
         earlier: HandedOn,
     ) -> None:
         self.step, self._bucket, self.handed_on = step, bucket, dict(earlier)
+        self._alarms = alarms
         program, table = self._program, self._table = step.program, step.table
         #: For each place that has only some rows of a tensor: which, and the tensor.
         self._cut: dict[int, tuple[Touched, Tensor]] = {}
@@ -187,6 +191,11 @@ class Run:
             self._write_rows(last.written)
         if self._local_slots:
             self._write_local_slots()
+        if self._alarms.stages and (self._bucket is None or self._bucket.is_last):
+            self._check_alarms(self.step.state)
+
+    def _check_alarms(self, state: Sequence[Tensor]) -> None:
+        self._alarms.check(partial(self._program.layout.state.nested, state, per_leaf=False))
 
     def transformed(self) -> Transformed:
         """The updates, and a way to write the state later."""
@@ -207,6 +216,7 @@ class Run:
             copy_each([tensors[home] for home in homes], [tensors[new] for new, _ in last.replaced])
             self._write_rows(homes)
             self._write_local_slots()
+            self._check_alarms(step.state)
 
         return Transformed(updates, last.held_back, commit)
 
@@ -237,4 +247,6 @@ class Run:
             if not program.differentiable:
                 home.store(table)
         end = leaves + program.layout.state.size
+        if self._alarms.stages:
+            self._check_alarms(tensors[leaves:end])
         return tensors[end + leaves : end + 2 * leaves], tensors[leaves:end]

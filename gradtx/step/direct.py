@@ -26,6 +26,7 @@ from gradtx.step.definition import StepDefinition
 from gradtx.step.example import statistics_of
 from gradtx.step.modes import PerLeafValues
 from gradtx.step.scalars import Collective, ScalarResults, StageScalars, per_label, stored_value
+from gradtx.step.skips import all_shut, for_metrics
 from gradtx.step.whole.apply import apply
 from gradtx.step.whole.batches import batches_of
 from gradtx.step.whole.frame import Frame, PerLeaf, WholeLeaf
@@ -223,6 +224,24 @@ class _DirectStep(StepDefinition):
         for name, part in zip(stored.keys, parts, strict=True):
             home[name] = _like(part, home[name])
 
+    def has_stepped(self, plan: p.Plan) -> bool:
+        """Whether the host knows that all the gates of a plan were open."""
+        gates = [name for name, on in plan.stages.items() if on.stage.opens]
+        return all([all(self._frame.numbers(p.live(gate)) or [False]) for gate in gates])
+
+    def take_metrics(self, other: _DirectStep) -> None:
+        """Where a gate has skipped this step, take those of one that went on past it."""
+        for name, on in other.plan.stages.items():
+            if not (on.on_skip.runs and on.stage.level):
+                continue
+            own, live = self.state.get(name, {}), self.scalars[p.live(on.stage.level)].all()
+            reports = [one for one in on.stored if one.name in on.stage.only_reported]
+            for key in [key for one in reports for key in one.keys]:
+                value = other.state[name][key].detach()
+                own[key] = torch.where(
+                    moved(live, value.device), moved(own[key], value.device), value
+                )
+
     def write_back_slots(self) -> None:
         plan = self.plan
         for local in self._local_slots:
@@ -245,9 +264,16 @@ def update(
     inputs: Mapping[str, Any],
 ) -> tuple[PerLeaf, State]:
     """Each leaf's update, and the next state. The arguments must have been checked."""
-    step = _DirectStep(plan, params, plan.stepped(grads), state, inputs)
+    grads, watching = plan.stepped(grads), for_metrics(plan)
+    # The updates of a skipped step must not go on: their NaN would spoil the derivatives.
+    step = _DirectStep(plan if watching is None else all_shut(plan), params, grads, state, inputs)
     step.run()
     step.write_back_slots()
+    if watching is not None and not step.has_stepped(watching):
+        with torch.no_grad():
+            again = _DirectStep(watching, params, grads, state, inputs)
+            again.run()
+        step.take_metrics(again)
     updates = [
         None if u is None or i in plan.frozen else from_local(u, params[i])
         for i, u in enumerate(step.updates)

@@ -267,7 +267,7 @@ class Leaf:
     def finished(self, on: p.StagePlan, result: object, entered: Tensor) -> Tensor:
         """The update that a stage returned, checked, and zeros where the stage lets none pass."""
         update = fitted(on.stage, "update", self.path, result, entered, self.dtype)
-        return self.gated(on.passes, update)
+        return self.gated(on.hands_on(self.index), update)
 
     def after_tree_rule(self, update: Tensor) -> Tensor:
         """0 for an infinite weight. Such a rule has had those as they are, to evaluate the loss."""

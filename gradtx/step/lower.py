@@ -13,6 +13,7 @@ from gradtx.routing.route import PATTERN, Route
 from gradtx.routing.stage import Stage, key_of
 from gradtx.state.schema import adaptives, expected, vector_axes
 from gradtx.step import plan as p
+from gradtx.step.skips import on_skips
 
 
 def lower(
@@ -44,11 +45,12 @@ def _lower(
 ) -> p.Plan:
     leaves, overridden = route.leaves, {(o.stage, o.name): o for o in overrides}
     planned: dict[str, p.StagePlan] = {}
+    stages = [s for s in stages if included is None or not included.isdisjoint(s.members)]
+    on_skip = on_skips(stages)
     for stage in stages:
-        if included is None or not included.isdisjoint(stage.members):
-            previewed = stage.name in previews and _source(stage.hypers["lr"]) == "traced"
-            arguments = route, stage, planned, included, overridden, previewed
-            planned[stage.name] = _stage_plan(*arguments)
+        previewed = stage.name in previews and _source(stage.hypers["lr"]) == "traced"
+        arguments = route, stage, included, overridden, previewed, on_skip[stage.name]
+        planned[stage.name] = _stage_plan(*arguments)
     return p.Plan(
         planned,
         tuple(leaves.paths),
@@ -88,10 +90,10 @@ def _held(route: Route, stage: Stage) -> tuple[p.StoredScalar, ...]:
 def _stage_plan(
     route: Route,
     stage: Stage,
-    earlier: Mapping[str, p.StagePlan],
     included: set[int] | None,
     overridden: Mapping[tuple[str, str], p.Override],
     previews: bool,
+    on_skip: p.OnSkip,
 ) -> p.StagePlan:
     forms = {} if stage.tree_rule else expected(route, stage)
     slots = {k: v for k, v in forms.items() if isinstance(v, dict) and k not in stage.tallies}
@@ -108,8 +110,6 @@ def _stage_plan(
         if firsts[label] is None and (included is None or i in included):
             firsts[label] = place
 
-    gate = earlier[stage.level].places if stage.level else None
-    in_gate = tuple(stage.members if gate is None else [gate[i] for i in stage.members])
     works = p.live(stage.level) if stage.missing_is_zero else p.active(stage.level)
     hypers = stage.hypers.items()
     return p.StagePlan(
@@ -120,11 +120,11 @@ def _stage_plan(
         slots,
         vector_axes(route, stage),
         {i: place for place, i in enumerate(stage.members)},
-        None if len(in_gate) == len(route.leaves if gate is None else gate) else in_gate,
         tuple([tuple(places) for places in labelled]),
         tuple(firsts),
         works,
         p.active(stage.name) if stage.opens else works,
+        on_skip,
         stage.peers is not None or any([route.leaves.forms[i].shard for i in stage.members]),
         previews,
     )

@@ -132,6 +132,23 @@ class Hyperparameter(NamedTuple):
     override: Override | None
 
 
+class OnSkip(NamedTuple):
+    """What a stage does on a step that a gate skips. See `step.skips`."""
+
+    #: The gates around it that stop it in any case, outermost first.
+    obeys: tuple[str, ...]
+    #: It takes its statistics.
+    runs: bool = False
+    #: The leaves whose updates come to it, rather than zeros.
+    gets: frozenset[int] = frozenset()
+    #: Those whose updates it works out and hands on, for a later stage to measure.
+    passes: frozenset[int] = frozenset()
+
+    @property
+    def level(self) -> str:
+        return self.obeys[-1] if self.obeys else ""
+
+
 class StagePlan(NamedTuple):
     """What lowering has decided about one stage."""
 
@@ -144,15 +161,15 @@ class StagePlan(NamedTuple):
     slots: Mapping[str, Mapping[str, Form]]
     #: For each slot and path, the leaf's axis if the slot is a vector along one.
     along: Mapping[tuple[str, str], int]
-    #: Each member's place in the stage's vectors, and in those of the gate around it.
+    #: Each member's place in the stage's vectors.
     places: Mapping[int, int]
-    places_in_gate: tuple[int, ...] | None
     #: The places of each label's members; and the first of those that `only=` steps.
     labelled: tuple[tuple[int, ...], ...]
     firsts: tuple[int | None, ...]
     #: The flag that says which leaves it works on; and which have an update after it.
     works: Scalar
     passes: Scalar
+    on_skip: OnSkip
     #: Its statistics need other ranks.
     spans_ranks: bool
     #: It also works out its next learning rate, for the parameter groups to show.
@@ -161,6 +178,24 @@ class StagePlan(NamedTuple):
     def slots_of(self, path: str) -> list[str]:
         """The names of a leaf's slots, as the rule knows them."""
         return [k for k, forms in self.slots.items() if path in forms and not k.endswith(SCALE)]
+
+    @property
+    def _works_unless_skipped(self) -> Scalar:
+        level = self.on_skip.level
+        return live(level) if self.stage.missing_is_zero else active(level)
+
+    @property
+    def measured(self) -> Scalar:
+        """The flag that says which leaves count in its statistics."""
+        return self._works_unless_skipped if self.on_skip.runs else self.works
+
+    def computes(self, leaf: int) -> Scalar:
+        """The flag that says whether it works out a leaf's update."""
+        return self._works_unless_skipped if leaf in self.on_skip.passes else self.works
+
+    def hands_on(self, leaf: int) -> Scalar:
+        """The flag that says whether the next stage gets that update, or zeros."""
+        return self._works_unless_skipped if leaf in self.on_skip.passes else self.passes
 
     @property
     def called(self) -> list[str]:

@@ -173,11 +173,14 @@ class StageScalars:
         return values.amax(-1) if by_max else values.sum(-1)
 
     def _flag(self, flag: Scalar) -> Tensor | None:
-        """A flag of the gate around the stage, for the stage's own members."""
-        value, places = self._scalars.get(flag), self.on.places_in_gate
+        """A flag of a gate around the stage, for the stage's own members."""
+        value, stage = self._scalars.get(flag), self._stage
         value = None if value is None else moved(value, self._device)
-        if value is None or not value.ndim or places is None:
+        if value is None or not value.ndim or len(value) == len(stage.members):
             return value
+        places = stage.members
+        if flag.stage:
+            places = [self._plan.stages[flag.stage].places[i] for i in places]
         return value.index_select(0, self._vector(places))
 
     def _shared_state(self, phase: Phase) -> dict[str, Tensor]:
@@ -332,7 +335,7 @@ class StageScalars:
 
     def total(self, stats: Mapping[str, Sum]) -> None:
         """Turn the leaves' parts into statistics."""
-        stage, on, working = self._stage, self.on, self._flag(self.on.works)
+        stage, on, working = self._stage, self.on, self._flag(self.on.measured)
         for name, stat in stats.items():
             value = self._get(name, "part")
             if working is not None:
@@ -368,7 +371,9 @@ class StageScalars:
             value = derived[name] if name in derived else self._get(name, "prepared")
             self._set(name, "next", _gated(working, value, self._get(name, "held")))
         outer = self._flag(live(stage.level))
-        self._advance_shared(derived, outer)
+        kept = [name for name in stage.shared if name not in stage.only_reported]
+        self._advance_shared(kept, derived, outer)
+        self._advance_shared(stage.only_reported, derived, self._flag(live(self.on.on_skip.level)))
 
         if stage.opens:
             if "open" not in derived:
@@ -380,13 +385,15 @@ class StageScalars:
                 self._scalars[present(stage.name)] = flags
                 self._scalars[active(stage.name)] = flags & opened
 
-    def _advance_shared(self, derived: Mapping[str, Tensor], opened: Tensor | None) -> None:
+    def _advance_shared(
+        self, names: Sequence[str], derived: Mapping[str, Tensor], opened: Tensor | None
+    ) -> None:
         stage, firsts = self._stage, self.on.firsts
         stepping = [first is not None for first in firsts]
         ticking = opened
-        if stage.labelled and stage.shared and not all(stepping):
+        if stage.labelled and names and not all(stepping):
             ticking = _both(opened, self._vector(stepping, torch.bool))
-        for name in stage.shared:
+        for name in names:
             old = self._get(name, "held")
             if name == "step":
                 # Also a label with no leaves here: another rank may load this clock, and have some.

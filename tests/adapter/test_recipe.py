@@ -223,6 +223,18 @@ def test_evaluation_weights_resume_from_either_mode(name, form, evaluating, tmp_
 
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("form", FORMS)
+def test_a_run_of_skips_goes_on_without_a_key_that_older_files_lack(form, tmp_path):
+    tx = gtx.skip_large_updates(gtx.adam(0.1), 0.0, max_consecutive_skips=4)
+    old, new = trained(tx, 3), trained(tx, 0)
+    assert not [key for key in old[1].state_dict()["param_groups"][0]["gradtx"] if "consec" in key]
+    through(form, old, new, tmp_path)
+    train(*new, range(1))
+    with pytest.raises(RuntimeError, match="more than 4 steps in a row"):
+        train(*new, range(1))
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("form", FORMS)
 def test_counts_that_the_state_does_not_list_resume(form, tmp_path):
     tx = gtx.accumulate(gtx.chain(gtx.trace(0.5), gtx.adam(0.1)), 2)
     old, new = trained(tx, 5), trained(tx, 0)

@@ -141,6 +141,13 @@ class BaseRule(Tunable):
         """Whether `evaluated` is in use. No later stage may then change the step."""
         return defines(self, "evaluated")
 
+    def alarms(self, state: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        """`{message: flag}`, from its shared values after a step. A true flag raises that error.
+
+        Off the CPU they are read at every 32nd step, and under `vmap` never.
+        """
+        return {}
+
     def hear(self, state: dict[str, Any], events: dict[str, Any]) -> dict[str, Any]:
         """The entries of this stage's state that `events` change. `None` empties a slot."""
         return {}

@@ -23,7 +23,7 @@ def apply(
 ) -> tuple[dict[int, Tensor], dict[str, Any]]:
     """The updates that a stage gives some leaves, and the entries of its state that change."""
     on, entering = call.on, leaves_for(frame, call, members)
-    if frame.is_shut(on):  # The gate has emitted zeros.
+    if frame.is_shut(on):  # Those are zeros.
         return {leaf.index: update for leaf, update in entering}, {}
     if on.stage.tree_rule:
         return in_full_precision(
@@ -61,7 +61,7 @@ def _apply_to_each(
     frame: Frame, call: p.MethodCall, entering: Sequence[LeafUpdate]
 ) -> tuple[dict[int, Tensor], dict[str, Any]]:
     on, held = call.on, frame.state.get(call.on.stage.name, {})
-    working = [(leaf, update) for leaf, update in entering if leaf.flag(on.works) is not False]
+    working = [(leaf, u) for leaf, u in entering if leaf.flag(on.computes(leaf.index)) is not False]
     found = apply_to_matrices(on, working) if call.on_matrices else _computed(call, working)
     updates: dict[int, Tensor] = {}
     changed: dict[str, Any] = {}

@@ -77,8 +77,9 @@ class Frame:
         return self._numbers[scalar]
 
     def is_shut(self, on: p.StagePlan) -> bool:
-        """Whether the host knows that a stage does not step."""
-        flags = [self.numbers(p.live(gate)) for gate in on.stage.gates]
+        """Whether the host knows that a stage has nothing to do."""
+        gates = on.on_skip.obeys if on.on_skip.runs else on.stage.gates
+        flags = [self.numbers(p.live(gate)) for gate in gates]
         return any([live is not None and not any(live) for live in flags])
 
     def branches_on(self, scalar: p.Scalar) -> bool:

@@ -154,8 +154,20 @@ def leaves_for(frame: Frame, call: p.MethodCall, members: Sequence[int]) -> list
         leaf = WholeLeaf(frame, i)
         update = leaf.entering(on, updates[i])
         if update is not None:
-            found.append((leaf, update))
+            found.append((leaf, _spared(leaf, call, update)))
     return found
+
+
+def _spared(leaf: WholeLeaf, call: p.MethodCall, update: Tensor) -> Tensor:
+    """Zeros, if this is the update of a skipped step and the method might not bear its NaN."""
+    on, i = call.on, leaf.index
+    if i not in on.on_skip.gets or i in on.on_skip.passes or leaf.flag(on.works) is True:
+        return update
+    if call.measures and on.on_skip.runs:
+        is_known = on.stage.vouched or torch.compiler.is_compiling()
+        if is_known or leaf.frame.traces.on_leaf(leaf, call).obstacle is None:
+            return update
+    return leaf.gated(on.works, update)
 
 
 def in_full_precision(kinds: Sequence[str], work: Callable[[], T]) -> T:
