@@ -6,6 +6,7 @@ Each test runs on the CPU, and again with an accelerator as torch's default devi
 import gc
 import importlib
 import os
+import sys
 import traceback
 import zlib
 from collections import defaultdict
@@ -18,8 +19,13 @@ import torch
 import gradtx
 
 SIMULATED = {"strict": True, "strict-without-float64": False}
-# The search for doctests would import them: one changes torch, and the other needs Triton.
-collect_ignore = ["tests/devices/strict.py", "tests/devices/compile_ahead.py"]
+TESTS = Path(__file__).parent / "tests"
+
+
+def pytest_ignore_collect(collection_path):
+    """The search for doctests would import the tests' scripts, some of which change torch."""
+    is_script = collection_path.suffix == ".py" and not collection_path.name.startswith("test_")
+    return True if is_script and collection_path.is_relative_to(TESTS) else None
 
 
 def pytest_addoption(parser):
@@ -88,7 +94,12 @@ def pytest_collection_modifyitems(config, items):
     sample_cases(items, config.option.cases)
 
 
-def pytest_collection_finish():
+def pytest_collection_finish(session):
+    if (
+        "tests.devices.strict" in sys.modules
+        and not SIMULATED.keys() & session.config.option.device
+    ):
+        raise pytest.UsageError("a test module imports the simulated device, which changes torch")
     # Otherwise each full collection of garbage walks all that JAX and the trainers have imported.
     gc.collect()
     gc.freeze()
