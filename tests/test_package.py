@@ -28,7 +28,7 @@ def python(*args):
 
 
 #: Each may import only those before it.
-LAYERS = "core graph backends ranks routing state step recording program run api".split()
+LAYERS = "core graph backends ranks routing state step inspection recording program run api".split()
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -14,10 +14,14 @@ from gradtx.adapter.names import params_in
 from gradtx.adapter.run_state import RunState
 from gradtx.adapter.stepper import Stepper
 from gradtx.addons.backward import BackwardStepper
+from gradtx.addons.closure import run_closure
+from gradtx.addons.inspecting import inspect_step
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.checkpoint import changes
 from gradtx.checkpoint.report import LoadReport
+from gradtx.core.select import Labels
 from gradtx.graph.tracer import building
+from gradtx.inspection.report import Inspection
 from gradtx.recording.retracing import graphs_for
 from gradtx.run.explain import explain
 from gradtx.state.describe import Text, TextTable, describe
@@ -65,6 +69,18 @@ class ChainOptimizer(torch.optim.Optimizer):
                 own = {i: values[n] for i, n in group_of if values[n] is not None}
                 replaced.update({(stage.name, key): own for stage in stages})
         return describe(route, max_names, running[1:], replaced)
+
+    def inspect(
+        self, closure: Callable[[], Any] | None = None, *, by: Labels = None, **inputs: Any
+    ) -> Inspection:
+        """What `step` would do now, measured after each stage, for each leaf or `by` some labels.
+
+        Call it between `backward` and `step`, and under a `GradScaler` after `unscale_`. It changes
+        nothing, and holds the results of only a few leaves at a time. With sharded parameters,
+        every rank must call it. No privacy accounting covers what it shows.
+        """
+        _, inputs = run_closure(self._run_state, self, closure, inputs)
+        return inspect_step(self._run_state, self, by, inputs)
 
     @torch.no_grad()
     def explain(self, *, code: bool = False) -> Text:

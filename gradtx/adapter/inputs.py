@@ -12,8 +12,9 @@ from gradtx.adapter.names import Group, ParameterNames, is_unnamed, params_in
 from gradtx.core.tensors.device import moved
 from gradtx.core.tensors.form import to_local
 from gradtx.core.torch_private import foreach
+from gradtx.core.trees.leaves import Leaves
 from gradtx.core.trees.weights import by_path, read
-from gradtx.run.binding import Binding
+from gradtx.routing.stage import Stage
 
 #: The attributes that a `GradScaler` sets for the length of a step, if that unscales by itself.
 SCALER_INPUTS = ("grad_scale", "found_inf")
@@ -38,11 +39,14 @@ def with_trees(
 
 
 def step_gradients(
-    inputs: dict[str, Any], names: ParameterNames, groups: Sequence[Group], binding: Binding
+    inputs: dict[str, Any],
+    names: ParameterNames,
+    groups: Sequence[Group],
+    leaves: Leaves,
+    stages: Sequence[Stage],
 ) -> list[Tensor | None]:
     """Each leaf's gradient: its `.grad`, or from `per_example_grads`, which is popped."""
-    params, leaves = params_in(groups), binding.route.leaves
-    stages = [stage for stage in binding.stages if stage.per_example]
+    params, stages = params_in(groups), [stage for stage in stages if stage.per_example]
     if not (stages and "per_example_grads" in inputs):
         return [param.grad for param in params]
     given = under_own_paths(inputs.pop("per_example_grads"), names, groups, "per_example_grads")

@@ -194,7 +194,8 @@ class Stepper:
         grads = [param.grad for param in bound.params]
         if inputs:
             inputs = run_state.with_own_paths(opt, binding.stages, inputs)
-            grads = step_gradients(inputs, run_state.names, run_state.groups(opt), binding)
+            groups, leaves = run_state.groups(opt), binding.route.leaves
+            grads = step_gradients(inputs, run_state.names, groups, leaves, binding.stages)
         return binding.run(bound, grads, {**inputs, **scaling}, prepared.reading.values)
 
     def end(self, opt: Optimizer, run: Run) -> None:

@@ -10,10 +10,12 @@ import torch
 from torch import Tensor
 
 from gradtx.api.compiled import update_compiled
-from gradtx.api.update import UpdateArguments, Updater
+from gradtx.api.update import UpdateArguments, Updater, inspect_update
 from gradtx.api.without_params import update_without_params
 from gradtx.core.hyper import Tunable
+from gradtx.core.select import Labels
 from gradtx.core.trees.leaves import Leaves, flatten_tensors
+from gradtx.inspection.report import Inspection
 from gradtx.program.choice import Fused, clean_fused, target_for
 from gradtx.recording.retracing import graphs_for
 from gradtx.routing.nested import note_start
@@ -128,8 +130,21 @@ class Transform(Tunable):
         return between_steps.metrics(self._routed(Leaves({})), state)
 
     def describe(self, params: Any, *, max_names: int = 12) -> TextTable:
-        """A table of which leaves get which treatment, with up to `max_names` names a row."""
+        """A table of which leaves get which treatment, with up to `max_names` names a row.
+
+        A leaf's rate includes the factors that no stage such as Adam or a clip undoes.
+        """
         return describe(self._route_over(params), max_names)
+
+    def inspect(
+        self, grads: Any, state: State, params: Any, *, by: Labels = None, **inputs: Any
+    ) -> Inspection:
+        """What `update` would do, measured after each stage, for each leaf or `by` some labels.
+
+        It changes nothing, and holds the results of only a few leaves at a time. With sharded
+        leaves, every rank must call it.
+        """
+        return inspect_update(self._routed, UpdateArguments(grads, state, params, inputs), by)
 
     def explain(self, params: Any, *, fused: Fused = None, code: bool = False) -> Text:
         """How an in-place step on `params` runs: its passes, their stages and back ends, and why

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor, nn
 
 from gradtx.core.rules.objective import with_objective
+from gradtx.core.select import Labels
 from gradtx.core.tensors.device import is_capturing
 from gradtx.core.torch_private import is_intercepted, is_transformed
 from gradtx.core.trees.leaves import NAMESPACE, Leaves, flatten, flatten_tensors, leaves_of, pair
+from gradtx.inspection.measuring import NextStep, inspect, rows_for
+from gradtx.inspection.report import Inspection
 from gradtx.program.choice import DIFFERENTIABLE, target_for
-from gradtx.program.program import GroupValues
 from gradtx.recording import queries
 from gradtx.recording.retracing import CurrentGraph
 from gradtx.recording.step_graph import StepGraph
@@ -38,7 +40,7 @@ from gradtx.step import direct
 from gradtx.step.alarms import alarms_of
 from gradtx.step.arguments import check_gradients, check_inputs, refuse_freed
 from gradtx.step.lower import lower
-from gradtx.step.plan import Override, Scalar
+from gradtx.step.plan import GroupValues, Override, Scalar
 
 Router = Callable[[Leaves], Route]
 Result = tuple[Any, State]
@@ -144,6 +146,15 @@ def update_directly(router: Router, arguments: UpdateArguments) -> Result:
     alarms_of(route, stages).check(state.__getitem__)
     by_path = dict(zip(route.leaves.paths, updates, strict=True))
     return spec.unflatten([by_path.get(path) for path in paths]), state
+
+
+def inspect_update(router: Router, arguments: UpdateArguments, by: Labels) -> Inspection:
+    route, stages, grads, state, only, _, _ = _checked(router, arguments)
+    refuse_freed(route.leaves, state, grads)
+    plan, state = lower(route, stages, only), placed(route.leaves, stages, state)
+    inputs = with_objective(arguments.inputs, arguments.params)
+    rows = rows_for(by, arguments.leaves(flatten_tensors(arguments.params, "params")[0]), plan)
+    return inspect(NextStep(plan, route.leaves.tensors, grads, state, inputs, {}), rows)
 
 
 def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import torch
-from torch import Tensor
 
 from gradtx.backends.foreach.launch import Foreach
 from gradtx.backends.table import Homes, Kernels, Routine, ScalarBackend, ScalarStore
@@ -64,8 +63,6 @@ class LeafBatch(NamedTuple):
 
 #: A `Node` is a collective.
 Task: TypeAlias = ScalarWork | Measuring | DirectCall | Node
-#: The values of the hyperparameters that parameter groups set. To change one, pass a new mapping.
-GroupValues: TypeAlias = Mapping[p.Scalar, Sequence[float] | Tensor]
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,7 +79,7 @@ class ScalarHome:
     load: Routine
     store: Routine
 
-    def first_scalars(self, present: Sequence[bool], groups: GroupValues) -> ScalarStore:
+    def first_scalars(self, present: Sequence[bool], groups: p.GroupValues) -> ScalarStore:
         """The scalars that steps start with, while these leaves have gradients."""
         steady = {p.present(""): present, **groups}
         return self.backend.new_store(

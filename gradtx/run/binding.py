@@ -16,7 +16,7 @@ from gradtx.graph.tracer import building
 from gradtx.program.choice import DIFFERENTIABLE, Target
 from gradtx.program.layout import LeafLayout, state_layout
 from gradtx.program.passes import Ending
-from gradtx.program.program import GroupValues, Program
+from gradtx.program.program import Program
 from gradtx.program.schedule import program_for
 from gradtx.recording.queries import pooling_stage
 from gradtx.recording.retracing import Graphs, graphs_for
@@ -154,7 +154,7 @@ class Binding:
         return given, trees
 
     def _program(
-        self, bound: Bound, given: Mapping[Hashable, Any], groups: GroupValues
+        self, bound: Bound, given: Mapping[Hashable, Any], groups: p.GroupValues
     ) -> tuple[Program, Bound]:
         """The step's program, and its tensors once the state is as that needs it."""
         graph, on_device = bound.current.graph, self._on_device
@@ -219,7 +219,7 @@ class Binding:
         bound: Bound,
         grads: Sequence[Tensor | None],
         inputs: Mapping[str, Any],
-        groups: GroupValues = _NOTHING,
+        groups: p.GroupValues = _NOTHING,
         bucket: Bucket | None = None,
         earlier: HandedOn = _NOTHING,
     ) -> Run:
@@ -245,7 +245,7 @@ class Binding:
         bound: Bound,
         grads: Sequence[Tensor | None],
         inputs: Mapping[str, Any],
-        groups: GroupValues,
+        groups: p.GroupValues,
         bucket: Bucket | None,
         earlier: HandedOn,
     ) -> Run:

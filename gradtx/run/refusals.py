@@ -7,7 +7,6 @@ from torch import Tensor
 
 from gradtx.core.tensors.device import is_capturing
 from gradtx.program.choice import Target
-from gradtx.program.program import GroupValues
 from gradtx.recording.step_graph import StepGraph
 from gradtx.routing.stage import Stage
 from gradtx.run.calls import DirectCalls
@@ -46,7 +45,7 @@ def refuse_unsteppable(memory: WrittenMemory, plan: p.Plan, present: bytes) -> N
         )
 
 
-def _ignored(stage: Stage, groups: GroupValues) -> str | None:
+def _ignored(stage: Stage, groups: p.GroupValues) -> str | None:
     """A hyperparameter that the groups have changed, and that the rule has never read from `x`."""
     for name in stage.hypers:
         field, values = name.partition(".")[0], groups.get(p.Scalar(stage.name, name, "group"))
@@ -64,7 +63,9 @@ def _ignored(stage: Stage, groups: GroupValues) -> str | None:
     return None
 
 
-def refuse_ignored_groups(graph: StepGraph, groups: GroupValues, calls: DirectCalls | None) -> None:
+def refuse_ignored_groups(
+    graph: StepGraph, groups: p.GroupValues, calls: DirectCalls | None
+) -> None:
     """Raise if a rule would go on with `self.lr`, though a group or scheduler has changed it."""
     for stage in graph.users_stages:
         if not (stage.unread and stage.members and _ignored(stage, groups)):

@@ -15,7 +15,7 @@ from gradtx.core.tensors.device import moved, read_flag
 from gradtx.core.tensors.memory import has_memory
 from gradtx.graph.nodes import Value
 from gradtx.program.passes import Pass
-from gradtx.program.program import GroupValues, ScalarHome
+from gradtx.program.program import ScalarHome
 from gradtx.recording.retracing import CurrentGraph
 from gradtx.recording.temporaries import Temporary
 from gradtx.run.gradients import Gradients, Taken
@@ -38,7 +38,7 @@ class Bound(NamedTuple):
 class StepArguments(NamedTuple):
     grads: Sequence[Tensor | None]
     inputs: Mapping[str, Any]
-    groups: GroupValues
+    groups: p.GroupValues
     #: The scalars that come from Python at this step, by their keys.
     given: Mapping[Hashable, float | Tensor]
 

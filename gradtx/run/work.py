@@ -16,8 +16,9 @@ from gradtx.graph.tracer import building
 from gradtx.program.layout import LeafLayout
 from gradtx.program.leaf_work import Fresh, Scratch, Unfinished
 from gradtx.program.passes import KnownFlags, Pass
-from gradtx.program.program import GroupValues, Program
+from gradtx.program.program import Program
 from gradtx.recording.temporaries import Temporary
+from gradtx.step.plan import GroupValues
 
 T = TypeVar("T")
 _NEW: Any = object()

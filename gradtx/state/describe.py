@@ -17,6 +17,8 @@ from gradtx.state.slots import slots_for
 
 #: What the adapter's groups give a leaf in place of the chain: `{(stage, field): {leaf: value}}`.
 Replaced = Mapping[tuple[str, str], Mapping[int, Any]]
+#: The roles of the stages that leave an earlier factor in force.
+_KEEP_SCALE = ("penalty", "neutral", "finish", "constraint", "final")
 
 
 class Text(str):
@@ -41,14 +43,50 @@ def _text(value: Any) -> str:
     return "none" if value is None else getattr(value, "__name__", None) or repr(value)
 
 
+def _value(stage: Stage, field: str, i: int, replaced: Replaced) -> Any:
+    return replaced.get((stage.name, field), {}).get(i, stage.given(field, i))
+
+
+class _Rate:
+    """The factors of a leaf's learning rate, as the stages come."""
+
+    def __init__(self) -> None:
+        self._factors: list[Any] = []
+        #: Whether the updates are a step yet, by a rate or by a `scale` that stands for one.
+        self._has_rate = self._is_flipped = False
+
+    def add(self, stage: Stage, place: int, replaced: Replaced) -> None:
+        constants = {name: one.values[place] for name, one in stage.constants.items()}
+        factor = stage.rule.rate_factor(constants)
+        if factor is not None:
+            self._factors.append(factor)
+            self._is_flipped = self._is_flipped or stage.role in ("flip", "signed")
+        elif not (self._has_rate or stage.watches or stage.opens or stage.role in _KEEP_SCALE):
+            self._factors, self._is_flipped = [], False
+        if stage.role == "rate":
+            self._factors.insert(0, _value(stage, "lr", stage.members[place], replaced))
+            self._has_rate = True
+
+    def texts(self) -> list[str]:
+        if not (self._has_rate or self._is_flipped):
+            return []
+        product, schedules = 1.0, []
+        for factor in self._factors:
+            if isinstance(factor, (int, float, Tensor)):
+                product *= abs(factor.item() if isinstance(factor, Tensor) else factor)
+            else:
+                schedules.append(factor if isinstance(factor, str) else _text(factor))
+        numbers = [] if schedules and product == 1 else [_text(product)]
+        return [" * ".join([*numbers, *schedules])]
+
+
 def _cells(stage: Stage, i: int, replaced: Replaced) -> dict[str, str]:
     """What a stage adds to a leaf's row."""
     group = stage.labels[stage.label_of[i]] if stage.labelled else None
     cells = {"label": "/".join(stage.branch)}
-    for field, column in (("max_norm", "clip"), ("weight_decay", "decay"), ("lr", "lr")):
-        if field in stage.rule._specs and (field != "lr" or stage.role == "rate"):
-            value = replaced.get((stage.name, field), {}).get(i, stage.given(field, i))
-            cells[column] = _text(value)
+    for field, column in (("max_norm", "clip"), ("weight_decay", "decay")):
+        if field in stage.rule._specs:
+            cells[column] = _text(_value(stage, field, i, replaced))
     if "clip" in cells:
         cells["clip"] = f"{group or cells['label'] or 'global'}: {cells['clip']}"
     elif group is not None:
@@ -78,9 +116,11 @@ def describe(
     columns = ("label", "clip", "decay", "lr")
     cells: list[dict[str, list[str]]] = [{c: [] for c in columns} for _ in leaves.paths]
     sizes = [0] * len(leaves)
+    rates = [_Rate() for _ in leaves.paths]
     for stage in stages:
-        for i in stage.members:
+        for place, i in enumerate(stage.members):
             sizes[i] += _state_bytes(route, stage, i)
+            rates[i].add(stage, place, replaced or {})
             for column, text in _cells(stage, i, replaced or {}).items():
                 if column == "label":
                     cells[i][column] = [max([text, *cells[i][column]], key=len)]
@@ -92,8 +132,7 @@ def describe(
             cell["label"] = [
                 t.rpartition(": ")[0] for t in cell["clip"] if not t.startswith("global: ")
             ]
-        if i in route.frozen or i in leaves.dormant:
-            cell["lr"] = ["frozen"]
+        cell["lr"] = ["frozen"] if i in route.frozen or i in leaves.dormant else rates[i].texts()
         alike.setdefault(tuple(", ".join(cell[c]) or "-" for c in columns), []).append(i)
 
     def counts(members: Any) -> list[str]:

@@ -33,10 +33,8 @@ class StepDefinition(ABC):
             work.derive()
             if on.previews:
                 work.preview()
-            if not stage.watches:
-                self.apply(p.MethodCall(on, "apply"))
-            if stage.matrix_rule is not None:
-                self.apply(p.MethodCall(on, "apply_to_matrices"))
+            for call in on.applies:
+                self.apply(call)
             self.leave(on)
 
     def add_parts(self, call: p.MethodCall, name: str, parts: Tensor) -> None:

@@ -6,7 +6,7 @@ tests compare every program with this.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -29,7 +29,7 @@ from gradtx.step.scalars import Collective, ScalarResults, StageScalars, per_lab
 from gradtx.step.skips import all_shut, for_metrics
 from gradtx.step.whole.apply import apply
 from gradtx.step.whole.batches import batches_of
-from gradtx.step.whole.frame import Frame, PerLeaf, WholeLeaf
+from gradtx.step.whole.frame import Frame, PerLeaf, Stream, WholeLeaf
 from gradtx.step.whole.measure import measure
 from gradtx.step.whole.scales import LocalSlot, shared_scales, written_back
 
@@ -84,7 +84,9 @@ def _with_local_slots(plan: p.Plan, state: State) -> tuple[State, list[LocalSlot
     return local, slots
 
 
-class _DirectStep(StepDefinition):
+class DirectStep(StepDefinition):
+    """One step on real tensors. `groups` has the hyperparameters that the plan overrides."""
+
     def __init__(
         self,
         plan: p.Plan,
@@ -92,31 +94,45 @@ class _DirectStep(StepDefinition):
         grads: Sequence[Tensor | None],
         state: State,
         inputs: Mapping[str, Any],
+        groups: p.GroupValues,
     ) -> None:
         super().__init__(plan)
-        pairs = list(zip(grads, params, strict=True))
-        #: Each leaf's update so far, and the next state so far.
-        self.updates = [None if g is None else working(dense_gradient(g, t)) for g, t in pairs]
+        self._groups = groups
         state, self._local_slots = _with_local_slots(plan, state)
+        #: The next state so far.
         self.state = copy_containers(state)
         trees: dict[p.TreeInput, dict[int, Tensor]] = {}
         for on in plan.stages.values():
             trees.update(trees_for(plan, on.stage, inputs, params, grads))
         sources = [*params, *grads, *[t for tree in trees.values() for t in tree.values()]]
         known = _host_numbers(self.scalars, sources)
-        self._frame = Frame(plan, params, state, self.scalars, self.arrays, inputs, known)
-        self._frame.streams.update(trees.items())
-        self._frame.streams[p.APPLIED] = self.updates
+        self.frame = Frame(plan, params, state, self.scalars, self.arrays, inputs, known)
+        self.frame.streams.update(trees.items())
         #: Whether counts may live on the CPU, though the leaves are on a device.
         self._uses_host = not (plan.device == CPU or is_transformed() or is_capturing(plan.device))
         if any([g is None for g in grads]):
             flags, device = [g is not None for g in grads], CPU if self._uses_host else plan.device
             self.scalars[p.present("")] = tensor_on(device, flags, torch.bool)
         read = [key for on in plan.stages.values() for key in on.tensors.values()]
-        if any([key is p.PATTERN for key in read]):
-            patterns = [None if g is None else pattern_of(g, t) for g, t in pairs]
-            self._frame.streams[p.PATTERN] = patterns
-        self._taps = sorted({key.before for key in read if isinstance(key, p.Updates)})
+        self.reads_pattern = any([key is p.PATTERN for key in read])
+        #: The indices of the stages whose incoming updates a later stage reads.
+        self.taps = sorted({key.before for key in read if isinstance(key, p.Updates)})
+        self.take_gradients(grads)
+
+    def take_gradients(self, grads: Sequence[Tensor | None]) -> None:
+        pairs, streams = list(zip(grads, self.frame.params, strict=True)), self.frame.streams
+        #: Each leaf's update so far.
+        self.updates = [None if g is None else working(dense_gradient(g, t)) for g, t in pairs]
+        streams[p.APPLIED] = self.updates
+        if self.reads_pattern:
+            streams[p.PATTERN] = [None if g is None else pattern_of(g, t) for g, t in pairs]
+
+    def show_updates(self, on: p.StagePlan) -> None:
+        """Put the updates that enter a stage in the frame."""
+        streams, index = self.frame.streams, on.stage.index
+        streams[p.Updates(index)] = self.updates
+        while self.taps and self.taps[0] <= index:
+            streams[p.Updates(self.taps.pop(0))] = list(self.updates)
 
     def _device_for(self, on: p.StagePlan, given: Mapping[p.Scalar, Any]) -> torch.device:
         """The CPU, if a stage's scalars follow from nothing that is on the device."""
@@ -131,11 +147,13 @@ class _DirectStep(StepDefinition):
         return CPU if all([tensor.is_cpu for tensor in tensors]) else self.plan.device
 
     def enter(self, on: p.StagePlan) -> torch.device:
-        frame, stage = self._frame, on.stage
-        frame.streams[p.Updates(stage.index)] = self.updates
-        while self._taps and self._taps[0] <= stage.index:  # A later stage reads these updates.
-            frame.streams[p.Updates(self._taps.pop(0))] = list(self.updates)
+        frame, stage = self.frame, on.stage
+        self.show_updates(on)
         given = numbers_for(stage, frame.inputs)
+        for key, values in self._groups.items():
+            if key.stage == stage.name:
+                is_tensor = isinstance(values, Tensor)
+                given[key] = values if is_tensor else tensor_on(CPU, values, torch.float64)  # type: ignore[arg-type,assignment]
         device = self._device_for(on, given)
         self.scalars.update(load(on, frame.state, device))
         for name in on.called:
@@ -168,7 +186,7 @@ class _DirectStep(StepDefinition):
             values, [k for k, value in values.items() if per_leaf.is_marked(value)]
         )
 
-    def _batches(self, on: p.StagePlan) -> Sequence[Sequence[int]]:
+    def batches(self, on: p.StagePlan) -> Iterable[Sequence[int]]:
         """All results are kept anyway, so only what goes between ranks is bounded."""
         stage, forms = on.stage, self.plan.forms
         shared = stage.replicas is not None or any([forms[i].ranks > 1 for i in stage.members])
@@ -178,7 +196,7 @@ class _DirectStep(StepDefinition):
 
     def measure(self, call: p.MethodCall) -> Mapping[str, Sum]:
         plan, on = self.plan, call.on
-        found = measure(self._frame, call, self._batches(on))
+        found = measure(self.frame, call, self.batches(on))
         measured = [i for i in on.places if self.updates[i] is not None]
         if len(measured) < len(on.places) or not found:  # The others may have further statistics.
             nothing = torch.zeros(len(on.places), dtype=torch.float64, device=plan.device)
@@ -190,17 +208,26 @@ class _DirectStep(StepDefinition):
         return {name: stat for name, (stat, _) in found.items()}
 
     def across_ranks(self, on: p.StagePlan, collective: Collective, values: Tensor) -> Tensor:
-        return collective(values, self._frame.params)
+        return collective(values, self.frame.params)
+
+    def applied(
+        self, call: p.MethodCall, members: Sequence[int], entering: Stream
+    ) -> tuple[dict[int, Tensor], dict[str, Any]]:
+        """The updates that some leaves go on with, and the entries of the state that change."""
+        stage = call.on.stage
+        results, changed = apply(self.frame, call, members)
+        if stage.tree_rule:
+            results = {i: WholeLeaf(self.frame, i).after_tree_rule(u) for i, u in results.items()}
+        if stage.follows_missing:
+            results = {i: update for i, update in results.items() if entering[i] is not None}
+        return results, changed
 
     def apply(self, call: p.MethodCall) -> None:
         stage = call.on.stage
-        for members in self._batches(call.on):
-            results, changed = apply(self._frame, call, members)
+        for members in self.batches(call.on):
+            results, changed = self.applied(call, members, self.updates)
             for i, result in results.items():
-                if stage.tree_rule:
-                    result = WholeLeaf(self._frame, i).after_tree_rule(result)
-                if self.updates[i] is not None or not stage.follows_missing:
-                    self.updates[i] = result
+                self.updates[i] = result
             for name, entry in changed.items():
                 held = self.state[stage.name]
                 held[name] = {**held[name], **entry} if isinstance(entry, dict) else entry
@@ -208,7 +235,7 @@ class _DirectStep(StepDefinition):
     def leave(self, on: p.StagePlan) -> None:
         stage = on.stage
         if not stage.vouched:
-            self._frame.check_use(on)
+            self.frame.check_use(on)
         for stored in on.stored:
             self._store(on, stored)
 
@@ -227,9 +254,9 @@ class _DirectStep(StepDefinition):
     def has_stepped(self, plan: p.Plan) -> bool:
         """Whether the host knows that all the gates of a plan were open."""
         gates = [name for name, on in plan.stages.items() if on.stage.opens]
-        return all([all(self._frame.numbers(p.live(gate)) or [False]) for gate in gates])
+        return all([all(self.frame.numbers(p.live(gate)) or [False]) for gate in gates])
 
-    def take_metrics(self, other: _DirectStep) -> None:
+    def take_metrics(self, other: DirectStep) -> None:
         """Where a gate has skipped this step, take those of one that went on past it."""
         for name, on in other.plan.stages.items():
             if not (on.on_skip.runs and on.stage.level):
@@ -266,12 +293,13 @@ def update(
     """Each leaf's update, and the next state. The arguments must have been checked."""
     grads, watching = plan.stepped(grads), for_metrics(plan)
     # The updates of a skipped step must not go on: their NaN would spoil the derivatives.
-    step = _DirectStep(plan if watching is None else all_shut(plan), params, grads, state, inputs)
+    shut = plan if watching is None else all_shut(plan)
+    step = DirectStep(shut, params, grads, state, inputs, {})
     step.run()
     step.write_back_slots()
     if watching is not None and not step.has_stepped(watching):
         with torch.no_grad():
-            again = _DirectStep(watching, params, grads, state, inputs)
+            again = DirectStep(watching, params, grads, state, inputs, {})
             again.run()
         step.take_metrics(again)
     updates = [

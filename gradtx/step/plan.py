@@ -59,6 +59,8 @@ def active(gate: str) -> Scalar:
     return Scalar(gate, "active", "flag") if gate else present(gate)
 
 
+#: The values of the hyperparameters that parameter groups set. To change one, pass a new mapping.
+GroupValues: TypeAlias = Mapping[Scalar, Sequence[float] | Tensor]
 #: Gives a scalar's elements if the host has them without a wait, and else None.
 HostNumbers: TypeAlias = "Callable[[Scalar], Sequence[float] | None]"
 
@@ -178,6 +180,14 @@ class StagePlan(NamedTuple):
     def slots_of(self, path: str) -> list[str]:
         """The names of a leaf's slots, as the rule knows them."""
         return [k for k, forms in self.slots.items() if path in forms and not k.endswith(SCALE)]
+
+    @property
+    def applies(self) -> list[MethodCall]:
+        """The methods that give its updates, in order."""
+        methods = [] if self.stage.watches else ["apply"]
+        if self.stage.matrix_rule is not None:
+            methods.append("apply_to_matrices")
+        return [MethodCall(self, method) for method in methods]
 
     @property
     def _works_unless_skipped(self) -> Scalar:

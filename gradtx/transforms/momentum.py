@@ -47,6 +47,9 @@ class trace(Rule):
         if self.nesterov and is_fixed(self.dampening) and self.dampening != 0:
             raise ValueError(f"trace: nesterov needs dampening=0; got {self.dampening}")
 
+    def rate_factor(self, constants: Mapping[str, float]) -> float:
+        return 1.0
+
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"buffer": 0.0}
 
@@ -77,6 +80,9 @@ class ema(Debiasing):
 
     def slots(self, param: Tensor) -> Mapping[str, float]:
         return {"m": 0.0}
+
+    def rate_factor(self, constants: Mapping[str, float]) -> float:
+        return 1.0
 
     def debiased(self) -> Sequence[str]:
         return ("decay",) if self.debias else ()

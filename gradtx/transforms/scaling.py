@@ -44,6 +44,9 @@ class scale_by_lr(Rule):
     sparse = touched_rows_only = True
     role = "rate"
 
+    def rate_factor(self, constants: Mapping[str, float]) -> float:
+        return 1.0
+
     def apply(self, g: Tensor, x: View) -> Step:
         return g * -x.lr, {}
 
@@ -68,6 +71,9 @@ class scale(Rule):
     def role(self) -> Role | None:  # type: ignore[override]
         return _role_of_factor(self.step_size)
 
+    def rate_factor(self, constants: Mapping[str, float]) -> Hyper:
+        return self.step_size
+
     def apply(self, g: Tensor, x: View) -> Step:
         return g * x.step_size, {}
 
@@ -85,6 +91,9 @@ class scale_by_schedule(Rule):
     @property
     def role(self) -> Role:  # type: ignore[override]
         return _role_of_factor(self.step_size_fn) or "signed"
+
+    def rate_factor(self, constants: Mapping[str, float]) -> Hyper:
+        return self.step_size_fn
 
     def apply(self, g: Tensor, x: View) -> Step:
         return g * x.step_size_fn, {}
@@ -121,6 +130,9 @@ class scale_by_leaf(Rule):
             )
         return {"factor": float(factor)}
 
+    def rate_factor(self, constants: Mapping[str, float]) -> float:
+        return constants["factor"]
+
     def apply(self, g: Tensor, x: View) -> Step:
         return g * x.factor, {}
 
@@ -140,6 +152,14 @@ class layerwise_lr_decay(Rule):
     layers: Sequence[Selector] = required(selectors_field())
 
     sparse = touched_rows_only = True
+
+    def rate_factor(self, constants: Mapping[str, float]) -> Hyper | str:
+        depth = len(self.layers) - constants["layers"]
+        if not depth:
+            return 1.0
+        return (
+            self.decay**depth if isinstance(self.decay, (int, float, Tensor)) else f"decay^{depth}"
+        )
 
     def derive(self, x: View) -> dict[str, Tensor]:
         return {"factor": x.decay ** (len(self.layers) - x.layers).to(x.decay.dtype)}

@@ -14,10 +14,9 @@ from gradtx.adapter.groups.table import NumberTable
 from gradtx.adapter.names import Group, spans
 from gradtx.core.hyper import as_scalar, is_zero
 from gradtx.core.record import same
-from gradtx.program.program import GroupValues
 from gradtx.routing.route import Route
 from gradtx.routing.stage import Stage
-from gradtx.step.plan import Override, Scalar
+from gradtx.step.plan import GroupValues, Override, Scalar
 
 
 class _StageGroups:

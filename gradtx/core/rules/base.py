@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.declarations import Along, Input, Role
-from gradtx.core.hyper import Tunable
+from gradtx.core.hyper import Hyper, Tunable
 from gradtx.core.rules.maths import Sum
 from gradtx.core.rules.matrices import Blocks, blocks_field
 from gradtx.core.rules.view import View
@@ -79,6 +79,10 @@ class BaseRule(Tunable):
     def constants(self, path: str, param: Tensor) -> Mapping[str, float | bool]:
         """Numbers for `x` that follow from a leaf's path, shape and dtype. It has no values."""
         return {}
+
+    def rate_factor(self, constants: Mapping[str, float]) -> Hyper | str | None:
+        """For `describe`: what it multiplies a leaf's rate by, if it is linear in the updates."""
+        return None
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor | Along]:
         """The tensors kept for a leaf, at their first values. A number fills the leaf's shape.

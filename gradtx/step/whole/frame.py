@@ -22,6 +22,8 @@ from gradtx.step.traces import Traces
 
 #: For each leaf, a tensor in the form that rules see, or None.
 PerLeaf: TypeAlias = "list[Tensor | None]"
+#: The same, for all leaves or some.
+Stream: TypeAlias = "Mapping[int, Tensor | None] | PerLeaf"
 
 
 class AxisStatistic(NamedTuple):
@@ -57,7 +59,7 @@ class Frame:
         #: For each stage and leaf, the statistics along its axes, by name.
         self.statistics: dict[tuple[str, int], dict[str, AxisStatistic]] = {}
         #: The updates at the points of the chain that are still needed; `PATTERN`; input trees.
-        self.streams: dict[p.LeafTensor, Mapping[int, Tensor | None] | PerLeaf] = {}
+        self.streams: dict[p.LeafTensor, Stream] = {}
         #: What each `x.name` has turned out to be. It is the same for all of a stage's leaves.
         self.names: dict[tuple[str, str, tuple[p.Phase, ...]], p.Scalar | None] = {}
         #: For each stage, the leaves that its `apply` has had, and the slots that it has returned.

@@ -1,0 +1,1 @@
+"""`inspect`: the next step, worked out directly and measured after each stage."""
