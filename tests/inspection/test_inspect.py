@@ -159,13 +159,16 @@ def test_groups_branches_and_frozen_leaves():
         opt.inspect(onl="y")
 
 
-def test_wrap_a_closure_and_sparse_gradients():
+@pytest.mark.not_simulated("sparse tensors")
+def test_wrap_and_sparse_gradients():
     table = torch.nn.Embedding(4, 2, sparse=True)
     table(torch.tensor([2])).sum().backward()
     found = gtx.wrap(torch.optim.SGD(table.parameters()), gtx.scale(3.0)).inspect()
     assert list(found.rms["scale"].values()) == [1.5] and found.total_update_to_weight is None
     assert "update" not in str(found) and table.weight.grad.is_sparse
 
+
+def test_a_closure_serves_as_in_a_step():
     model = torch.nn.Linear(2, 1)
     opt, before = gtx.Optimizer(model, gtx.sam(gtx.sgd(0.1))), copy.deepcopy(model.state_dict())
 

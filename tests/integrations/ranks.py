@@ -4,6 +4,7 @@ import copy
 import math
 from functools import partial
 
+import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
@@ -289,6 +290,28 @@ def changes_on_shards(fused, folder):
     close(run(sharded(), mine()), run(Net(), slice(None)))
 
 
+def inspecting_shards(fused, folder):
+    """Every rank finds what one process does, also a NaN that only the other has."""
+    matrices = gtx.muon(0.02, ns_dtype=None)
+    small = gtx.store_state(gtx.adam(0.01), "int8")
+    for tx in (five_stages(), matrices, gtx.adafactor(0.01), gtx.lamb(0.01), small):
+        found = []
+        for model, rows in ((sharded(), mine()), (Net(), slice(None))):
+            opt = gtx.Optimizer(model, tx, fused=fused)
+            train(model, opt, range(2), rows)
+            backward(model, 2, rows)
+            found.append(opt.inspect().as_dict())
+        assert found[0] == pytest.approx(found[1], rel=1e-6)
+
+    model = sharded()
+    backward(model, 0, mine())
+    if dist.get_rank() == 1:
+        model.fusion_model.bias.grad.to_local()[0] = math.nan
+    found = gtx.Optimizer(model, five_stages()).inspect()
+    assert found.first_nonfinite == ("gradient", "fusion_model.bias", False)
+    assert math.isnan(found.largest["gradient"]["fusion_model.bias"])
+
+
 def _run(scenario, fused, folder):
     scenario(fused, folder / f"saved-{fused}")
 
@@ -297,6 +320,7 @@ SCENARIOS = [ddp, fsdp, pure_update_on_shards, tensor_parallel, a_nan_on_one_ran
 SCENARIOS += [a_rule_sees_the_whole_leafs_shape, noise_and_small_state_on_shards]
 SCENARIOS += [distributed_checkpoint, full_state_dict, zero_redundancy, pipeline]
 SCENARIOS += [evaluation_weights_on_shards, changes_on_shards, totals_where_a_rank_has_no_row]
+SCENARIOS += [inspecting_shards]
 
 if __name__ == "__main__":
     serve({f"{s.__name__}-{f}": partial(_run, s, f) for s in SCENARIOS for f in (False, True)})
