@@ -69,7 +69,14 @@ def step_gradients(
 def under_own_paths(
     weights: Any, names: ParameterNames, groups: Sequence[Group], what: str
 ) -> dict[str, Any]:
-    """A module, state dict, tree or groups, under the optimizer's own paths."""
+    """A module, state dict, tree or groups, under the optimizer's own paths.
+
+    If either side has no names, a module that holds the optimizer's own parameters is paired by
+    identity. Failing that, groups of the same sizes are paired by position; a state dict counts as
+    one group, without its statistics, integers and repeats of tied weights. Then comes the order in
+    which the optimizer was given its parameters, or its trainable ones. For several groups, that is
+    settled by shape if no shape occurs in two of them.
+    """
     paths, params = names.paths(groups), params_in(groups)
     found = read(weights, what)
     if isinstance(found, dict) and not (is_unnamed(paths) and not is_unnamed(found)):

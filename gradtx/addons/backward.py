@@ -1,4 +1,15 @@
-"""Stepping inside backward, by a hook on each parameter."""
+"""Stepping inside backward, by a hook on each parameter.
+
+Gradients are collected until they make up 1/32 of the model, and then stepped and freed. For a tied
+weight, autograd holds two parts of the gradient for a moment. The smallest leaf waits for `step()`,
+so that a clip or a scaler shows in its `.grad`. That error therefore comes after the other leaves
+have taken one step, and a clip of only some parameters is seen only if that leaf is among them.
+
+Unused parameters are skipped, also after `zero_grad(set_to_none=False)`. Under reentrant
+checkpointing, the first step holds the gradients once it has seen a nested backward, to learn how
+many parts each comes in. Under FSDP2, results equal an ordinary step's up to the order in which
+more than two ranks add.
+"""
 
 from __future__ import annotations
 

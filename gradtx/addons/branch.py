@@ -58,7 +58,11 @@ def _split(whole: ChainOptimizer, label: str) -> None:
 
 
 class Branch(torch.optim.Optimizer):
-    """It has nothing of its own. Its checkpoint is the whole optimizer's."""
+    """It has nothing of its own. Its checkpoint is the whole optimizer's.
+
+    Loading one takes only the branch's part. A scheduler on a branch works under Lightning only if
+    all the branches are returned as optimizers, with manual optimization.
+    """
 
     whole: ChainOptimizer
     label: str

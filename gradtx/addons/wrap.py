@@ -103,6 +103,11 @@ class wrap(ChainOptimizer):
     between windows, the inner optimizer does not step. `tx` must have no learning rate. `fused`,
     `whole_model` and `capturable` are as in `Optimizer`.
 
+    It keeps no masters. Its `state` is the inner optimizer's alone, but `reset_state` and
+    `replace_param` act on both. A checkpoint of the bare inner optimizer loads too, and starts the
+    chain afresh. A flattened distributed checkpoint does not, since it leaves the chain's state
+    out.
+
     >>> model = torch.nn.Linear(3, 1)
     >>> opt = gtx.wrap(torch.optim.SGD(model.named_parameters(), 0.1), gtx.add_proximal_term(0.01))
     >>> opt.observe(anchor=model)

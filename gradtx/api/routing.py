@@ -131,6 +131,16 @@ class store_state(Transform):
     bear rounding, such as Shampoo's matrices; and that of stages that take whole trees.
     Dettmers et al., "8-bit Optimizers via Block-wise Quantization", 2022.
 
+    What stays in float32 includes the slots of centered `rmsprop`, `madgrad` and `cocob`, GaLore's
+    basis, and all of SOAP's but its second moment. In int8, Adam's second moment is rounded up to
+    the smallest level once an element's gradients are below 6e-5 of its block's largest, and the
+    element then moves too little, in proportion.
+
+    int8's blocks are in row-major order, so a `channels_last` leaf is slower. Shards are cheapest
+    if they split the first axis evenly into whole blocks. Otherwise every rank keeps all of that
+    leaf's scales, a step takes one more collective, and a shard that cuts through blocks is held in
+    float32 during the step.
+
     >>> tx = gtx.store_state(gtx.adamw(1e-3), torch.bfloat16)
     >>> tx.init({"w": torch.ones(3)})["scale_by_adam"]["m"]["w"].dtype
     torch.bfloat16

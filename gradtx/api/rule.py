@@ -32,6 +32,20 @@ class Rule(BaseRule, Transform):
     into groups, each with its own statistics, shared state and hyperparameter values. And
     `process_group` extends the statistics to ranks that hold other leaves.
 
+    `slots`, `constants`, `covers` and `accept` lay out the state, so they are called once for a
+    model, and must read nothing that changes. They see a sharded leaf's whole shape. A slot that
+    broadcasts against its leaf is sharded with it. To start a slot from the first gradient, use
+    `torch.where(x.count == 1, g, x.slot)`. A method `validate()` may raise on construction.
+
+    An `if` on a tensor's value keeps `apply` from fusing, and in-place steps refuse one in
+    `derive`. Sums, means, variances, maxima, minima and norms of order 1, 2 and infinity fuse in
+    `apply` if their result broadcasts against the leaf. On shards, `tx.update` gathers the leaves
+    for those, but not for `measure`. Leaves that a rule cannot tell apart may share one call, and
+    so one number from Python's `random`: for noise, use `x.normal()`.
+
+    Weights that belong to no leaf, such as a learned optimizer's, go in a plain field, and
+    gradients flow through them. A rule is immutable, so build it anew when they change.
+
     >>> class Lion(gtx.Rule):
     ...     betas: tuple[gtx.Hyper, gtx.Hyper] = gtx.hyper((0.9, 0.99), "[0, 1)", size=2)
     ...
@@ -163,6 +177,9 @@ class MatrixRule(BaseMatrixRule, Rule):
 
     Matrices of one shape come in batches. Each goes to one of the ranks that hold its leaf, so
     `slots` stay sharded. Rows are a leaf's first axis, and all its other axes are the columns.
+
+    A batch of sharded leaves takes one all-to-all each way for each dimension of the device mesh,
+    and among replicas only the way back. Stacks that are sharded along their first axis take none.
 
     Args:
         stacked: Selects leaves whose last two axes are matrices, as those of experts are.

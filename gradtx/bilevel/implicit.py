@@ -35,6 +35,13 @@ def implicit(
     under `vmap` gives NaN for that member.
     Blondel et al., "Efficient and Modular Implicit Differentiation", 2022.
 
+    It works under autograd, `grad`, `vjp`, `jacrev` and `vmap`. torch refuses it under
+    non-reentrant `checkpoint`, `is_grads_batched` and `vectorize=True`; use `jacrev` for the last
+    two. `params` and `args` are any pytrees. `params` gets no gradient, so for iMAML pass the same
+    weights in `args` too. Under `vmap`, a `solve` that fails on the whole batch is run again for
+    each member, and then must not close over batched tensors. With its checks, backward usually
+    solves three linear systems, at one Hessian-vector product a step.
+
     Args:
         tol: The most that a Newton step may move `x`, over its norm. `math.inf` skips this check.
         cg_tol: The relative residual at which conjugate gradients stop. By default it is 2e-5 in

@@ -1,6 +1,9 @@
 """Run each of gradtx's back ends on a device, against plain torch operations on the CPU.
 
 Then time them beside torch's fused AdamW. The exit status is 1 if any gives other results or fails.
+
+It compares parameters, state and metrics. A trial that this machine cannot make, such as one on two
+GPUs, is shown as `not run`.
 """
 
 from __future__ import annotations

@@ -82,6 +82,12 @@ class ScheduledOptimizer(Optimizer):
     `lr=0` means the optimizer's default and `gclip=0` no clipping. Names that contain `bias` get
     no decay. `lr_decay` is `False`, `"plateau"`, or `"noam"`, where `lr`, if given, is the scale.
 
+    `momentum` and `nesterov` are for `sgd`, and `adam_betas` for the others. The `lr_decay_*` flags
+    are those of `reduce_on_plateau`, and `tf_model_dim` and `lr_warmup_steps` those of
+    `noam_schedule`. `lr_step(metric)` reports a validation result, returns whether the rate
+    changed, and logs a change to the logger `gradtx.recipes`. `get_lr()` is the rate of the next
+    update.
+
     >>> model = torch.nn.Linear(2, 2)
     >>> opt = gtx.recipes.ScheduledOptimizer("adam", model, lr_decay="plateau", lr_decay_patience=0)
     >>> opt.lr_step(2.5), opt.lr_step(2.5), opt.get_lr()

@@ -141,6 +141,17 @@ def create_optimizer(
     optionally `opt_eps`, `opt_betas`, `text_lr`, `fusion_lr` and `consider_fusion_module`. A rate
     for a tower that the model lacks is refused.
 
+    With `text_lr` above 0, names that contain `visual` get `lr`, and the rest `text_lr`. With
+    `consider_fusion_module`, other names that contain `fusion_model` get `fusion_lr`. The groups
+    are named `visual`, `fusion` and `text`, or without `text_lr`, `fusion` and `base`.
+    `filter_bias_and_bn` keeps decay from biases, leaves of rank 0 or 1, and the names in
+    `model.no_weight_decay()`.
+
+    `opt` is a preset's name, in any case. `sgd` and `nesterov` mean SGD with Nesterov momentum,
+    `momentum` means plain momentum, and `rmsprop` has `alpha=0.9`. The prefix `lookahead_` adds
+    `lookahead` with timm's period of 6 and step of 0.5, and the prefix `fused` is ignored. Numbers
+    and truth values may be text. `None`, `""`, `"none"`, `"null"` and `"???"` mean unset.
+
     >>> model = torch.nn.ModuleDict({k: torch.nn.Linear(2, 2) for k in ("visual", "bert")})
     >>> args = {"opt": "AdamW", "lr": "1e-4", "text_lr": 1e-5, "weight_decay": 0.02}
     >>> [(g["name"], g["lr"]) for g in gtx.recipes.create_optimizer(args, model).param_groups]

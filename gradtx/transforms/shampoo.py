@@ -82,6 +82,9 @@ class scale_by_shampoo(Debiasing):
     Gupta et al., "Shampoo: Preconditioned Stochastic Tensor Optimization", 2018; Shi et al., "A
     Distributed Data-Parallel PyTorch Implementation of the Distributed Shampoo Optimizer", 2023.
 
+    Unlike the Distributed Shampoo library, it merges no small axes and has no warm-up before its
+    first root, and `shampoo` adds the decay after the momentum.
+
     >>> tx = gtx.chain(gtx.scale_by_shampoo(precondition_every=20), gtx.scale_by_lr(0.1))
     """
 

@@ -26,6 +26,36 @@ class View:
     """The type of `x`, from which a rule's methods read hyperparameters, inputs and state.
 
     Attributes are looked up on demand, so only what a rule reads is cast, loaded or traced.
+
+    Every method has the fields declared with `hyper()`, the tallies and shared values, the inputs
+    that are numbers, and what `constants` and the earlier methods returned. It has `count` if the
+    rule declares `counts`, and `step` if it declares `clocked`. `measure` and `apply` also have the
+    leaf's slots, its part of the inputs that are trees, and these:
+
+        param          the leaf before this step, or its master if it has one
+        stored_param   the leaf as it is, in its own dtype
+        path           the leaf's name
+        position       each element's index in the leaf, as an int32 that wraps around
+        normal(n=0)    the n-th random draw for each element, as is uniform(n); needs `draws`
+        grad           in a Follower, what went into the wrapped transform
+        beside         what the transform from `runs_beside` gave
+        raw_grad       the gradient as it entered the chain; list it in `needs`
+        pattern        not 0 where a sparse gradient stores an element; list it in `needs`
+
+    `prepare` and `derive` have these:
+
+        size           each leaf's number of elements
+        rate           each leaf's learning rate from an earlier stage, or else 0
+        present        which leaves have a gradient; any_present says whether one has
+        total(v)       the sum of a scalar over the leaves, those without a gradient too
+        flipped        in a Follower, whether the wrapped transform has changed the sign
+        salt           a whole number for each leaf, from its path and shard
+
+    `update_tree` has all the stage's `paths`, their `params`, and the `inputs` that are objects.
+
+    A name of the rule's own hides one of these. A leaf's tensors are float32 at least, however they
+    are stored, and a complex leaf comes as a real one with a last axis of 2. In the built-in rules
+    and their subclasses, `param` has 0 for an infinite weight; `kit.finite_part` does that.
     """
 
     def __init__(self, stage: str, specs: Mapping[str, Spec], lookup: Lookup) -> None:
