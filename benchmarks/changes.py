@@ -1,4 +1,10 @@
-"""Times steps at which something has changed, and tracing: python -m benchmarks.changes"""
+"""Times steps at which something has changed, and tracing: python -m benchmarks.changes
+
+If one parameter of `many` gets new storage before each step, the ratio to torch's fused AdamW is
+0.95. With a random half of the gradients missing, gradtx still checks every leaf's memory, while
+torch skips those leaves; the pure `update` then takes 0.88 of one with all gradients. Tracing a
+rule costs the same for any number of leaves. `torch.compile` runs with `aot_eager`.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,9 @@
-"""Times a vmapped ensemble and a MAML step beside their peers: python -m benchmarks.functional"""
+"""Times a vmapped ensemble and a MAML step beside their peers: python -m benchmarks.functional
+
+The MAML network has six small leaves, so what shows is the fixed cost of `init` and `update`, which
+check the trees and keep the count and the rate as tensors. Inner SGD written with no library takes
+0.92 of TorchOpt's time.
+"""
 
 from __future__ import annotations
 

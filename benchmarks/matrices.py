@@ -1,6 +1,12 @@
 """Times Muon and SOAP beside their peers, and measures memory: python -m benchmarks.matrices
 
 HeavyBall compiles each shape, which takes minutes, so its suite runs only if --suites names it.
+
+One step of either peer's Muon takes 25 s at width 256, so the figures in docs/performance.md are
+from `--rounds 3`.
+
+Behind a clip, a step's peak in tensors is 0.03 of the parameters' bytes for `adafactor`, and 0.38
+for `muon`. In the process, with the gaps that malloc leaves, it is 0.03 and 0.7.
 """
 
 from __future__ import annotations

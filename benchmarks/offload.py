@@ -1,6 +1,9 @@
 """Times the CPU's step of an offloaded run beside DeepSpeed's: python -m benchmarks.offload
 
 DeepSpeed compiles its optimizer at the first run, which needs a C++ compiler and a minute.
+
+It steps `mid` and `gpt2`, both as leaves, which FSDP2 gives, and as one flat buffer, which ZeRO
+gives. The ranges in docs/performance.md are over those four cases.
 """
 
 from __future__ import annotations

@@ -2,6 +2,10 @@
 
 Other flags, such as --steps, go to the example. Runs that --out already has are reported and not
 repeated, so --rates can add to a sweep.
+
+In the sweep of docs/matrices.md, the others reach AdamW's final loss in about 270 steps. Averaged
+over the four rates, a run of Muon or NorMuon takes 1.2 to 1.3 times as long as AdamW's, and one of
+SOAP 1.7 times.
 """
 
 from __future__ import annotations

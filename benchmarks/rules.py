@@ -1,4 +1,13 @@
-"""Times every preset, and some chains, over torch's fused AdamW: python -m benchmarks.rules"""
+"""Times every preset, and some chains, over torch's fused AdamW: python -m benchmarks.rules
+
+A preset is slower than its bytes suggest if it takes further passes for a statistic, as `adafactor`
+takes two, or is bound by arithmetic, as noise is. `dpsgd` makes its ChaCha20 noise by torch's
+integer operations. Presets that multiply matrices or search a line are left out, and Sophia's
+estimate costs nothing here.
+
+A user's Adam with `atan2` has the ratio 1.4, and AdamW after a user's `g - g.mean(1, keepdim=True)`
+has 1.5.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,12 @@
-"""How costs grow with a model, and what the first step takes: python -m benchmarks.scaling"""
+"""How costs grow with a model, and what the first step takes: python -m benchmarks.scaling
+
+A step with 1,000 groups under a scheduler takes 1.15 times as long as with one group. A step on
+10,000 leaves takes 10 times as long as on 1,000. With ten times the groups (10,000), labels (1,000)
+and branches (1,000), building and `init` take 12, 9 and 13 times as long, and loading 12, 9 and 9
+times. Those six figures vary by half from run to run.
+
+On `gpt2` the first step is mostly the filling of new state, which takes torch as long.
+"""
 
 from __future__ import annotations
 

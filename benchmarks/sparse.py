@@ -1,4 +1,8 @@
-"""Times a step on an embedding's sparse gradient, beside torch's: python -m benchmarks.sparse"""
+"""Times a step on an embedding's sparse gradient, beside torch's: python -m benchmarks.sparse
+
+The embedding is 2 million by 32, and a step has 4,096 random rows. torch's `SGD` is one call of
+about 0.5 ms there, so that ratio varies most.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,22 @@
-"""Times one optimizer step beside its peers: python -m benchmarks.step"""
+"""Times one optimizer step beside its peers: python -m benchmarks.step
+
+Gradients are fresh tensors at each step, laid out like their parameters. It checks that all
+contenders computed the same update, and also prints quartiles, first-step times, peak memory and
+the share of the measured bandwidth.
+
+`inplace_step` is within 0.1 of the adapter. torch's default makes whole-leaf temporaries, whose
+cost varies widely with the allocator's state. A pure update on small leaves mostly makes, checks
+and frees tensors. On large ones it writes the updates and reads them again, which Optax's jit
+spares. A kernel's peak is about half a kilobyte a leaf, which on `many` is a quarter of the
+parameters' bytes.
+
+Small state is bound by arithmetic and torch's step by memory, so their ratio moves with the
+machine's other load. int8 takes ten divisions and roots for each element, where plain Adam takes
+four. torchao's `AdamW8bit` is made for GPUs and runs here through `torch.compile`; its ratio on
+`gpt2` is 42 to 49. On `convolutions` (20 leaves, 12 million elements, 3 by 3 and `channels_last`),
+bfloat16 state has the ratio 0.45 and int8 3.1. torch's fused step takes nearly twice as long there
+as on `mid`, and so does int8 state, whose blocks are in another order than the memory.
+"""
 
 from __future__ import annotations
 

@@ -2,6 +2,12 @@
 
 It steps meta tensors of GPT-2's shapes, so it needs no GPU. A step is bound by memory, so the bytes
 predict its time. A fused float32 AdamW moves 28 for each element.
+
+A call that is off torch's fast path counts once for each tensor. So a parameter takes calls of its
+own if its memory has gaps or is laid out unlike its gradient's, and a stage with sums along axes
+takes calls for each shape of leaf. AdamW takes 8 more calls for each 131 million elements. LAMB and
+Adafactor work out their direction twice, once for its norm, so that they need not hold it for the
+whole model.
 """
 
 from __future__ import annotations
