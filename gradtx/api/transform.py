@@ -88,6 +88,11 @@ class Transform(Tunable):
 
         A `None` gradient skips its leaf. `inputs` are per-step values, such as `loss=`. If no stage
         reads the parameters, `params` may be left out.
+
+        Several threads may call it at once. To move a run to another device, move only `params`.
+        Its derivatives run on kernels on the CPU, except in forward mode, and for a maximum,
+        `blocks=`, `store_state`, a stage that does not fuse, a metric inside a gate that skips, or
+        a rule with its own tensors or derivative.
         """
         if params is None or isinstance(params, WithoutParams):
             return update_without_params(self._routed, self._update, grads, state, inputs)

@@ -30,7 +30,7 @@ _SAY_WHOLE = (
     "If it has all the parameters, as under plain DDP, pass whole_model=True to optimizer_class, "
     "Optimizer or wrap"
 )
-_USE_FSDP2 = "shard with FSDP2 (fully_shard), under which every chain works, or use plain DDP"
+_USE_FSDP2 = "shard with FSDP2 (fully_shard), which keeps each leaf's shape, or use plain DDP"
 _USE_GROUPS = "put the leaves in parameter groups, each with its own lr and weight_decay"
 _SELECTING = Dependence.NAMES, Dependence.IDENTITY, Dependence.SHAPES
 
