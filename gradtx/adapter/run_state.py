@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple, Protocol
@@ -94,6 +95,8 @@ class RunState:
         self.last_header: dict[str, Any] = {}
         #: It grows whenever the chain, groups or state are replaced.
         self.revision = 0
+        #: How often this object has been told of each event. It is in no checkpoint.
+        self.observed: Counter[str] = Counter()
 
     def target_for(self, route: Route) -> Callable[[Sequence[Tensor]], Target]:
         return partial(target_for, self.fused, route.leaves.device, capturable=self.capturable)
@@ -324,3 +327,4 @@ class RunState:
                     layout.overwrite(home, key, tensor, old_entries[path][key])
         self.set_header(opt, header)
         self.numbers.show(opt.param_groups, header)
+        self.observed.update(events.keys())
