@@ -2,7 +2,8 @@
 
 A number is *given* with the group, or is a copy of the *chain's* constant: a step then obeys
 whatever the group holds. Or it is *scheduled*, or differs between the group's leaves: the group
-then only shows it, until someone puts a constant there. A scheduled rate may not be replaced.
+then only shows it, until someone puts a constant there. A scheduled rate may not be replaced, but
+by a `SWALR` that is built during the run, whose purpose is to end the schedule.
 
 The groups themselves can say little of this, since their keys go into every checkpoint, and
 distributed ones refuse keys that they lack.
@@ -71,7 +72,16 @@ def two_owners(where: str, value: Any) -> ValueError:
     return ValueError(
         f"{where} got lr={value!r} from outside, but a schedule or plateau in the chain sets that "
         "rate. Drop one of the two: give the chain a constant rate, or drop the outside lr or "
-        "scheduler (gradtx.PassiveLR serves trainers that insist on one)"
+        "scheduler (gradtx.PassiveLR serves trainers that insist on one). A finder, such as "
+        "Lightning's lr_find, needs the constant; build the schedule from what it suggests"
+    )
+
+
+def _early_swa(where: str) -> ValueError:
+    return ValueError(
+        f"{where} has had a SWALR since before its first step, so the chain's schedule would never "
+        "run. Build the SWALR at the step where it should take over (in Lightning, set "
+        "swa_epoch_start to 2 or more), or give the chain a constant rate"
     )
 
 
@@ -258,6 +268,8 @@ class NumberTable:
         self.sources: Mapping[GroupKey, ScheduleSource | None] = {}
         self._following: dict[str, set[int]] = {}
         self._shown: dict[GroupKey, _Written] = {}
+        #: By group: the scheduled rate of the last step, until a `PassiveLR` steps past it.
+        self.used_rates: dict[int, Any] = {}
         #: After a change of rates under a scheduler, and until it is built again: the new ones.
         self.rates_for_scheduler: list[Any] | None = None
         #: The sizes of the groups that `sources` is for.
@@ -295,10 +307,10 @@ class NumberTable:
                 _mark(group, key, None)
         for (n, key), source in self.sources.items():
             following = self._following.setdefault(key, set())
-            if key == "lr":
+            if key == "lr" and (source is None or not is_edited(groups[n], key)):
                 following.add(n)
-            if key == "lr" and source is not None:
-                _mark(groups[n], key, {})
+                if source is not None:
+                    _mark(groups[n], key, {})
 
     def show_stand_ins(self, route: Route, groups: Sequence[Group]) -> None:
         """Loggers need a number, so a group shows the first of the values that its leaves have."""
@@ -355,8 +367,26 @@ class NumberTable:
         own = None if value is None or value == {} else self._next(source, header, None)
         return own is None or _is_close(value, own)
 
+    def _scheduler_wrote(self, group: Group, n: int) -> bool:
+        """Whether a torch scheduler has replaced a scheduled rate, if only by an equal one."""
+        last = self._shown.get((n, "lr"))
+        if "initial_lr" not in group or last is None or self.sources[n, "lr"] is None:
+            return False
+        return not last.is_still(group.get("lr"))
+
+    def _has_begun(self, n: int, header: Mapping[str, Any]) -> bool:
+        """Whether the schedule of a group's rate has served a step."""
+        source = self.sources[n, "lr"]
+        assert source is not None
+        step = key_of("step", source.stage.labels[source.label])
+        return bool(header[flat_key(source.stage.name, step)] > 0)
+
     def notice_edits(self, groups: Sequence[Group], header: Mapping[str, Any]) -> None:
         """Let the groups keep the constants that have been put in place of scheduled numbers."""
+        for n in [n for n in self._following.get("lr", ()) if "swa_lr" in groups[n]]:
+            if self._scheduler_wrote(groups[n], n) and self._has_begun(n, header):
+                self._following["lr"].discard(n)
+                _mark(groups[n], "lr", EDITED)
         for n, key in [cell for cell in self.sources if cell[1] != "lr"]:
             group, following = groups[n], self._following[key]
             written = is_written(group, key)
@@ -374,8 +404,11 @@ class NumberTable:
         """Raise if something else has set a rate that the chain owns."""
         for n in self._following.get("lr", ()):
             rate = groups[n].get("lr")
-            if self._is_ours((n, "lr"), rate, header):
+            by_scheduler = self._scheduler_wrote(groups[n], n)
+            if not by_scheduler and self._is_ours((n, "lr"), rate, header):
                 continue
+            if by_scheduler and "swa_lr" in groups[n]:
+                raise _early_swa(title(groups[n], n))
             if self.sources[n, "lr"] is not None:
                 raise two_owners(title(groups[n], n), rate)
             raise ValueError(
@@ -386,7 +419,12 @@ class NumberTable:
     def show(
         self, groups: Sequence[Group], header: Mapping[str, Any], scalars: StepTable | None = None
     ) -> None:
-        """Put the next update's numbers in the groups that follow the chain."""
+        """Put the next update's numbers in the groups that follow the chain.
+
+        `scalars` are those of the step that has just ended, if that is the occasion.
+        """
+        stepped = () if scalars is None else self._following.get("lr", ())
+        self.used_rates = {n: groups[n].get("lr") for n in stepped}
         known: dict[ScheduleSource | None, Any] = {None: None}
         for (n, key), source in self.sources.items():
             if n in self._following[key]:
