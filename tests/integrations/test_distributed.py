@@ -61,3 +61,8 @@ def test_ddp_zero_and_fsdp1(tmp_path):
 @pytest.mark.parametrize("size", [case(size, id=str(size), usual=size == 2) for size in (1, 2)])
 def test_deepspeed(size, tmp_path):
     assert launch(deepspeed_ranks, size, tmp_path) == len(deepspeed_ranks.SCENARIOS)
+
+
+def test_trainers_feed_all_ranks_one_metric(tmp_path):
+    module = ModuleType("tests.integrations.trainer_ranks")  # To import it would take long.
+    assert launch(module, 2, tmp_path) == 2
