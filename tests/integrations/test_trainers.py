@@ -210,3 +210,22 @@ def test_lightning_steps_in_backward_unless_it_would_clip():
     close(fit(ours), fit(by_hand))
     with pytest.raises(ValueError, match="gradient_clip_val"):
         fit(ours, gradient_clip_val=0.5)
+
+
+def test_accelerates_scheduler_reports_torchs_rates():
+    def rates(make):
+        accelerator, model, seen = (
+            Accelerator(cpu=True, gradient_accumulation_steps=2),
+            network(),
+            [],
+        )
+        model, opt, scheduler = accelerator.prepare(model, *make(model))
+        for step in range(6):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss_of(model, batch(step)))
+                for call in (opt.step, scheduler.step, opt.zero_grad):
+                    call()
+                    seen.append(scheduler.get_last_lr()[0])
+        return seen
+
+    assert rates(in_chain(False)) == pytest.approx(rates(by_hand))
