@@ -15,8 +15,8 @@ from gradtx.program.choice import clean_flag
 class PassiveLR(LRScheduler):
     """Changes nothing, and reports the chain's rates as torch's `LambdaLR` reports its own.
 
-    Trainers give it no metric. So if the chain has `reduce_on_plateau`, `step()` raises unless the
-    trainer has a `GradtxCallback`, which feeds the plateau, or you pass `metric_by_hand`.
+    Trainers give it no metric. So if the chain has `reduce_on_plateau`, `step()` raises unless that
+    has had one, or the trainer has a `GradtxCallback` to feed it, or you pass `metric_by_hand`.
 
     Args:
         optimizer: The optimizer, or a trainer's wrapper around it.
@@ -38,8 +38,8 @@ class PassiveLR(LRScheduler):
 
     def step(self, epoch: int | None = None) -> None:
         """Go on to report the rates of the next update."""
-        is_fed = self.metric_by_hand or self._is_fed
-        if not is_fed and any(map(needs_metric, chains_in([self.optimizer]))):
+        chains = [] if self.metric_by_hand or self._is_fed else chains_in([self.optimizer])
+        if any([needs_metric(one) and not one._run_state.observed["metric"] for one in chains]):
             raise ValueError(
                 "the chain waits for a metric, as reduce_on_plateau does, but trainers give "
                 "PassiveLR none, so it would never be fed. Add GradtxCallback, from "

@@ -103,3 +103,12 @@ def test_a_swalr_from_the_start_is_refused():
     SWALR(opt, 0.05)
     with pytest.raises(ValueError, match="Build the SWALR at the step"):
         train(model, opt, [0])
+
+
+def test_a_plateau_that_has_been_fed_is_not_refused():
+    opt = gtx.Optimizer(torch.nn.Linear(1, 1), gtx.sgd(gtx.reduce_on_plateau(1.0, patience=0)))
+    scheduler = gtx.PassiveLR(opt)
+    for _ in range(2):
+        opt.observe(metric=1.0)
+        scheduler.step()
+    assert scheduler.get_last_lr() == [0.1]
