@@ -31,7 +31,7 @@ from gradtx.core.select import by_param_group, clean_labels, clean_selector, cle
 from gradtx.core.tensors.device import to_host
 from gradtx.core.trees.leaves import listing
 from gradtx.routing.route import Route
-from gradtx.routing.stage import Stage
+from gradtx.routing.stage import Stage, declared
 from gradtx.state.carry import Differences
 
 _SELECTING = clean_selector, clean_selectors, clean_labels, clean_blocks
@@ -96,7 +96,9 @@ def _text(value: Any) -> str | None:
 
 
 def is_optional(stage: Stage) -> bool:
-    """Whether it is a probe, a clip, or a guard that skips bad steps, with no memory."""
+    """Whether it says so, or is a probe, a clip or a guard that skips steps, with no memory."""
+    if declared(stage.rule, "optional"):
+        return True
     if stage.hidden or stage.tree_rule or stage.has_slots or stage.tallies or stage.draws:
         return False
     if stage.opens:

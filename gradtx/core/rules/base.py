@@ -68,6 +68,8 @@ class BaseRule(Tunable):
     lasting: ClassVar[Sequence[str]] = ()
     #: Its state is what the user gave, as an anchor is, so `reset_state` leaves it.
     outlasts_reset: ClassVar[bool] = False
+    #: It is a guard that may start afresh, so a checkpoint loads with it added or removed.
+    optional: ClassVar[bool] = False
 
     def covers(self, path: str, param: Tensor) -> bool:
         """Whether a leaf goes through this rule. `param` has a shape and dtype, but no values."""
