@@ -43,7 +43,7 @@ from gradtx.core.tensors.form import (
     working_dtype,
 )
 from gradtx.core.tensors.noise import Noise
-from gradtx.core.tensors.shards import replicas_field
+from gradtx.core.tensors.shards import replicas_field, shard_for
 from gradtx.core.tensors.storage import dither, dither_offset, power_of_two, rounded
 from gradtx.core.torch_private import is_transformed
 from gradtx.core.trees.leaves import (
@@ -55,7 +55,7 @@ from gradtx.core.trees.leaves import (
     real_leaves_only,
 )
 from gradtx.core.trees.weights import copied_like
-from gradtx.ranks.collectives import all_reduce
+from gradtx.ranks.collectives import all_reduce, world_size
 
 __all__ = [
     "ANY",
@@ -134,6 +134,7 @@ __all__ = [
     "seed_now",
     "selector_field",
     "selectors_field",
+    "shard_for",
     "sharded_like",
     "store_state",
     "to_local",
@@ -143,4 +144,5 @@ __all__ = [
     "whole",
     "working",
     "working_dtype",
+    "world_size",
 ]

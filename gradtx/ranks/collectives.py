@@ -20,6 +20,7 @@ def is_distributed() -> bool:
 
 
 def world_size() -> int:
+    """How many ranks there are: 1 without `torch.distributed`."""
     return dist.get_world_size() if is_distributed() else 1
 
 

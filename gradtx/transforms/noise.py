@@ -8,7 +8,6 @@ from numbers import Real
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
 from gradtx.kit import (
@@ -32,6 +31,7 @@ from gradtx.kit import (
     secret_field,
     seed_field,
     unpickled_key,
+    world_size,
 )
 from gradtx.transforms.clipping import shrink_to
 
@@ -156,7 +156,7 @@ class clip_per_example(TreeRule):
             both = torch.cat([total, total.new_full((1,), examples)])
             both = all_reduce(both, self.process_group, by_max=False)
             total, examples = both[:-1], int(both[-1])
-        elif not self.alone and _is_one_of_several_ranks():
+        elif not self.alone and world_size() > 1:
             raise RuntimeError(
                 f"{name} runs on one of several ranks, and DDP does not combine per-example "
                 "gradients; pass process_group=torch.distributed.group.WORLD to take one step "
@@ -179,10 +179,6 @@ class clip_per_example(TreeRule):
         """Each leaf's update, from this rank's sum over the examples in `grads`."""
         total, examples = self.over_ranks(total, examples_in(grads))
         return as_leaves(total / (self.expected_batch_size or examples), params)
-
-
-def _is_one_of_several_ranks() -> bool:
-    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 class differentially_private_aggregate(clip_per_example):

@@ -110,6 +110,12 @@ def own_part(whole: Tensor, dims: Sequence[MeshDim], splits: Splits) -> Tensor:
     return whole
 
 
+def shard_for(whole: Tensor, param: Tensor) -> Tensor:
+    """This rank's part of a plain tensor that has a leaf's shape, but for axes of length 1."""
+    dims = mesh_dims_of(param)
+    return own_part(whole, dims, aligned_splits(dims, whole.shape))
+
+
 def as_slot_of(param: Any, local: Tensor, shape: Sequence[int], splits: Splits) -> Tensor:
     """This rank's part of a slot as a tensor on the mesh of its sharded leaf."""
     from torch.distributed.tensor import Replicate, Shard
