@@ -12,7 +12,7 @@ from gradtx.api.routing import chain, partition
 from gradtx.api.transform import Transform
 from gradtx.combine import graft as grafting
 from gradtx.core.hidden import ByRank
-from gradtx.core.hyper import Hyper
+from gradtx.core.hyper import Hyper, checked
 from gradtx.core.record import vouch_for
 from gradtx.core.rules.matrices import Blocks
 from gradtx.core.select import Selector, clean_selector, label, nonempty
@@ -69,8 +69,10 @@ def _beside_adamw(
     matrices: Selector,
     decay: add_decayed_weights,
     adamw: Sequence[Transform],
+    lr: Hyper,
+    adamw_lr: Hyper | None,
     adamw_lr_ratio: Hyper,
-) -> Transform:
+) -> Stages:
     if isinstance(adamw_lr_ratio, (int, float)) and not adamw_lr_ratio >= 0:
         raise ValueError(f"{name}: adamw_lr_ratio must be 0 or more; got {adamw_lr_ratio!r}")
     chosen: Selector
@@ -79,8 +81,15 @@ def _beside_adamw(
         chosen = ByRank(tuple([selector for selector in layouts if selector is not None]))
     else:
         chosen = nonempty(name, "matrices", clean_selector(matrices, f"{name}: matrices"))
-    branches = {"muon": chain(rule, decay), "adamw": chain(*adamw, scale(adamw_lr_ratio))}
-    return partition(branches, label({"muon": chosen}, default="adamw"))
+    labels = label({"muon": chosen}, default="adamw")
+    if adamw_lr is None:
+        branches = {"muon": chain(rule, decay), "adamw": chain(*adamw, scale(adamw_lr_ratio))}
+        return [partition(branches, labels), scale_by_lr(lr)]
+    if not (isinstance(adamw_lr_ratio, (int, float)) and adamw_lr_ratio == 1):
+        raise ValueError(f"{name}: give adamw_lr or adamw_lr_ratio, not both")
+    rate = scale_by_lr(checked(adamw_lr, "[0, inf)", f"{name}: adamw_lr"))
+    branches = {"muon": chain(rule, decay, scale_by_lr(lr)), "adamw": chain(*adamw, rate)}
+    return [partition(branches, labels)]
 
 
 @preset
@@ -105,17 +114,20 @@ def muon(
     adamw_eps: Hyper = 1e-8,
     adamw_weight_decay: Hyper = 1e-2,
     adamw_lr_ratio: Hyper = 1.0,
+    adamw_lr: Hyper | None = None,
 ) -> Stages:
     """`torch.optim.Muon` for the leaves in `matrices`, and `torch.optim.AdamW` for the rest.
 
     `matrices` is by default every leaf of rank 2, and those that `stacked`, `flattened` or `split`
     select: see `MatrixRule`, also for `process_group`. An `Optimizer` that is given the model
-    leaves its embeddings out of that default. `mask` limits both decays. There is one rate, of
-    which AdamW takes `adamw_lr_ratio` times; with `adjust_lr_fn="match_rms_adamw"` the same rate
-    suits both. The output layer also does better with AdamW:
+    leaves its embeddings out of that default. `mask` limits both decays. AdamW's rate is `lr`
+    times `adamw_lr_ratio`, or else `adamw_lr`. With that, the groups `muon` and `adamw` each have
+    their own, and the metrics are `lr/muon` and `lr/adamw`. With `adjust_lr_fn="match_rms_adamw"`
+    the same rate suits both. The output layer also does better with AdamW:
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Linear(4, 2))
     >>> tx = gtx.muon(1e-3, adjust_lr_fn="match_rms_adamw", matrices=gtx.hidden_matrices(model))
+    >>> tx = gtx.muon(0.02, adamw_lr=3e-4, matrices=gtx.hidden_matrices(model))
     """
     rule = scale_by_muon(
         *(momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn),
@@ -127,7 +139,7 @@ def muon(
     )
     decay = add_decayed_weights(weight_decay, mask)
     adamw = [scale_by_adam(adamw_betas, adamw_eps), add_decayed_weights(adamw_weight_decay, mask)]
-    return [_beside_adamw("muon", rule, matrices, decay, adamw, adamw_lr_ratio), scale_by_lr(lr)]
+    return _beside_adamw("muon", rule, matrices, decay, adamw, lr, adamw_lr, adamw_lr_ratio)
 
 
 @preset
@@ -154,6 +166,7 @@ def normuon(
     adamw_eps: Hyper = 1e-8,
     adamw_weight_decay: Hyper = 1e-2,
     adamw_lr_ratio: Hyper = 1.0,
+    adamw_lr: Hyper | None = None,
 ) -> Stages:
     """As `muon`, with `scale_by_normuon` for the matrices. The same rate suits them and the rest.
 
@@ -171,7 +184,7 @@ def normuon(
     )
     decay = add_decayed_weights(weight_decay, mask)
     adamw = [scale_by_adam(adamw_betas, adamw_eps), add_decayed_weights(adamw_weight_decay, mask)]
-    return [_beside_adamw("normuon", rule, matrices, decay, adamw, adamw_lr_ratio), scale_by_lr(lr)]
+    return _beside_adamw("normuon", rule, matrices, decay, adamw, lr, adamw_lr, adamw_lr_ratio)
 
 
 @preset
