@@ -20,8 +20,10 @@ from gradtx.combine.gates import accumulate, skip_large_updates, skip_nonfinite
 from gradtx.combine.graft import graft
 from gradtx.combine.insert import insert_after_clipping
 from gradtx.combine.precision import keep_master_weights, round_stochastically
+from gradtx.combine.qk_clip import qk_clip
 from gradtx.combine.sam import sam
 from gradtx.combine.selective import cautious, conditionally_mask, conditionally_transform
+from gradtx.combine.spikes import skip_spikes
 from gradtx.core.declarations import Along, Input
 from gradtx.core.deterministic import deterministic
 from gradtx.core.hidden import hidden_matrices
@@ -70,6 +72,7 @@ from gradtx.presets.optax import (
     signum,
     yogi,
 )
+from gradtx.presets.stable import stable_adamw
 from gradtx.presets.torch_optim import (
     adadelta,
     adagrad,
@@ -134,6 +137,7 @@ from gradtx.transforms.adam_variants import (
     scale_by_nadam,
     scale_by_novograd,
     scale_by_sparse_adam,
+    scale_by_stable_adamw,
     scale_by_yogi,
 )
 from gradtx.transforms.basic import identity, set_to_zero, stateless, track_norm
@@ -183,6 +187,7 @@ from gradtx.transforms.scaling import (
 from gradtx.transforms.shampoo import scale_by_shampoo, scale_by_soap
 from gradtx.transforms.signs import scale_by_lion, scale_by_rprop, scale_by_sign
 from gradtx.transforms.sophia import scale_by_sophia
+from gradtx.transforms.spikes import clip_spikes
 from gradtx.transforms.trust import scale_by_fromage, scale_by_trust_ratio
 from gradtx.transforms.unitwise import adaptive_grad_clip, centralize
 
@@ -237,6 +242,7 @@ __all__ = [
     "clip_by_global_norm",
     "clip_by_group_norm",
     "clip_per_example",
+    "clip_spikes",
     "cocob",
     "conditionally_mask",
     "conditionally_transform",
@@ -318,6 +324,7 @@ __all__ = [
     "projection_non_negative",
     "projection_simplex",
     "projection_vector",
+    "qk_clip",
     "radam",
     "recipes",
     "reduce_on_plateau",
@@ -372,6 +379,7 @@ __all__ = [
     "scale_by_soap",
     "scale_by_sophia",
     "scale_by_sparse_adam",
+    "scale_by_stable_adamw",
     "scale_by_trust_ratio",
     "scale_by_yogi",
     "scale_by_zoom_linesearch",
@@ -387,10 +395,12 @@ __all__ = [
     "simplified_ademamix",
     "skip_large_updates",
     "skip_nonfinite",
+    "skip_spikes",
     "sm3",
     "soap",
     "sophia",
     "sparse_adam",
+    "stable_adamw",
     "stateless",
     "store_state",
     "trace",

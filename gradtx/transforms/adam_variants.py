@@ -11,6 +11,7 @@ from torch import Tensor
 
 from gradtx.kit import (
     Hyper,
+    Norm,
     Rule,
     Selector,
     Step,
@@ -22,7 +23,7 @@ from gradtx.kit import (
     selector_field,
     vouch_for,
 )
-from gradtx.transforms.adam import looking_ahead, scale_by_adam
+from gradtx.transforms.adam import adam_step, looking_ahead, scale_by_adam
 from gradtx.transforms.moments import (
     Debiasing,
     as_divisor,
@@ -278,3 +279,41 @@ class scale_by_novograd(Rule):
         normalised = g / (safe_sqrt(x.v + x.eps_root) + x.eps)
         m = x.betas[0] * x.m + normalised + x.weight_decay * x.decay_mask * x.param
         return m, {"m": m}
+
+
+class scale_by_stable_adamw(Debiasing):
+    """AdamW's direction and decay, scaled down for a leaf whose gradient has outgrown `v`.
+
+        rms = sqrt(mean(g^2 / max(v^, eps^2)))      # over the leaf
+        u = (m^ / (sqrt(v^) + eps) + weight_decay p) / max(1, rms)
+
+    `m^` and `v^` are Adam's corrected moments, with this gradient in them. Only the leaves in
+    `decay_mask` decay. Wortsman et al., "Stable and low-precision training for large-scale
+    vision-language models", 2023, Algorithm 2.
+
+    >>> tx = gtx.chain(gtx.scale_by_stable_adamw(weight_decay=0.1), gtx.scale_by_lr(1e-3))
+    """
+
+    betas: tuple[Hyper, Hyper] = hyper((0.9, 0.99), "[0, 1)", size=2, group=True)
+    eps: Hyper = hyper(1e-6, group=True)
+    weight_decay: Hyper = hyper(0.0, group=True)
+    _: KW_ONLY
+    decay_mask: Selector = selector_field()
+
+    def slots(self, param: Tensor) -> Mapping[str, float]:
+        return {"m": 0.0, "v": 0.0}
+
+    def prepare(self, x: View) -> dict[str, Tensor]:
+        return {"c2": as_divisor(self.next_weight(x, "betas.1"))}
+
+    def measure(self, g: Tensor, x: View) -> dict[str, Norm]:
+        root = debiased_root(averaged_square(x.v, g, x.betas[1]), x.c2)
+        return {"norm": Norm(g / root.maximum(x.eps), per_leaf=True)}
+
+    def derive(self, x: View) -> dict[str, Tensor]:
+        rms = x.norm / x.size.clamp(min=1).sqrt()
+        return {**super().derive(x), "factor": 1 / rms.clamp(min=1)}
+
+    def apply(self, g: Tensor, x: View) -> Step:
+        direction, slots = adam_step(self, g, x)
+        return (direction + x.weight_decay * x.decay_mask * x.param) * x.factor, slots

@@ -99,7 +99,7 @@ REFUSED = {
     *("differentially_private_aggregate", "dpsgd", "freeze", "masked", "mechanize", "sam"),
     *("normalize_by_update_norm", "polyak_sgd", "project_params", "scale_by_input", "stateless"),
     *("scale_by_backtracking_linesearch", "scale_by_polyak", "scale_by_zoom_linesearch"),
-    *("skip_large_updates", "skip_nonfinite", "transform"),
+    *("skip_large_updates", "skip_nonfinite", "transform", "clip_spikes", "skip_spikes", "qk_clip"),
     *(
         prefix + name
         for name in (

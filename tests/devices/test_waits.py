@@ -50,7 +50,7 @@ def waits_by_step(run, device, steps, row=None, inputs=lambda step: {}):
 def test_only_what_the_docs_list_waits(name, way, device):
     run = way(ROWS[name].tx, start(device))
     waited = any(waits_by_step(run, device, 3, ROWS[name]))
-    is_spared = way is Pure and name in ("skip_nonfinite", "skip_large_updates")  # It is direct.
+    is_spared = way is Pure and name.startswith("skip_")  # It is direct.
     assert waited == (name in LISTED and not is_spared)
 
 

@@ -7,6 +7,7 @@ import pytest
 import gradtx as gtx
 from tests.integrations import (
     deepspeed_ranks,
+    guard_ranks,
     matrix_ranks,
     memory_ranks,
     ranks,
@@ -52,6 +53,10 @@ def test_two_ranks_and_resharding_to_one(tmp_path):
         opt = gtx.Optimizer(model, ranks.scheduled(), fused=fused)
         ranks.load(model, opt, tmp_path / f"saved-{fused}" / "3")
         close(ranks.train(model, opt, range(3, 6)), ranks.single())
+
+
+def test_guards_on_two_ranks(tmp_path):
+    assert launch(guard_ranks, 2, tmp_path) == len(guard_ranks.SCENARIOS)
 
 
 def test_ddp_zero_and_fsdp1(tmp_path):
