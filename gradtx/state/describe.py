@@ -80,13 +80,16 @@ class _Rate:
         return [" * ".join([*numbers, *schedules])]
 
 
-def _cells(stage: Stage, i: int, replaced: Replaced) -> dict[str, str]:
+def _cells(stage: Stage, place: int, replaced: Replaced) -> dict[str, str]:
     """What a stage adds to a leaf's row."""
+    i = stage.members[place]
     group = stage.labels[stage.label_of[i]] if stage.labelled else None
     cells = {"label": "/".join(stage.branch)}
     for field, column in (("max_norm", "clip"), ("weight_decay", "decay")):
         if field in stage.rule._specs:
             cells[column] = _text(_value(stage, field, i, replaced))
+    if "decay_mask" in stage.constants and not stage.constants["decay_mask"].values[place]:
+        cells.pop("decay", None)
     if "clip" in cells:
         cells["clip"] = f"{group or cells['label'] or 'global'}: {cells['clip']}"
     elif group is not None:
@@ -121,7 +124,7 @@ def describe(
         for place, i in enumerate(stage.members):
             sizes[i] += _state_bytes(route, stage, i)
             rates[i].add(stage, place, replaced or {})
-            for column, text in _cells(stage, i, replaced or {}).items():
+            for column, text in _cells(stage, place, replaced or {}).items():
                 if column == "label":
                     cells[i][column] = [max([text, *cells[i][column]], key=len)]
                 else:

@@ -61,3 +61,12 @@ def test_a_scheduled_beta_is_corrected_by_its_history(way):
         run.step({"p": torch.tensor(g, dtype=torch.float64)})
     # Without momentum, a single number's step is its own RMS, so each is clipped to 1.
     close(run.params["p"], -2.0)
+
+
+def test_describe_shows_the_decay_only_where_it_applies():
+    tx = gtx.stable_adamw(weight_decay=0.25, mask=gtx.weight_decay_mask())
+    lines = gtx.Optimizer(torch.nn.Linear(2, 2), tx).describe().splitlines()
+    assert {line.split()[0]: line.split()[3] for line in lines[2:4]} == {
+        "weight": "0.25",
+        "bias": "-",
+    }
