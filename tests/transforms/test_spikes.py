@@ -141,6 +141,11 @@ def test_a_kind_of_batch_that_comes_often_is_not_skipped_for_ever():
     assert held[0] == 70 and held[-1] < 170
 
 
+def test_too_many_skips_in_a_row_raise():
+    with pytest.raises(RuntimeError, match="skip_spikes has skipped more than 3"):
+        passed("skip_spikes", [1.0, 1.0, *[9.0] * 4], warmup_steps=2, max_consecutive_skips=3)
+
+
 def test_a_nan_passes_the_clip_to_a_gate():
     tx = gtx.chain(gtx.clip_spikes(warmup_steps=2), gtx.skip_nonfinite(gtx.sgd(1.0)))
     run = Adapter(tx, tensors(p=0))
