@@ -35,6 +35,7 @@ from gradtx.core.select import by_param_group, label, weight_decay_mask
 from gradtx.core.spelling import missing_name as _missing_name
 from gradtx.core.trees.arithmetic import apply_updates, global_norm, incremental_update
 from gradtx.core.trees.leaves import detach, params_of
+from gradtx.inspection.report import Inspection
 from gradtx.presets.contrib import (
     acprop,
     ademamix,
@@ -200,6 +201,7 @@ __all__ = [
     "Gate",
     "Hyper",
     "Input",
+    "Inspection",
     "MatrixRule",
     "Norm",
     "Optimizer",

@@ -32,6 +32,8 @@ FIGHTING = {
     "in sam": gtx.sam(gtx.chain(gtx.clip(1.0), SGD)),
     "a user's": gtx.chain(clamp(), SGD),
     "skip": gtx.skip_large_updates(SGD, 100.0),
+    "clip_spikes": gtx.chain(gtx.clip_spikes(), SGD),
+    "skip_spikes": gtx.skip_spikes(SGD),
 }
 PEACEFUL = {
     "zero_nans": gtx.chain(gtx.zero_nans(), SGD),
@@ -40,6 +42,7 @@ PEACEFUL = {
     "of updates": gtx.chain(gtx.scale_by_adam(), gtx.clip_by_block_rms(1.0), SGD),
     "of steps": gtx.chain(gtx.partition({"a": SGD, "b": gtx.adam()}, PARTS), gtx.clip(1.0)),
     "skip_nonfinite": gtx.skip_nonfinite(SGD),
+    "stable_adamw": gtx.stable_adamw(),
 }
 
 
