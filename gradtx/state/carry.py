@@ -244,14 +244,17 @@ class Carry:
             forms_of_state(self._route, stage),
             self._rules[rule_name(stage.name)].all,
         )
-        scheduling = memory if stage.shows_step else [key_of("step", label), *memory]
+        lasting = words(declared(stage.rule, "lasting"))
+        # A clock that lasts is a position in the run, as that of a schedule is.
+        is_own_clock = stage.shows_step and "step" not in lasting
+        scheduling = memory if is_own_clock else [key_of("step", label), *memory]
         keys = [key_of(name, label) for name in stage.shared] + memory
         if stage.tree_rule:
             keys = [key for key, form in forms.items() if not isinstance(form, dict)]
         held: dict[str, Tensor] = {}
         for key in keys:
             name = key if label is None else key.removesuffix(f"/{label}")
-            lasts = name in words(declared(stage.rule, "lasting"))
+            lasts = name in lasting and key not in scheduling
             among = namesakes if key in scheduling else kin
             found = self._nearest(
                 stage, label, name, {o.name: o for o in self._old} if lasts else among
