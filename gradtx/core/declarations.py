@@ -26,6 +26,7 @@ Need: TypeAlias = Literal[
     "raw_grad",  # `x.raw_grad` is the gradient as it entered the chain.
     "pattern",  # `x.pattern` is not 0 for the elements that a sparse gradient stores.
     "tiny_steps",  # It learns its rate from steps that a master of fewer than 32 bits would lose.
+    "buffers",  # It averages a module's buffers too, which only an `Optimizer` can reach.
 ]
 
 

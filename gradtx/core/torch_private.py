@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 import torch.utils._cxx_pytree  # Shows classes registered with torch's pytree to optree.
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -320,3 +320,9 @@ def any_under_vmap(flags: Tensor) -> bool:
     while torch._C._functorch.is_functorch_wrapped_tensor(flags):
         flags = torch._C._functorch.get_unwrapped(flags)
     return bool(flags.any())
+
+
+def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
+    """Those of a module's own buffers that its `state_dict` has. To call that would run hooks."""
+    unsaved = module._non_persistent_buffers_set
+    return [(k, b) for k, b in module._buffers.items() if b is not None and k not in unsaved]

@@ -257,9 +257,11 @@ class Route:
                 raise ValueError(f"only={name!r} names no branch; the branches are {known}")
         included = {i for name in names for i in self.branches[name]}
         for stage in self.stages:
-            if stage.fills_missing and len({i in included for i in stage.members}) > 1:
+            has_buffers = "buffers" in stage.needs  # They belong to no branch.
+            is_whole = stage.fills_missing or has_buffers
+            if is_whole and len({i in included for i in stage.members}) > 1:
                 way_out = "put one in each branch of the partition instead"
-                if stage.private:
+                if stage.private or has_buffers:
                     way_out = "give each branch an optimizer of its own"
                 raise ValueError(f"only={only!r} would split the leaves of {stage.name}; {way_out}")
         return included

@@ -14,6 +14,8 @@ def check_whole_chain(route: Route, in_optimizer: bool = False) -> None:
     """Raise if a chain would not train. `in_optimizer`, its updates are known to be the steps."""
     _refuse_penalty_on_steps(route, in_optimizer)
     _refuse_lost_steps(route)
+    if not in_optimizer:
+        _refuse_buffers(route)
 
 
 def may_flip(stage: Stage) -> bool:
@@ -53,4 +55,14 @@ def _refuse_lost_steps(route: Route) -> None:
                 f"{stage.name} learns its rate from steps that start too small for the "
                 f"{masters.rule.master_bits} bits that {masters.name} keeps of "
                 f"{route.leaves.paths[leaves[0]]!r}, so it would never move; use bits=32"
+            )
+
+
+def _refuse_buffers(route: Route) -> None:
+    for stage in route.stages:
+        if "buffers" in stage.needs:
+            raise ValueError(
+                f"{stage.name} has use_buffers=True, but only gradtx.Optimizer(model, tx) can "
+                "reach a module's buffers. Here, leave that option out, and put the buffers in "
+                "params, with None for their gradients"
             )

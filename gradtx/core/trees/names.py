@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from torch import Tensor, nn
+
+from gradtx.core.torch_private import persistent_buffers
 
 _WRAPPERS = {"_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"}
 _PARALLEL = (nn.parallel.DistributedDataParallel, nn.DataParallel)
@@ -32,3 +34,12 @@ def named_tensors(module: nn.Module) -> list[tuple[str, Tensor]]:
         ]
         named.append((".".join(kept), param))
     return named
+
+
+def named_buffers(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The buffers in a module's `state_dict`. It is quick enough to call at each step."""
+    for name, buffer in persistent_buffers(module):
+        yield prefix + name, buffer
+    for name, child in module.named_children():
+        is_wrapped = name in _WRAPPERS or isinstance(module, _PARALLEL)
+        yield from named_buffers(child, prefix if is_wrapped else f"{prefix}{name}.")
