@@ -35,7 +35,7 @@ NOT_TRANSFORMS = {
 
 def test_the_catalogue_is_complete():
     functions = {name for name in gtx.__all__ if name.startswith("projection_")}
-    assert set(gtx.__all__) - NOT_TRANSFORMS - functions == set(ROWS)
+    assert set(gtx.__all__) - NOT_TRANSFORMS - functions == {k.partition("-")[0] for k in ROWS}
 
 
 @sampled_rows
