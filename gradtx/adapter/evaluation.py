@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradtx.adapter.buffers.averages import BufferAverages
+from gradtx.adapter.buffers.entries import TRAINING, held_in
 from gradtx.adapter.run_state import RunState
 from gradtx.adapter.state import EVALUATING, TRAINING_WEIGHTS, no_weights
 from gradtx.api.evaluation import evaluated, refuse_inner_evaluation
 from gradtx.core.rules.maths import finite_part
 from gradtx.core.tensors.form import is_sharded, is_wrapper, to_local, unwrapped
-from gradtx.core.trees.leaves import listing
+from gradtx.core.trees.leaves import Flat, listing
 from gradtx.parts.holding import refuse_evaluation
 
 
@@ -55,6 +57,9 @@ def to_evaluation(run_state: RunState, opt: Optimizer) -> None:
     for i, values in found.items():
         _refuse_rounding(survey.route.leaves.paths[i], params[i], values)
     _reshard(run_state, params)
+    if run_state.buffers is not None:
+        run_state.publish_buffers(opt)
+        _write_buffers(run_state.buffers, run_state.buffers.evaluated(held_in(opt.state.values())))
     for i, param in enumerate(params):
         if i in found or TRAINING_WEIGHTS in opt.state.get(param, ()):
             opt.state[param][TRAINING_WEIGHTS] = param.detach().clone()
@@ -78,6 +83,27 @@ def _is_still(param: Tensor, values: Tensor) -> bool:
     if now.is_meta or not now.numel():
         return True
     return not (now - then).abs().amax() > 4 * torch.finfo(now.dtype).eps * then.abs().amax()
+
+
+def _write_buffers(averages: BufferAverages, values: Flat) -> None:
+    with torch.inference_mode():  # A forward may have assigned a buffer in that mode.
+        for path, buffer in averages.buffers().items():
+            if path in values:
+                buffer.copy_(values[path])
+
+
+def _restore_buffers(averages: BufferAverages, opt: Optimizer, were_loaded: bool) -> list[str]:
+    """Lists those that stay. A forward changes buffers too, if only by DDP's broadcast."""
+    held, buffers = held_in(opt.state.values()), averages.buffers()
+    kept = {
+        path: values.to(buffers[path])
+        for path, values in held.get(TRAINING, {}).items()
+        if path in buffers and buffers[path].shape == values.shape
+    }
+    shown = averages.evaluated(held) if were_loaded else {}
+    changed = [k for k in kept if k in shown and not _is_still(buffers[k], shown[k])]
+    _write_buffers(averages, {path: kept[path] for path in kept if path not in changed})
+    return [path for path in changed if not torch.equal(buffers[path], kept[path])]
 
 
 def training_weights(opt: Optimizer, params: Sequence[Tensor]) -> list[Tensor]:
@@ -104,11 +130,13 @@ def to_training(run_state: RunState, opt: Optimizer) -> list[str]:
         if i not in changed:
             leaves.tensors[i].copy_(kept[i])
         entries[i][TRAINING_WEIGHTS] = no_weights()
+    averages = run_state.buffers
+    buffers = [] if averages is None else _restore_buffers(averages, opt, bool(changed))
     _set_mode(run_state, opt, False)
     changed = {
         i for i in changed if not torch.equal(leaves.tensors[i], kept[i].to(leaves.tensors[i]))
     }
-    return [leaves.paths[i] for i in sorted(changed)]
+    return [leaves.paths[i] for i in sorted(changed)] + buffers
 
 
 def warn_of_changed(paths: list[str]) -> None:
@@ -118,6 +146,18 @@ def warn_of_changed(paths: list[str]) -> None:
             "resume a run, load the model and the optimizer as they were saved together",
             stacklevel=3,
         )
+
+
+@contextmanager
+def evaluating(
+    eval: Callable[[], None], train: Callable[[], None], is_evaluating: Callable[[], bool]
+) -> Iterator[None]:
+    restore = eval if is_evaluating() else train
+    eval()
+    try:
+        yield
+    finally:
+        restore()
 
 
 @contextmanager

@@ -111,6 +111,10 @@ class ParameterNames:
         """The module that the parameters came from, if that is known."""
         return None if self._model is None else self._model()
 
+    @model.setter
+    def model(self, model: nn.Module) -> None:
+        self._model = weakref.ref(model)
+
     def fork(self) -> ParameterNames:
         """A copy to try a change on."""
         other = ParameterNames()
@@ -132,7 +136,7 @@ class ParameterNames:
 
     def look_up(self, groups: Sequence[Group], model: nn.Module) -> None:
         """Name the groups' parameters as `model` does."""
-        self._model, self.kinds = weakref.ref(model), {}
+        self.model, self.kinds = model, {}
         self._note_kinds(named_tensors(model))
         names = self._names_in_model()
         for path, param in zip(paths_in(groups), params_in(groups), strict=True):
@@ -226,7 +230,7 @@ class ParameterNames:
             raise ValueError("the optimizer got no parameters; a generator can be read only once")
         given = isinstance(items[0], Mapping)
         if isinstance(params, nn.Module):
-            self._model = weakref.ref(params)
+            self.model = params
         if not given:
             items = [{"params": params if isinstance(params, nn.Module) else items}]
         return self.cleaned(items, [], as_named=isinstance(params, nn.Module)), given

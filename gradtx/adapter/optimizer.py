@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any
 
 import optree
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from gradtx.adapter import evaluation
 from gradtx.adapter.base import ChainOptimizer
+from gradtx.adapter.buffers.limits import refuse_other_parameters
 from gradtx.adapter.groups import regroup
 from gradtx.adapter.groups.chain import STRUCTURE, defaults_of, refuse_zeroed_decay, users
 from gradtx.adapter.groups.shown import without_stand_ins
@@ -138,6 +140,8 @@ class Optimizer(ChainOptimizer):
         route = run_state.route_over(groups, run_state.with_state(self), names=names)
         run_state.refuse_misuse(route)
         check_options(route, names.model)
+        if not before:
+            refuse_other_parameters(route, names)
         rows = list(run_state.numbers.rows(before))
         for n, span in list(enumerate(spans(groups)))[len(before) :]:
             rows.append(Row(is_made=True) if is_made else admit(route, groups[n], n, span))
@@ -236,8 +240,24 @@ class Optimizer(ChainOptimizer):
         evaluation.to_evaluation(self._run_state, self)
 
     def train(self) -> None:
-        """Put the training weights back. Weights that were changed since `eval()` stay."""
+        """Put the training weights back. Weights that were changed since `eval()` stay.
+
+        Averaged buffers come back too. Those that were changed stay only if weights were too, as
+        by a load, so a forward between the two calls leaves no trace in them.
+        """
         evaluation.warn_of_changed(evaluation.to_training(self._run_state, self))
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """A `with` block in which the model has its evaluation weights, as after `eval()`.
+
+        The earlier mode comes back at its end, also after an exception, so blocks may nest.
+
+        >>> model = torch.nn.Linear(3, 1)
+        >>> opt = gtx.Optimizer(model, gtx.average_params(gtx.sgd(0.1)))
+        >>> with opt.evaluating():
+        ...     prediction = model(torch.ones(3))
+        """
+        return evaluation.evaluating(self.eval, self.train, lambda: self._run_state.evaluating)
 
     def share_memory(self) -> None:
         """Make the slots now, in shared memory, for Hogwild workers. Counts stay each one's own."""
@@ -293,6 +313,7 @@ class Optimizer(ChainOptimizer):
 
         Numbers that groups or torch's schedulers have changed are not in it: they belong to the
         chain that it is used with. Nor are the default masters: `master_params` has their digits.
+        Nor are the averages of buffers, which start afresh after `load_functional_state`.
         """
         survey, state = self._run_state.complete_state(self)
         own = {stage.name for stage in survey.stages if stage.hidden}

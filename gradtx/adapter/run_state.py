@@ -11,6 +11,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradtx.adapter import state as layout
+from gradtx.adapter.buffers.averages import BufferAverages
+from gradtx.adapter.buffers.entries import Held, held_in
+from gradtx.adapter.buffers.limits import refuse_partial_average
 from gradtx.adapter.groups import regroup
 from gradtx.adapter.groups.reading import GroupReader, Reading
 from gradtx.adapter.groups.table import NumberTable, take_numbers
@@ -83,6 +86,8 @@ class RunState:
         self.hooks: StepsEarly | None = None
         #: Under DeepSpeed, or with `accumulate` on several ranks.
         self.guard: StepGuard | None = None
+        #: With `use_buffers=True`.
+        self.buffers: BufferAverages | None = None
         #: Entries that events set before the first step, by path. An optimizer's `state` must stay
         #: empty until then, or distributed checkpoints would take it for complete.
         self.early: dict[str, Entry] = {}
@@ -135,6 +140,7 @@ class RunState:
                 "its gradient and climb the loss; end the chain with scale_by_lr(lr), or freeze it"
             )
         check_whole_chain(route, in_optimizer=True)
+        refuse_partial_average(route, self.names)
 
     def route_over(
         self,
@@ -212,6 +218,7 @@ class RunState:
         self.numbers.show(opt.param_groups, header)
         self.set_header(opt, header)
         self.guard = guard_for(route, self.names, None)
+        self.buffers = BufferAverages.of(route, self.names)
         if self.hooks is not None:
             self.hooks.attach(params_in(opt.param_groups))
 
@@ -237,6 +244,17 @@ class RunState:
         layout.publish(route, entries, self.store(opt))
         self.set_header(opt, layout.full_header(route, {**self.header(opt), **shared}))
         self.early.clear()
+        self.publish_buffers(opt)
+
+    @building()
+    def publish_buffers(self, opt: Optimizer, held: Held | None = None) -> None:
+        """Complete what is kept for the buffers, or `held` in its place, for the present model."""
+        if self.buffers is not None:
+            store = self.store(opt)
+            held = held_in(store.values()) if held is None else held
+            route, state = self.buffers.completed(held)
+            copies = self.buffers.copies(route, held, self.evaluating)
+            self.buffers.store(state, copies, params_in(opt.param_groups), store)
 
     def go_on_with(
         self, opt: Optimizer, route: Route, state: State, others: Mapping[str, Entry]

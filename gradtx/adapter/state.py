@@ -61,7 +61,7 @@ def _keys(entry: object) -> Collection[Any]:
     return dict.keys(entry) if isinstance(entry, dict) else ()
 
 
-def has_stepped(store: Store) -> bool:
+def has_stepped(store: Mapping[Any, Entry]) -> bool:
     return any(STEP in _keys(entry) for entry in store.values())
 
 

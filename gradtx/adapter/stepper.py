@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from gradtx.adapter.buffers.stepper import BufferStepper
 from gradtx.adapter.groups.reading import GroupReader, Reading
 from gradtx.adapter.inputs import SCALER_INPUTS, scaler_inputs, step_gradients, unscale
 from gradtx.adapter.names import Group, params_in
@@ -54,6 +55,7 @@ class Prepared:
     stand_ins: Mapping[int, Tensor]
     #: The key of each column of the state, with its leaves; or None if it is in the header.
     columns: list[tuple[str, Sequence[int] | None]]
+    buffers: BufferStepper | None
 
     def state_in(self, entries: list[Any], header: Mapping[str, Any]) -> list[Tensor] | None:
         """The flat state, if the parameters' entries and the header have all of it."""
@@ -151,7 +153,7 @@ class Stepper:
         guard = guard_for(route, run_state.names, run_state.guard)
         if guard is not None and guard is not run_state.guard:
             guard.before_step(groups, run_state.header(opt))
-        run_state.guard = guard
+        run_state.guard, averages = guard, run_state.buffers
         prepared = self._prepared = Prepared(
             binding=binding,
             reader=reader,
@@ -164,6 +166,7 @@ class Stepper:
                 (flat_key(one.stage.name, one.key), None if one.paths is None else one.leaves)
                 for one in binding.layout.columns
             ],
+            buffers=None if averages is None else BufferStepper(run_state, averages, opt),
         )
         put = partial(prepared.put, bound.params, run_state.store(opt), run_state.header(opt))
         return prepared, bound._replace(replace=put)
@@ -202,6 +205,8 @@ class Stepper:
         numbers = self._run_state.numbers
         if numbers.sources:
             numbers.show(opt.param_groups, self._run_state.header(opt), run.step)
+        if self._prepared is not None and self._prepared.buffers is not None:
+            self._prepared.buffers.step(opt)
 
     def is_fake_step(self, opt: Optimizer) -> bool:
         """Whether this is the step with which torch.distributed.checkpoint makes a state appear."""

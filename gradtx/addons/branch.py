@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from operator import methodcaller
 from typing import Any
 
@@ -121,6 +122,9 @@ class Branch(torch.optim.Optimizer):
 
     def eval(self) -> None:
         self.whole.eval()  # type: ignore[attr-defined]
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        return self.whole.evaluating()  # type: ignore[attr-defined]
 
     def state_dict(self) -> dict[str, Any]:
         run_hooks(self, "state_dict_pre")

@@ -5,13 +5,14 @@ from __future__ import annotations
 import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from gradtx.adapter import evaluation
 from gradtx.adapter.base import ChainOptimizer
 from gradtx.adapter.counterparts import TORCH_NAMES
 from gradtx.adapter.groups.regroup import Regrouped
@@ -51,6 +52,8 @@ class _InFront(RunState):
         self.own_store: Store = {}
         #: What its keys in a checkpoint start with.
         self.key = WRAP
+        #: Of `eval()` and `train()`, the first was passed on last.
+        self.inner_evaluates = False
 
     def groups(self, opt: Optimizer) -> list[Group]:
         """With names that have lost the prefixes of wrappers."""
@@ -146,6 +149,7 @@ class wrap(ChainOptimizer):
         data = pickles.as_data(run_state, self.param_groups) | {
             "store": store,
             "key": run_state.key,
+            "inner_evaluates": run_state.inner_evaluates,
         }
         return {"inner": self.inner, pickles.KEY: data}
 
@@ -154,6 +158,7 @@ class wrap(ChainOptimizer):
         if (data := state.pop(pickles.KEY, None)) is not None:
             self._run_state = pickles.from_data(_InFront, data, state["inner"].param_groups)
             self._run_state.own_store, self._run_state.key = data["store"], data["key"]
+            self._run_state.inner_evaluates = data.get("inner_evaluates", False)
             self._stepper = Stepper(self._run_state)
         super().__setstate__(state)
         for name in state.keys() & {"state", "param_groups", "defaults"}:  # As a reset passes them.
@@ -175,10 +180,21 @@ class wrap(ChainOptimizer):
     def train(self) -> None:
         """Passed on, if the inner optimizer has it."""
         getattr(self.inner, "train", lambda: None)()
+        self._run_state.inner_evaluates = False
 
     def eval(self) -> None:
         """Passed on, if the inner optimizer has it."""
         getattr(self.inner, "eval", lambda: None)()
+        self._run_state.inner_evaluates = True
+
+    def evaluating(self) -> AbstractContextManager[None]:
+        """A `with` block between `eval()` and a return to the earlier mode, as in `Optimizer`.
+
+        Another library's optimizer counts as evaluating if this wrapper's last call was `eval()`.
+        """
+        if isinstance(self.inner, ChainOptimizer):
+            return self.inner.evaluating()  # type: ignore[attr-defined]
+        return evaluation.evaluating(self.eval, self.train, lambda: self._run_state.inner_evaluates)
 
     @torch.no_grad()
     def _transformed(self, params: list[Tensor], inputs: dict[str, Any]) -> Transformed:

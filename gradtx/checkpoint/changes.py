@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gradtx.adapter import state as layout
+from gradtx.adapter.buffers.entries import forget, going_with, held_in
+from gradtx.adapter.buffers.limits import averaging_stage, refuse_other_parameters
 from gradtx.adapter.evaluation import with_training_weights
 from gradtx.adapter.inputs import with_trees
 from gradtx.adapter.names import params_in
@@ -37,6 +39,9 @@ def set_chain(run_state: RunState, opt: Optimizer, tx: Transform) -> LoadReport:
         new, report.overridden = run_state.regrouped(opt, tx)
         route = run_state.route_over(new.groups, run_state.with_state(opt), tx=tx, names=new.names)
         check_options(route, new.names.model)
+        refuse_other_parameters(route, new.names)
+        if averaging_stage(route) is None:
+            forget(old.others.values())
         state = Carry(route, old.state, report, converts=True).taken_by(route.stages)
         rates = [[group.get("lr") for group in side] for side in (opt.param_groups, new.groups)]
         is_driven = any("initial_lr" in group for group in opt.param_groups)
@@ -79,6 +84,8 @@ def reset_state(run_state: RunState, opt: Optimizer, mask: Any) -> None:
     for stage in route.stages:
         if (stage.keeps_master or stage.rule.outlasts_reset) and stage.name in old.state:
             state[stage.name] = old.state[stage.name]
+    others = old.others.values()
+    forget(others, going_with(afresh, route.leaves.paths, held_in(others)))
     run_state.go_on_with(opt, route, state, old.others)
 
 

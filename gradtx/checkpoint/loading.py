@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from torch.optim import Optimizer
 
 from gradtx.adapter import state as layout
+from gradtx.adapter.buffers.entries import Held, forget, held_in
 from gradtx.adapter.evaluation import to_training
 from gradtx.adapter.groups import regroup
 from gradtx.adapter.groups.table import fill
 from gradtx.adapter.hidden import COUNTER
 from gradtx.adapter.names import params_in, spans
+from gradtx.adapter.parameter_state import stored
 from gradtx.adapter.run_state import RunState
 from gradtx.checkpoint import pairing
 from gradtx.checkpoint.format import Loaded, read_state, refuse_lazy
@@ -37,6 +40,7 @@ class Load(NamedTuple):
     state: Loaded
     loose: Mapping[Any, Any]
     report: LoadReport
+    buffers: Held
 
     def settle(self, strict: bool) -> LoadReport:
         return settled(self.report, self.state.harmless, strict)
@@ -49,6 +53,7 @@ class Load(NamedTuple):
         masters = _masters_among(run_state.early, self.route)
         run_state.install(opt, self.route, self.state.entries, self.state.header)
         run_state.early.update(masters)  # Those of the loaded state beat them.
+        run_state.publish_buffers(opt, self.buffers)
 
 
 def _masters_among(early: Mapping[str, layout.Entry], route: Route) -> dict[str, layout.Entry]:
@@ -81,6 +86,22 @@ def _route(run_state: RunState, opt: Optimizer, paired: Paired) -> Route:
     return run_state.route_over(groups, {params[i] for i in paired.entries})
 
 
+def _without_buffers(entries: Mapping[int, layout.Entry]) -> dict[int, layout.Entry]:
+    copies = {i: stored(entry) for i, entry in entries.items()}
+    forget(copies.values())
+    return copies
+
+
+def _buffers(run_state: RunState, saved: Mapping[Any, Any], report: LoadReport) -> Held:
+    """A copy of what a checkpoint has for buffers, also beside a parameter that is gone."""
+    if run_state.buffers is None:
+        return {}
+    held = held_in(saved.values())
+    if layout.has_stepped(saved):
+        run_state.buffers.compare(held, report)
+    return copy.deepcopy(held)
+
+
 def from_checkpoint(run_state: RunState, opt: Optimizer, saved: Any) -> Load:
     report = LoadReport()
     paired = pairing.with_checkpoint(
@@ -90,9 +111,10 @@ def from_checkpoint(run_state: RunState, opt: Optimizer, saved: Any) -> Load:
     if header is None:
         paired, header = imported(route, paired, layout.full_header(route, {}), report)
     groups = _groups(run_state, opt, route, paired, report)
-    return Load(
-        route, groups, read_state(route, paired, header, opt.state, report), paired.loose, report
-    )
+    paired = paired._replace(entries=_without_buffers(paired.entries))
+    state = read_state(route, paired, header, opt.state, report)
+    buffers = _buffers(run_state, saved["state"], report)
+    return Load(route, groups, state, paired.loose, report, buffers)
 
 
 def from_optimizers(
@@ -103,14 +125,14 @@ def from_optimizers(
     held = run_state.held(opt, before)
     entries, header = layout.flattened(held.state)
     own = [entries.get(path, {}) | held.others.get(path, {}) for path in before.leaves.paths]
-    present = {i: entry for i, entry in enumerate(own) if entry}
+    present = _without_buffers({i: entry for i, entry in enumerate(own) if entry})
     route = _route(run_state, opt, paired._replace(entries=present | paired.entries))
     header = layout.full_header(route, header)
     paired, header = imported(route, paired, header, report, present=present, step=step)
     groups = _groups(run_state, opt, route, paired, report)
     state = read_state(route, paired, header, opt.state, report, converts=True)
     report.missing.clear()  # What torch has no state for starts afresh, as it would there.
-    return Load(route, groups, state, {}, report)
+    return Load(route, groups, state, {}, report, held_in(opt.state.values()))
 
 
 def from_functional(run_state: RunState, opt: Optimizer, state: State) -> Load:
@@ -143,4 +165,4 @@ def from_functional(run_state: RunState, opt: Optimizer, state: State) -> Load:
             counts[0][path] = max(count[path] for count in counts if path in count).clone()
     report = LoadReport()
     groups = _groups(run_state, opt, route, Paired({}, {}, (), {}), report)
-    return Load(route, groups, Loaded(*layout.flattened(copied), Differences()), {}, report)
+    return Load(route, groups, Loaded(*layout.flattened(copied), Differences()), {}, report, {})

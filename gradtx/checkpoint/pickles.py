@@ -5,10 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from gradtx.adapter.buffers.averages import BufferAverages
 from gradtx.adapter.groups.shown import as_shown, is_shown, stand_in_for
 from gradtx.adapter.groups.table import Link, Number, NumberTable, Row
 from gradtx.adapter.names import Group
 from gradtx.adapter.run_state import RunState
+from gradtx.core.trees.leaves import Leaves
 
 #: The key of that data among an optimizer's pickled attributes.
 KEY = "gradtx"
@@ -32,7 +34,7 @@ def _number_from(data: Mapping[str, Any]) -> Number:
 
 def as_data(run_state: RunState, groups: Sequence[Group]) -> dict[str, Any]:
     run_state.refuse_open_step()
-    names = run_state.names
+    names, buffers = run_state.names, run_state.buffers
     names.follow(groups)  # In a copy, parameters and groups that were moved could not be told.
     rows = [
         {
@@ -58,6 +60,8 @@ def as_data(run_state: RunState, groups: Sequence[Group]) -> dict[str, Any]:
         "defaults": run_state.defaults,
         "lazy": run_state.lazy,
         "header": run_state.last_header,
+        # A copy must find the buffers of the model that is copied along with it.
+        "model": None if buffers is None else buffers.model,
     }
 
 
@@ -78,4 +82,7 @@ def from_data(cls: type[R], data: Mapping[str, Any], groups: Sequence[Group]) ->
     run_state.early, run_state.evaluating = data["early"], data["evaluating"]
     run_state.defaults, run_state.lazy = data["defaults"], data["lazy"]
     run_state.last_header = data["header"]
+    if data.get("model") is not None:
+        run_state.names.model = data["model"]
+        run_state.buffers = BufferAverages.of(run_state.tx._routed(Leaves({})), run_state.names)
     return run_state

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY
 from typing import Any
@@ -63,36 +64,103 @@ class lookahead(Follower):
 
 
 class average_params(Debiasing, Follower):
-    """Keeps an average of the parameters after each step of `tx`, for `eval_params` and `eval()`.
+    """Keeps an average of the parameters after the updates of `tx`, for `eval_params` and `eval()`.
 
-    It is exponential and bias-corrected, or with `decay=None` the plain mean. A step at which a
-    leaf has no gradient counts too, as in `AveragedModel`. Polyak and Juditsky, "Acceleration of
-    Stochastic Approximation by Averaging", 1992.
+    Counting from 1, the samples are the weights after update `start + every`, `start + 2 every`
+    and so on. Until a leaf has had a sample, its evaluation weights are its live ones. Polyak and
+    Juditsky, "Acceleration of Stochastic Approximation by Averaging", 1992.
+
+    Updates are counted as for a schedule: from the start of the run, also after `reset_state` and
+    `set_chain`, and without those that a gate holds back. A leaf without a gradient is sampled
+    too, as in `AveragedModel`. One that joins late has the samples from then on. One that `only=`
+    leaves out of a sample takes it at its next update.
+
+    Args:
+        decay: What each sample leaves of the earlier ones. The average is bias-corrected, and with
+            `None` it is the plain mean. A schedule is read at the update that is sampled.
+        start: How many updates pass before averaging begins.
+        every: The number of updates from one sample to the next.
+        use_buffers: Average the module's floating buffers too, such as BatchNorm's statistics, in
+            float32 at least. It needs an `Optimizer` that has the module and all its trained
+            parameters; a pickle of that then holds the module. A buffer is found by its name at
+            each step, so it may be replaced or cast. It starts afresh if its shape changes, or
+            `reset_state` takes all its module's parameters. Infinite values, as in a mask, stay
+            live. So do buffers that are integers, 8-bit, non-persistent, sparse or expanded. With
+            `tx.update`, put the buffers in `params` instead, with `None` for their gradients.
 
     >>> tx = gtx.average_params(gtx.adamw(1e-3), decay=0.999)
+    >>> swa = gtx.average_params(gtx.sgd(0.05), None, start=7500, every=100, use_buffers=True)
     """
 
     decay: Hyper | None = hyper(0.999, "[0, 1)", none=0.0)
+    _: KW_ONLY
+    start: int = whole(0, least=0)
+    every: int = whole(1)
+    use_buffers: bool = flag()
 
     role = "final"
     missing_is_zero = True
+    lasting = ("step",)
+
+    @property
+    def clocked(self) -> bool:  # type: ignore[override]
+        """Without these options each update is a sample, which takes no further state."""
+        return self.start > 0 or self.every > 1 or self.use_buffers
+
+    @property
+    def needs(self) -> tuple[str, ...]:  # type: ignore[override]
+        return ("buffers",) if self.use_buffers else ()
 
     def slots(self, param: Tensor) -> Mapping[str, Tensor]:
         return {"average": param}
 
+    def tallies(self) -> Mapping[str, float]:
+        """`count` has a leaf's samples, and `last` the number of its last update, or 0."""
+        return {**super().tallies(), **({"last": 0} if self.every > 1 else {})}
+
     def debiased(self) -> Sequence[str]:
         return ("decay",)
 
-    def derive(self, x: View) -> dict[str, Tensor]:
+    def _samples_after(self, updates: Tensor) -> Tensor:
+        return ((updates - self.start).clamp(min=0) / self.every).floor()
+
+    def _with_sample(self, x: View) -> dict[str, Tensor]:
+        """The share `w` of a new sample in the average, and the tallies that then change."""
         if self.decay is None:
             return {"w": 1 / x.count}
         return {**super().derive(x), "w": safe_div(1 - x.decay, self.next_weight(x, "decay"))}
 
+    def derive(self, x: View) -> dict[str, Tensor]:
+        if not self.clocked:
+            return self._with_sample(x)
+        before, now, last = x.step, x.step + 1, {}
+        if self.every > 1:
+            before, last = torch.where(x.last > 0, x.last.to(now.dtype), before), {"last": now}
+        is_sample = self._samples_after(now) > self._samples_after(before)
+        sampled = {**self._with_sample(x), "count": x.count}
+        # Until its first sample, the average follows the weights.
+        passed = {"w": (x.count == 1).to(now.dtype), "count": x.count - 1}
+        passed |= {name: getattr(x, name) for name in sampled if name not in passed}
+        return {k: torch.where(is_sample, sampled[k], passed[k]) for k in sampled} | last
+
     def apply(self, g: Tensor, x: View) -> Step:
-        return g, {"average": x.average.lerp(x.param + g, x.w)}
+        weights = x.param + g
+        average = x.average.lerp(weights, x.w)
+        if self.clocked:
+            # An element's average starts again after an infinity, with which a buffer may begin.
+            average = torch.where(_is_finite(x.average), average, weights)
+            average = torch.where(x.stored_param.isinf(), math.inf, average)
+            average = torch.where(x.w > 0, average, x.average)
+        return g, {"average": average}
 
     def evaluated(self, x: View) -> Tensor:
-        return x.average
+        if not self.clocked:
+            return x.average
+        return torch.where((x.count > 0) & _is_finite(x.average), x.average, x.param)
+
+
+def _is_finite(values: Tensor) -> Tensor:
+    return values.abs() < math.inf
 
 
 class schedule_free(Follower):

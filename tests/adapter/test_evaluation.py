@@ -86,3 +86,47 @@ def test_a_closure_that_adds_to_other_batches_gradients_is_refused(before):
         opt.step(closure)
         train(twin, torch.optim.SGD(twin.parameters(), 0.1), [0])
     close(model.state_dict(), twin.state_dict(), 1e-8)
+
+
+class WithModes(torch.optim.SGD):
+    """Another library's optimizer with evaluation weights."""
+
+    mode = "train"
+
+    def eval(self):
+        self.mode = "eval"
+
+    def train(self):
+        self.mode = "train"
+
+
+def nests_and_survives_errors(opt, mode):
+    with opt.evaluating():
+        with opt.evaluating():
+            assert mode() == "eval"
+        assert mode() == "eval"
+    assert mode() == "train"
+    with pytest.raises(KeyError), opt.evaluating():
+        raise KeyError
+    assert mode() == "train"
+    opt.eval()
+    with opt.evaluating():
+        opt.train()
+    assert mode() == "eval"
+
+
+@pytest.mark.parametrize("tx", AVERAGES)
+@pytest.mark.parametrize("kind", ["whole", "branch", "wrap"])
+def test_a_block_of_evaluation_restores_the_earlier_mode(tx, kind):
+    model = network()
+    opt = gtx.Optimizer(model, gtx.partition({"all": tx}, gtx.label({}, "all")), fused=False)
+    trained = train(model, opt, range(3))["0.bias"].clone()
+    average = gtx.eval_params(opt.tx, opt.functional_state(), gtx.params_of(model))["0.bias"]
+    modes = {tuple(trained.tolist()): "train", tuple(average.tolist()): "eval"}
+    kinds = {"whole": opt, "branch": opt.branch("all"), "wrap": gtx.wrap(opt, gtx.clip(1.0))}
+    nests_and_survives_errors(kinds[kind], lambda: modes[tuple(model[0].bias.tolist())])
+
+
+def test_a_block_of_evaluation_around_another_librarys_optimizer():
+    inner = WithModes(network().parameters())
+    nests_and_survives_errors(gtx.wrap(inner, gtx.clip(1.0)), lambda: inner.mode)

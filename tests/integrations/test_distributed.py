@@ -6,6 +6,7 @@ import pytest
 
 import gradtx as gtx
 from tests.integrations import (
+    buffer_ranks,
     deepspeed_ranks,
     guard_ranks,
     matrix_ranks,
@@ -71,3 +72,7 @@ def test_deepspeed(size, tmp_path):
 def test_trainers_feed_all_ranks_one_metric(tmp_path):
     module = ModuleType("tests.integrations.trainer_ranks")  # To import it would take long.
     assert launch(module, 2, tmp_path) == 2
+
+
+def test_averaged_buffers(tmp_path):
+    assert launch(buffer_ranks, 2, tmp_path) == len(buffer_ranks.SCENARIOS)

@@ -1,0 +1,1 @@
+"""`use_buffers=True`: averaging a module's buffers along with its parameters."""
