@@ -48,14 +48,16 @@ def shown(model, opt):
 
 
 def follows_torch(model, opt, steps, samples, step=None):
-    theirs = AveragedModel(normed(), use_buffers=True)
+    # Off the CPU, torch fails on the integer buffer.
+    theirs = AveragedModel(normed(), "cpu", use_buffers=True)
     for n in range(1, steps + 1):
         step(n) if step else train(model, opt, [n])
         if n in samples:
             theirs.update_parameters(model)
         live = cloned(dict(model.state_dict()))
+        expected = floats(theirs.module if n >= samples[0] else model)
         # torch works out a sample's share in float32.
-        close(shown(model, opt), floats(theirs.module if n >= samples[0] else model), 1e-7)
+        close(shown(model, opt), {k: placed(v) for k, v in expected.items()}, 1e-7)
         identical(dict(model.state_dict()), live)
 
 
