@@ -1,5 +1,6 @@
 """Averaged buffers on an accelerator."""
 
+import copy
 import math
 
 import pytest
@@ -57,3 +58,23 @@ def test_a_captured_step_averages_buffers(device):  # noqa: F811
     agree(
         {"level": shown(model, opt)["1.running_mean"]}, {"level": torch.full((7,), (2 + 4 + 6) / 3)}
     )
+
+
+def test_a_run_goes_on_from_the_cpu_and_back(accelerator):
+    def after(places):
+        saved = None
+        for n, where in enumerate(places):
+            model = normed(F32).to(where)
+            opt = gtx.Optimizer(model, CHAINS["sampled"])
+            if saved is not None:
+                model.load_state_dict(saved[0]), opt.load_state_dict(saved[1])
+                opt.train()
+            for step in range(7 * n, 7 * n + 7):
+                opt.zero_grad()
+                loss_of(model, batch(step, F32).to(where)).backward()
+                opt.step()
+            opt.eval()
+            saved = copy.deepcopy((model.state_dict(), opt.state_dict()))
+        return shown(model, opt)
+
+    agree(after(["cpu", accelerator, "cpu"]), after(["cpu"] * 3))
