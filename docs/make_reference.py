@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import inspect
 import re
 import textwrap
@@ -20,6 +21,7 @@ SECTIONS = {
     "projections": "Projections",
     "core": "Trees, selectors and the parts of a rule",
     "api": "Transforms, your own rules and the in-place step",
+    "inspection": "Inspecting a step",
     "bilevel": "Implicit gradients",
     "adapter": "The adapter",
     "addons": "Beyond torch's contract",
@@ -30,7 +32,7 @@ METHODS_FROM = {
     "Rule": [BaseRule, gradtx.Rule],
     "MatrixRule": [BaseMatrixRule],
     "TreeRule": [BaseTreeRule],
-    **{name: [getattr(gradtx, name)] for name in ("Transform", "deterministic")},
+    **{name: [getattr(gradtx, name)] for name in ("Inspection", "Transform", "deterministic")},
     "Optimizer": [gradtx.Optimizer, ChainOptimizer],
 }
 
@@ -51,7 +53,14 @@ KIT_VALUES = {
 
 def signature(name: str, item: Any) -> str:
     """The call without annotations, which would hide the names and defaults."""
-    if not callable(item) or name in ("Rule", "Schedule", "Transform", "TreeRule", "View"):
+    if not callable(item) or name in (
+        "Inspection",
+        "Rule",
+        "Schedule",
+        "Transform",
+        "TreeRule",
+        "View",
+    ):
         return name
     bare = [p.replace(annotation=p.empty) for p in inspect.signature(item).parameters.values()]
     text = re.sub(r"<function (\w+) at \w+>", r"\1", str(inspect.Signature(bare)))
@@ -63,7 +72,7 @@ def prose(item: Any) -> str:
     """A docstring as Markdown: examples and argument lists are fenced."""
     blocks = (inspect.getdoc(item) or "").split("\n\n")
     return "\n\n".join(
-        f"```text\n{b}\n```" if b.startswith((">>>", "Args:")) else b for b in blocks
+        f"```text\n{b}\n```" if b.startswith((">>>", "Args:", "Attributes:")) else b for b in blocks
     )
 
 
@@ -94,6 +103,14 @@ def kit() -> str:
     return "\n".join([head, "| Name | Meaning |", "|---|---|", *rows, ""])
 
 
+def callbacks() -> str:
+    parts = ["## Callbacks\n\nIn `gradtx.integrations`.\n"]
+    for trainer in ("lightning", "transformers"):
+        module = importlib.import_module(f"gradtx.integrations.{trainer}")
+        parts += [entry(f"{trainer}.{name}", getattr(module, name)) for name in module.__all__]
+    return "\n".join(parts)
+
+
 def reference() -> str:
     items = {
         name: getattr(gradtx, name)
@@ -106,7 +123,7 @@ def reference() -> str:
         mine = {k: v for k, v in items.items() if package_of(v) == package}
         links = ", ".join(f"[{name}](#{name.lower().replace('.', '')})" for name in mine)
         parts += [f"## {title}\n\n{links}\n", *(entry(*pair) for pair in mine.items())]
-    return "\n".join([*parts, kit()])
+    return "\n".join([*parts, callbacks(), kit()])
 
 
 if __name__ == "__main__":

@@ -55,7 +55,7 @@ class ChainOptimizer(torch.optim.Optimizer):
         self._run_state.observe(self, events)
 
     def metrics(self) -> dict[str, Tensor]:
-        """What the last step recorded: `lr`, `grad_norm` (each per label), `skipped_steps`."""
+        """The last step's `lr`, `grad_norm` and so on, also if a gate skipped it."""
         return self._run_state.metrics(self)
 
     def describe(self, *, max_names: int = 12) -> TextTable:
@@ -106,6 +106,8 @@ class ChainOptimizer(torch.optim.Optimizer):
 
         Counts and schedule positions go on. The groups take the numbers that the chain changes,
         except those that they were given. Returns a report of what starts afresh or was dropped.
+        Groups that gradtx made are made again, one for each rate. Where that merges groups whose
+        numbers differ, the chain's number holds.
         """
         return changes.set_chain(self._run_state, self, clean_transform(tx, "set_chain: tx"))
 
@@ -116,7 +118,8 @@ class ChainOptimizer(torch.optim.Optimizer):
         """Train `new` in place of `old`, which may be the same object after a resize.
 
         `rows[i]` is the old row that row `i` goes on from, or -1 for a fresh one. By default the
-        leading rows stay. The leaf's step count goes on.
+        leading rows stay. The leaf's step count goes on. Factored and int8 state follow the rows,
+        and keys that others have added come along unchanged.
         """
         changes.Replacement(self._run_state, self, old, new, rows).commit()
 

@@ -50,6 +50,9 @@ from gradtx.state.schema import State
 class Optimizer(ChainOptimizer):
     """A `torch.optim.Optimizer` that runs a chain.
 
+    A step leaves each parameter's storage and strides as they are, and its `.grad` too, but for a
+    `GradScaler`'s scale. Lazy modules may be given before their first forward.
+
     Args:
         params: A module, `named_parameters()`, `parameters()`, or group dicts. Without group dicts
             there is one group for each learning rate. A given group's `lr`, `betas`, `momentum`
@@ -222,6 +225,8 @@ class Optimizer(ChainOptimizer):
         """Run `closure`, step on the gradients, and return what `closure` returned.
 
         `inputs` go to the stages. The closure serves a stage that needs `loss` or `value_fn`.
+        Its further runs work on copies of the model's buffers. If the optimizer was not given the
+        model or `names=`, buffers of your own move at each run.
         """
         loss = None
         if closure is not None or inputs:
@@ -236,7 +241,10 @@ class Optimizer(ChainOptimizer):
         return loss
 
     def eval(self) -> None:
-        """Put the evaluation weights in the model, if the chain keeps any, until `train()`."""
+        """Put the evaluation weights in the model, if the chain keeps any, until `train()`.
+
+        A step before that raises. Save the optimizer with the model: it has the training weights.
+        """
         evaluation.to_evaluation(self._run_state, self)
 
     def train(self) -> None:
@@ -333,6 +341,7 @@ class Optimizer(ChainOptimizer):
 
         Stages and parameters that they lack stay as they are. A difference in the maths is refused,
         or with `strict=False` reported. Schedules go on from their step count, or from `step`.
+        The chain's masks hold. A proximal term still needs its anchor from `observe`.
         """
         for given in optimizers or [None]:
             if not isinstance(given, torch.optim.Optimizer) or HEADER in given.param_groups[0]:

@@ -131,7 +131,7 @@ class Transform(Tunable):
         return between_steps.observe(self._routed(Leaves({})), state, events)
 
     def metrics(self, state: State) -> dict[str, Tensor]:
-        """What the last update recorded: `lr`, `grad_norm` (each per label), `skipped_steps`."""
+        """The last update's `lr`, `grad_norm` and so on, also if a gate skipped it."""
         return between_steps.metrics(self._routed(Leaves({})), state)
 
     def describe(self, params: Any, *, max_names: int = 12) -> TextTable:

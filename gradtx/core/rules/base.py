@@ -38,7 +38,7 @@ class BaseRule(Tunable):
     draws: ClassVar[int] = 0
     #: What `update` takes by keyword. A bare number is that input's default; `None` is required.
     inputs: ClassVar[Mapping[str, Input | float | bool | None]] = {}
-    #: What it needs of the chain around it: "rate", "raw_grad", "pattern" or "tiny_steps".
+    #: What it needs of the chain around it: see `Need`.
     needs: ClassVar[Collection[str]] = ()
     #: The keywords of `observe` that `hear` wants.
     events: ClassVar[Sequence[str]] = ()
@@ -64,7 +64,8 @@ class BaseRule(Tunable):
     #: If it defines `master_param`: how many bits that has.
     master_bits: ClassVar[int] = 32
     #: The counters among its shared state that must never start again. They outlive the state of
-    #: its leaves, and go on from any stage of an earlier chain that had them.
+    #: its leaves, and go on from any stage of an earlier chain that had them. With "step", `x.step`
+    #: counts from the start of the run, as a schedule's does.
     lasting: ClassVar[Sequence[str]] = ()
     #: Its state is what the user gave, as an anchor is, so `reset_state` leaves it.
     outlasts_reset: ClassVar[bool] = False
