@@ -378,9 +378,9 @@ class Optimizer(ChainOptimizer):
         """Load a copy of a checkpoint, matched by name where there are names.
 
         It may be from a class of torch.optim, if the chain matches that. One from another recipe or
-        model, or one that is incomplete, is refused and changes nothing; but probes and clips may
-        be added or removed. With `strict=False`, what matches is loaded, as
-        `set_chain` matches it, and the rest is reported.
+        model, or one that is incomplete, is refused and changes nothing; but clips, `track_norm`
+        and wrappers that skip steps may be added or removed. With `strict=False`, what matches is
+        loaded, as `set_chain` matches it, and the rest is reported.
         """
         saved = run_hooks(self, "load_state_dict_pre", dict(state_dict))
         load = loading.from_checkpoint(self._run_state, self, saved)

@@ -103,7 +103,8 @@ class _Skip(Gate):
 class skip_nonfinite(_Skip):
     """Skips a step whose gradients hold a NaN or inf: no parameter or state of `tx` changes.
 
-    The metric `skipped_steps` counts them, and `tx`'s metrics are those of the skipped step.
+    The metric `skipped_steps` counts them, and `tx`'s metrics are those of the skipped step. Only
+    a norm of the finished update is 0 then, as is one after a stage on matrices or of your own.
     Around `accumulate` it drops one micro-batch; inside, the whole window. Where ranks hold
     different leaves, pass their `process_group`.
 

@@ -35,6 +35,10 @@ from gradtx.kit import (
 from gradtx.transforms.clipping import shrink_to
 
 _ENDINGS = (".weight", ".bias", "_weight", "_bias", "")
+_WAY_OUT = (
+    "correct heads= or kv_heads=. A weight that is stored (in, out), as in transformers' Conv1D, "
+    "cannot be clipped; make that projection an nn.Linear"
+)
 
 
 def _clean_name(value: Any, where: str) -> str | None:
@@ -78,7 +82,7 @@ class qk_clip(Follower, TreeRule):
         key: That of the key projection.
         qkv: In place of both, that of a fused projection: all queries, then keys, then values.
             In `nn.MultiheadAttention` it is `"in_proj"`.
-        kv_heads: The number of key heads, which `qkv` needs. It is `heads` unless they share keys.
+        kv_heads: With `qkv`, give the number of key heads: `heads` again, or fewer if shared.
         process_group: Replicas, as under DDP. Each head takes its largest logit over these ranks.
             Sharded leaves need none: they do so over their mesh.
         alone: Under `torch.distributed`, no other rank has these layers.
@@ -153,7 +157,7 @@ class qk_clip(Follower, TreeRule):
         if kind != "key" and param.shape[0] % self._blocks(kind):
             raise ValueError(
                 f"qk_clip: {path!r} has {param.shape[0]} rows, which cannot be cut into "
-                f"{self._blocks(kind)} heads; correct heads= or kv_heads="
+                f"{self._blocks(kind)} heads; {_WAY_OUT}"
             )
 
     def _head_sizes(self, params: Flat) -> dict[str, int]:
@@ -172,7 +176,7 @@ class qk_clip(Follower, TreeRule):
             if rows != count * sizes[layer] or (kind == "key" and self.heads % count):
                 raise ValueError(
                     f"qk_clip: {path!r} has {rows} rows, which do not go with its layer's "
-                    f"{self.heads} query heads of {sizes[layer]}; correct heads= or kv_heads="
+                    f"{self.heads} query heads of {sizes[layer]}; {_WAY_OUT}"
                 )
         return sizes
 
