@@ -14,7 +14,6 @@ from gradtx.adapter.names import params_in
 from gradtx.adapter.run_state import RunState
 from gradtx.adapter.stepper import Stepper
 from gradtx.addons.backward import BackwardStepper
-from gradtx.addons.closure import run_closure
 from gradtx.addons.inspecting import inspect_step
 from gradtx.api.transform import Transform, clean_transform
 from gradtx.checkpoint import changes
@@ -78,9 +77,11 @@ class ChainOptimizer(torch.optim.Optimizer):
         Call it between `backward` and `step`, and under a `GradScaler` after `unscale_`. It changes
         nothing, and holds the results of only a few leaves at a time. With sharded parameters,
         every rank must call it. No privacy accounting covers what it shows.
+
+        A `closure` is run as by `step`, but the gradients and torch's generators are put back, and
+        so are the model's buffers if the optimizer was given the model.
         """
-        _, inputs = run_closure(self._run_state, self, closure, inputs)
-        return inspect_step(self._run_state, self, by, inputs)
+        return inspect_step(self._run_state, self, closure, by, inputs)
 
     @torch.no_grad()
     def explain(self, *, code: bool = False) -> Text:

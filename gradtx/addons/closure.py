@@ -24,7 +24,7 @@ from gradtx.step.arguments import taken
 Closure = Callable[[], Any]
 
 
-def _sparing_buffers(closure: Closure, model: nn.Module) -> Any:
+def sparing_buffers(closure: Closure, model: nn.Module) -> Any:
     """Run a closure on copies of a model's buffers, so that statistics move once a step."""
     with ExitStack() as undo:
         for module in model.modules():
@@ -94,7 +94,7 @@ def run_closure(
         watch = _RefusingStatistics() if model is None else nullcontext()
         with torch.enable_grad(), _refusing_accumulation(params), watch:
             loss = closure()
-        again = closure if model is None else partial(_sparing_buffers, closure, model)
+        again = closure if model is None else partial(sparing_buffers, closure, model)
         inputs = {VALUE_FN: ClosureObjective(again, params), **inputs}
     elif closure is not None:
         with torch.enable_grad():

@@ -149,6 +149,8 @@ class Transform(Tunable):
         It changes nothing, and holds the results of only a few leaves at a time. With sharded
         leaves, every rank must call it.
         """
+        if params is None:
+            raise TypeError("inspect compares the updates with the weights, so it needs params")
         return inspect_update(self._routed, UpdateArguments(grads, state, params, inputs), by)
 
     def explain(self, params: Any, *, fused: Fused = None, code: bool = False) -> Text:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import ClassVar
 
 import torch
@@ -33,6 +34,9 @@ class cautious(Follower):
     """
 
     eps: Hyper = hyper(1e-3, "(0, 1]")
+
+    def rate_factor(self, constants: Mapping[str, float]) -> float:
+        return 1.0
 
     def prepare(self, x: View) -> dict[str, Tensor]:
         return {"sense": 1 - 2 * x.flipped.to(torch.float64)}

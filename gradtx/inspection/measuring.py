@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -16,7 +17,7 @@ from gradtx.core.trees.nameless import refuse_nameless
 from gradtx.inspection.report import GRADIENT, NEXT_WEIGHTS, WEIGHTS, Inspection, NonFinite
 from gradtx.inspection.sizes import Size, joined, over_ranks, size_of
 from gradtx.inspection.step import Output, StepByBatches
-from gradtx.routing.stage import Stage
+from gradtx.routing.stage import Stage, bypassed_gates
 from gradtx.state.schema import State
 from gradtx.step import plan as p
 from gradtx.step.skips import all_shut
@@ -29,9 +30,9 @@ _MOSTLY = 0.5
 class _Key(NamedTuple):
     """What is measured of each leaf."""
 
-    #: The "step" is the update before any rounding. Of the elements that it changes, `lost` has
-    #: 1 for those that stay as they are.
-    kind: Literal["output", "state", "step", "lost"]
+    #: The "step" is the update before any rounding. For "lost" and "infinite", each such element
+    #: counts as 1; "lost" has only the elements that the step should change.
+    kind: Literal["output", "state", "step", "lost", "infinite"]
     stage: str = ""
 
 
@@ -40,35 +41,56 @@ class _Measurements:
         stages = [on.stage for on in plan.stages.values() if not on.stage.hidden]
         #: In the order of their work.
         self.places = [WEIGHTS, GRADIENT, *[stage.name for stage in stages], NEXT_WEIGHTS]
-        keys = [_Key(kind, place) for place in self.places for kind in ("output", "state")]  # type: ignore[arg-type]
-        self.sizes: dict[_Key, dict[int, Size]] = {
-            key: {} for key in [*keys, _Key("step"), _Key("lost")]
-        }
+        keys = [key for at in self.places for key in (_Key("output", at), _Key("state", at))]
+        keys += [_Key("step"), _Key("lost"), _Key("infinite")]
+        self.sizes: dict[_Key, dict[int, Size]] = {key: {} for key in keys}
         #: Gradients by example are no step's, and their noise is yet to come.
         self._by_example = {i for stage in stages if stage.per_example for i in stage.members}
 
     def note_output(self, stage: Stage | None, leaf: WholeLeaf, output: Output) -> None:
-        i = leaf.index
-        if (i in self._by_example and stage is None) or (stage is not None and stage.hidden):
+        i, weights = leaf.index, leaf.stored(p.PARAM)
+        if stage is not None and output.entered is not None:
+            stays = output.update == 0
+            for slot, values in output.state.items():
+                stays &= to_local(values) == leaf.stored(p.Slot(stage.name, slot))
+            self._note_lost(i, output.entered, stays, weights)
+        if stage.hidden if stage is not None else i in self._by_example:
             return
-        name, weights = GRADIENT if stage is None else stage.name, leaf.stored(p.PARAM)
+        name = GRADIENT if stage is None else stage.name
         size = self.sizes[_Key("output", name)][i] = size_of(output.update)
         if stage is None or stage.role != "final":
             self.sizes[_Key("step")][i] = size
-        state = [to_local(tensor) for tensor in output.state if tensor.is_floating_point()]
+        state = [to_local(t) for t in output.state.values() if t.is_floating_point()]
         self.sizes[_Key("state", name)][i] = joined([_size_beside(t, weights) for t in state])
 
     def note_step(self, leaf: WholeLeaf, update: Tensor, is_added: bool) -> None:
         i, weights = leaf.index, leaf.stored(p.PARAM)
         self.sizes[_Key("output", WEIGHTS)][i] = _size_beside(leaf.param(), weights)
+        self.sizes[_Key("infinite")][i] = Size(0.0, float(weights.isinf().sum()), weights.numel())
         if not is_added:
             return
         stepped = (weights + update).to(weights.dtype)
         self.sizes[_Key("output", NEXT_WEIGHTS)][i] = _size_beside(stepped, weights)
-        if weights.dtype.itemsize == 2:
-            moving = (update != 0) & weights.isfinite()
-            lost = float((moving & (stepped == weights)).sum())
-            self.sizes[_Key("lost")][i] = Size(0.0, lost, float(moving.sum()))
+        if weights.dtype.itemsize == 2 and i not in leaf.plan.masters:
+            self._note_lost(i, update, stepped == weights, weights)
+
+    def _note_lost(self, i: int, update: Tensor, stays: Tensor, weights: Tensor) -> None:
+        moving = (update != 0) & weights.isfinite()
+        self.sizes[_Key("lost")][i] = Size(0.0, float((moving & stays).sum()), float(moving.sum()))
+
+    def note_scalars(self, on: p.StagePlan, scalars: Mapping[p.Scalar, Tensor]) -> None:
+        """Mark the leaves for which a stage's next tallies or shared values are not finite."""
+        stage, sizes = on.stage, self.sizes.get(_Key("state", on.stage.name), {})
+        for name, first in (stage.tallies | stage.own_shared).items():
+            values = scalars.get(p.Scalar(stage.name, name, "next"))
+            if values is None or (isinstance(first, float) and math.isinf(first)):
+                continue
+            finite = values.isfinite()
+            if name not in stage.tallies:
+                finite = finite.all().expand(len(stage.members))
+            for i, is_finite in zip(stage.members, finite.tolist(), strict=True):
+                if i in sizes and not is_finite:
+                    sizes[i] = Size(math.inf, math.inf, 1)
 
 
 def _size_beside(values: Tensor, weights: Tensor) -> Size:
@@ -81,11 +103,21 @@ def _size_beside(values: Tensor, weights: Tensor) -> Size:
 def _first_nonfinite(
     sizes: Mapping[_Key, Mapping[int, Size]], paths: Sequence[str]
 ) -> NonFinite | None:
+    gradients = {i: size.largest for i, size in sizes[_Key("output", GRADIENT)].items()}
     for (kind, stage), own in sizes.items():
-        for i, size in own.items():
-            if kind in ("output", "state") and not math.isfinite(size.largest):
-                return NonFinite(stage, paths[i], in_state=kind == "state")
+        found = [i for i, size in own.items() if not math.isfinite(size.largest)]
+        if found and kind == "output":
+            return NonFinite(stage, paths[found[0]])
+        if found and kind == "state":  # A value that the leaves share marks them all.
+            return NonFinite(stage, paths[max(found, key=lambda i: gradients.get(i, 0.0))], True)
     return None
+
+
+def _held_back_by(step: StepByBatches) -> str | None:
+    stages = [on.stage for on in step.plan.stages.values()]
+    bypassed = bypassed_gates(stages)
+    gates = [stage.name for stage in stages if stage.opens and stage.name not in bypassed]
+    return next((gate for gate in gates if not step.scalars[p.live(gate)].any()), None)
 
 
 def _by_row(sizes: Mapping[int, Size], rows: Mapping[int, str]) -> dict[str, Size]:
@@ -112,6 +144,12 @@ def rows_for(by: Labels, leaves: Leaves, plan: p.Plan) -> dict[int, str]:
     return rows
 
 
+def same_random_state(params: Sequence[Tensor]) -> AbstractContextManager[None]:
+    """Puts torch's generators back afterwards, since a user's function may draw from them."""
+    devices = list({param.device for param in params if not param.is_cpu})
+    return torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu")
+
+
 class NextStep(NamedTuple):
     """The arguments of a step, once they have been checked."""
 
@@ -128,9 +166,12 @@ def inspect(given: NextStep, rows: Mapping[int, str], is_added: bool = True) -> 
     """Unless the chain's result `is_added` to the weights, it goes to another optimizer."""
     plan, grads = all_shut(given.plan), given.plan.stepped(given.grads)
     step, found = StepByBatches(*given._replace(plan=plan, grads=grads)), _Measurements(plan)
-    step.run()
-    for leaf, update in step.watch(found.note_output):
-        found.note_step(leaf, update, is_added)
+    with same_random_state(given.params):
+        step.run()
+        for leaf, update in step.watch(found.note_output):
+            found.note_step(leaf, update, is_added)
+    for on in plan.stages.values():
+        found.note_scalars(on, step.scalars)
     own = {key: {i: s for i, s in sizes.items() if i in rows} for key, sizes in found.sizes.items()}
     sizes = over_ranks(own, given.params)
 
@@ -142,7 +183,6 @@ def inspect(given: NextStep, rows: Mapping[int, str], is_added: bool = True) -> 
     lost = {
         i: size.squares / size.elements for i, size in sizes[_Key("lost")].items() if size.elements
     }
-    gates = [name for name, on in plan.stages.items() if on.stage.opens]
     return Inspection(
         rms={place: {row: size.rms for row, size in own.items()} for place, own in shown.items()},
         largest={place: {row: s.largest for row, s in own.items()} for place, own in shown.items()},
@@ -151,6 +191,7 @@ def inspect(given: NextStep, rows: Mapping[int, str], is_added: bool = True) -> 
             _ratio(joined(steps.values()), joined(weights.values())) if is_added else None
         ),
         first_nonfinite=_first_nonfinite(sizes, plan.paths),
+        infinite=[plan.paths[i] for i, size in sizes[_Key("infinite")].items() if size.squares],
         lost={plan.paths[i]: share for i, share in lost.items() if share > _MOSTLY},
-        held_back_by=next((gate for gate in gates if not step.scalars[p.live(gate)].any()), None),
+        held_back_by=_held_back_by(step),
     )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 import math
 import statistics
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -38,7 +38,8 @@ class Inspection:
     """What the next step would do, from `opt.inspect()` or `tx.inspect(grads, state, params)`.
 
     It prints as tables, and a notebook shows it as a heat map. A *row* is a leaf's path, or with
-    `by=` a label. An infinite weight counts as 0, since a mask is meant to have them.
+    `by=` a label. An infinite weight counts as 0, since a mask is meant to have them, and a
+    complex number as two real ones.
 
     Attributes:
         rms: `{stage: {row: value}}`, the root mean square of what comes out of each stage. The
@@ -48,8 +49,9 @@ class Inspection:
         total_update_to_weight: The same for all rows together. None under `wrap`.
         first_nonfinite: The `stage` and `leaf` of the first NaN or inf, and whether that is
             `in_state`; or None.
+        infinite: The paths of the leaves that have infinite weights.
         lost: `{path: share}`, for the 16-bit leaves in which rounding would undo the update of most
-            elements.
+            elements, even with their masters.
         held_back_by: The gate, such as `skip_nonfinite` or `accumulate`, that would not step.
 
     >>> tx, params = gtx.sgd(0.5), {"w": torch.ones(4)}
@@ -63,6 +65,7 @@ class Inspection:
     update_to_weight: Column
     total_update_to_weight: float | None
     first_nonfinite: NonFinite | None
+    infinite: Sequence[str]
     lost: Column
     held_back_by: str | None
 
@@ -78,7 +81,7 @@ class Inspection:
         return flat | {f"lost/{path}": share for path, share in self.lost.items()}
 
     def _findings(self) -> list[str]:
-        lines = ["Every value is finite."]
+        lines = [f"Every {'other ' if self.infinite else ''}value is finite."]
         if (found := self.first_nonfinite) is not None:
             place = f"the output of {found.stage}"
             if found.in_state:
@@ -86,12 +89,14 @@ class Inspection:
             elif found.stage in (WEIGHTS, GRADIENT, NEXT_WEIGHTS):
                 place = f"the {found.stage}"
             lines = [f"The first NaN or inf is in {place}, at {found.leaf!r}."]
+        if self.infinite:
+            lines.insert(0, f"There are infinite weights in {listing(list(self.infinite))}.")
         if self.held_back_by is not None:
             lines.append(f"{self.held_back_by} holds this step back.")
         if self.lost:
             lines.append(
                 f"Rounding to 16 bits would lose most of the update of {listing(list(self.lost))}; "
-                "end the chain with keep_master_weights()."
+                "end the chain with keep_master_weights(bits=32), or raise the rate."
             )
         if self.total_update_to_weight is not None:
             lines.append(f"The update is {self.total_update_to_weight:.3g} times the weights.")

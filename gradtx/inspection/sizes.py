@@ -42,6 +42,8 @@ def over_ranks(
     sizes: Mapping[Key, Mapping[int, Size]], params: Sequence[Tensor]
 ) -> dict[Key, dict[int, Size]]:
     """The sizes of whole leaves, from those of this rank's shards. Every rank has the same keys."""
+    if not params:
+        return {key: {} for key in sizes}
     nothing = Size(0.0, 0.0, 0)
     rows = [[own.get(i, nothing) for i in range(len(params))] for own in sizes.values()]
     table = torch.tensor(rows, dtype=torch.float64, device="cpu").reshape(-1, len(params), 3).mT

@@ -23,8 +23,10 @@ class Output(NamedTuple):
     """What a stage has made for one leaf."""
 
     update: Tensor
-    #: The tensors of its next state.
-    state: list[Tensor]
+    #: The tensors of its next state, by name.
+    state: Mapping[str, Tensor]
+    #: The update that it was given, if it keeps masters.
+    entered: Tensor | None = None
 
 
 #: Hears of each stage's output for a leaf. The stage is None for the gradient.
@@ -53,13 +55,14 @@ class StepByBatches(DirectStep):
             streams[p.APPLIED] = updates
             results, changed = self.applied(call, members, entering)
             updates, state = updates | results, state | changed
-        per_leaf = [entry for entry in state.values() if isinstance(entry, dict)]
-        paths = self.plan.paths
-        return {
-            i: Output(update, [entry[paths[i]] for entry in per_leaf if paths[i] in entry])
-            for i, update in updates.items()
-            if update is not None
-        }
+        per_leaf = {name: entry for name, entry in state.items() if isinstance(entry, dict)}
+        outputs = {}
+        for i, update in updates.items():
+            path = self.plan.paths[i]
+            own = {name: entry[path] for name, entry in per_leaf.items() if path in entry}
+            if update is not None:
+                outputs[i] = Output(update, own, entering[i] if stage.keeps_master else None)
+        return outputs
 
     def _feed(self, on: p.StagePlan, updates: Mapping[int, Tensor | None]) -> None:
         """Make these the updates that enter a stage, and drop those that no stage reads again."""
@@ -82,7 +85,7 @@ class StepByBatches(DirectStep):
         for i, grad in given.items():
             updates[i] = first = working(dense_gradient(grad, frame.params[i]))
             if watcher is not None:
-                watcher(None, WholeLeaf(frame, i), Output(first, []))
+                watcher(None, WholeLeaf(frame, i), Output(first, {}))
         for on in self._done:
             self._feed(on, updates)
             members = [i for i in batch if i in on.places]

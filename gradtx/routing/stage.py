@@ -346,6 +346,12 @@ class Stage:
         return self.offered, self.chosen, self.labels, self.label_of, self.constants, layouts
 
 
+def bypassed_gates(stages: Sequence[Stage]) -> set[str]:
+    """The gates that stop no step, since a fallback hands on their input while they are shut."""
+    spans = [range(s.taps["grad"], s.index) for s in stages if s.role == "fallback" and s.taps]
+    return {s.name for s in stages if s.opens and any([s.index in span for span in spans])}
+
+
 def key_of(name: str, group: str | None) -> str:
     """The state key of a shared value."""
     return name if group is None else f"{name}/{group}"

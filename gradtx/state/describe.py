@@ -4,21 +4,21 @@ from __future__ import annotations
 
 import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tabulate import tabulate
 from torch import Tensor
 
 from gradtx.routing.route import Route
-from gradtx.routing.stage import Stage
+from gradtx.routing.stage import Stage, bypassed_gates
 from gradtx.state.schema import initial_of_tree, scalar_dtype
 from gradtx.state.slots import slots_for
 
 #: What the adapter's groups give a leaf in place of the chain: `{(stage, field): {leaf: value}}`.
 Replaced = Mapping[tuple[str, str], Mapping[int, Any]]
 #: The roles of the stages that leave an earlier factor in force.
-_KEEP_SCALE = ("penalty", "neutral", "finish", "constraint", "final")
+_KEEP_SCALE = ("penalty", "neutral", "finish", "constraint", "final", "fallback")
 
 
 class Text(str):
@@ -50,7 +50,8 @@ def _value(stage: Stage, field: str, i: int, replaced: Replaced) -> Any:
 class _Rate:
     """The factors of a leaf's learning rate, as the stages come."""
 
-    def __init__(self) -> None:
+    def __init__(self, bypassed: Collection[str]) -> None:
+        self._bypassed = bypassed
         self._factors: list[Any] = []
         #: Whether the updates are a step yet, by a rate or by a `scale` that stands for one.
         self._has_rate = self._is_flipped = False
@@ -59,6 +60,8 @@ class _Rate:
         constants = {name: one.values[place] for name, one in stage.constants.items()}
         factor = stage.rule.rate_factor(constants)
         if factor is not None:
+            if factor != 1 and any([gate in self._bypassed for gate in stage.gates]):
+                factor = f"({factor if isinstance(factor, str) else _text(factor)} or 1)"
             self._factors.append(factor)
             self._is_flipped = self._is_flipped or stage.role in ("flip", "signed")
         elif not (self._has_rate or stage.watches or stage.opens or stage.role in _KEEP_SCALE):
@@ -119,7 +122,8 @@ def describe(
     columns = ("label", "clip", "decay", "lr")
     cells: list[dict[str, list[str]]] = [{c: [] for c in columns} for _ in leaves.paths]
     sizes = [0] * len(leaves)
-    rates = [_Rate() for _ in leaves.paths]
+    bypassed = bypassed_gates(stages)
+    rates = [_Rate(bypassed) for _ in leaves.paths]
     for stage in stages:
         for place, i in enumerate(stage.members):
             sizes[i] += _state_bytes(route, stage, i)

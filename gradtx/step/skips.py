@@ -32,15 +32,18 @@ def on_skips(stages: Sequence[Stage]) -> dict[str, OnSkip]:
     """What each of some stages does while a gate skips the step."""
     by_name, found = {stage.name: stage for stage in stages}, {}
     # By gate: the leaves that a later stage behind it reports on; and those that one would zero.
-    reported: dict[str, set[int]] = {name: set() for name in ["", *by_name]}
-    zeroed: dict[str, set[int]] = {name: set() for name in ["", *by_name]}
+    reported: dict[str, set[int]] = {name: set() for name in by_name}
+    zeroed: dict[str, set[int]] = {name: set() for name in by_name}
     for stage in reversed(stages):
         gates, members = _skipping_gates(stage, by_name), set(stage.members)
-        behind = stage.name if stage.opens else stage.level
         passed: set[int] = set()
         if not stage.watches and _takes_anything(stage):
-            passed = members & reported[behind] & zeroed[behind]
-        reports = bool(gates and stage.measures and stage.only_reported)
+            for gate in (*gates, stage.name):
+                passed |= members & reported[gate] & zeroed[gate]
+        # A fallback comes after its gate, and may count on that gate's zeros.
+        reports = (
+            bool(gates and stage.measures and stage.only_reported) and stage.role != "fallback"
+        )
         for gate in gates:
             if not stage.watches:
                 reported[gate] -= members - passed

@@ -45,6 +45,9 @@ class set_to_zero(Rule):
     role = "signed"  # So it needs no learning rate.
     sparse = touched_rows_only = True
 
+    def rate_factor(self, constants: Mapping[str, float]) -> float:
+        return 0.0
+
     def apply(self, g: Tensor, x: View) -> Step:
         return torch.zeros_like(g), {}
 

@@ -125,5 +125,8 @@ class zero_nans(Rule):
     sparse = touched_rows_only = True
     role = "clip"
 
+    def rate_factor(self, constants: Mapping[str, float]) -> float:
+        return 1.0
+
     def apply(self, g: Tensor, x: View) -> Step:
         return torch.where(g.isnan(), 0.0, g), {}

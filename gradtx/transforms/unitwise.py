@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -72,6 +72,9 @@ class centralize(AlongAxes):
 
     >>> tx = gtx.chain(gtx.centralize(), gtx.sgd(0.1, momentum=0.9))
     """
+
+    def rate_factor(self, constants: Mapping[str, float]) -> float:
+        return 1.0
 
     def measure(self, g: Tensor, x: View) -> dict[str, Sum]:
         return {"sums": Sum(g, axis=range(1, g.ndim))} if g.ndim > 1 else {}

@@ -73,6 +73,19 @@ def test_between_the_steps_of_accumulate_the_last_window_is_shown(way, skip_is_o
     same(norms, expected)
 
 
+@every_way
+@pytest.mark.parametrize("early, norm, moved", [(True, 25, -1), (False, 50, -2)])
+def test_a_skipped_step_is_followed_through_a_conditional_stage(way, early, norm, moved):
+    halved = gtx.conditionally_transform(gtx.scale(0.5), float(early))
+    run = way(
+        gtx.skip_large_updates(gtx.chain(halved, gtx.track_norm("n"), gtx.sgd(1.0)), 100),
+        tensors(p=0),
+    )
+    run.step(tensors(p=2))
+    close(run.step(tensors(p=50))["p"], moved)
+    assert shown(run, "n") == norm
+
+
 class Largest(gtx.Rule):
     reports = ("largest",)
 

@@ -29,6 +29,9 @@ def rates(table):
         (gtx.average_params(gtx.chain(gtx.adam(0.1), gtx.masked(gtx.scale(2), "b"))), "0.1", "0.2"),
         (gtx.chain(gtx.scale_by_adam(), gtx.scale(-0.01), BY_RANK), "0.005", "0.01"),
         (gtx.sgd(0.1, maximize=True), "0.1", "0.1"),
+        (gtx.chain(gtx.scale_by_adam(), LAYERS, gtx.zero_nans(), gtx.sgd(0.1)), "0.05", "0.1"),
+        (gtx.chain(gtx.sgd(0.1), gtx.masked(gtx.set_to_zero(), "a")), "0", "0.1"),
+        (gtx.chain(gtx.sgd(0.1), gtx.conditionally_transform(LAYERS)), "0.1 * (0.5 or 1)", "0.1"),
         # Adam undoes a factor that comes before it.
         (gtx.chain(LAYERS, gtx.adam(0.1)), "0.1", "0.1"),
         (gtx.chain(gtx.sgd(lambda step: 0.1), LAYERS), "0.5 * <lambda>", "<lambda>"),

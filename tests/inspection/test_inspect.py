@@ -102,6 +102,8 @@ class Log(gtx.Rule):
         (gtx.clip_by_global_norm(1.0), NAN, NAN, ("weights", "b", False)),
         (Log(), 1, -1, ("Log", "b", False)),
         (gtx.scale_by_adam(), 1, 1e30, ("scale_by_adam", "b", True)),
+        (gtx.scale_by_novograd(), 1, 1e30, ("scale_by_novograd", "b", True)),
+        (gtx.scale_by_dog(), 1, 1e30, ("scale_by_dog", "b", True)),
         (gtx.identity(), 3e38, -3e38, ("next weights", "b", False)),
         (gtx.add_proximal_term(0.1), -INF, 1, None),
     ],
@@ -110,14 +112,18 @@ def test_the_first_value_that_is_not_finite(inspect, stage, weight, grad, expect
     params, grads = [tensors(torch.float32, a=[1], b=[1, x]) for x in (weight, grad)]
     found = inspect(gtx.chain(stage, gtx.sgd(1.0)), params, grads)
     assert found.first_nonfinite == expected
-    assert ("'b'" if expected else "Every value is finite") in str(found)
+    assert "'b'" in str(found) and list(found.infinite) == ([] if expected else ["b"])
     if math.isfinite(grad):
         assert found.rms["gradient"]["b"] == pytest.approx(((1 + grad**2) / 2) ** 0.5)
 
 
 @both
 def test_a_gate_that_would_skip_is_named(inspect):
-    found = inspect(gtx.skip_nonfinite(gtx.adam(1.0)), tensors(a=1, b=1), tensors(a=1, b=INF))
+    tx = gtx.chain(
+        gtx.conditionally_transform(gtx.clip(1.0), 0.0), gtx.skip_nonfinite(gtx.adam(1.0))
+    )
+    assert inspect(tx, tensors(a=1), tensors(a=1)).held_back_by is None
+    found = inspect(tx, tensors(a=1, b=1), tensors(a=1, b=INF))
     assert found.first_nonfinite == ("gradient", "b", False)
     assert (found.held_back_by, found.total_update_to_weight) == ("skip_nonfinite", 0)
 
@@ -130,6 +136,8 @@ def test_updates_that_16_bits_would_lose():
     assert found.lost == {"big": 0.75} and "keep_master_weights" in str(found)
     for keeper in (gtx.keep_master_weights(), gtx.round_stochastically()):
         assert purely(gtx.chain(tx, keeper), params, grads).lost == {}
+    short = gtx.chain(gtx.sgd(2**-20), gtx.keep_master_weights(24))  # Its steps are 2**-15 at 1.
+    assert purely(short, params, grads).lost == {"big": 0.75}
     mastered = by_adapter(tx, params, grads)
     assert mastered.lost == {} and mastered.update_to_weight == found.update_to_weight
 
@@ -169,23 +177,30 @@ def test_wrap_and_sparse_gradients():
 
 
 def test_a_closure_serves_as_in_a_step():
-    model = torch.nn.Linear(2, 1)
+    model = torch.nn.Sequential(torch.nn.Linear(2, 8), torch.nn.BatchNorm1d(8), torch.nn.Dropout())
+    x = torch.randn(4, 2)
     opt, before = gtx.Optimizer(model, gtx.sam(gtx.sgd(0.1))), copy.deepcopy(model.state_dict())
 
     def closure():
         opt.zero_grad()
-        loss = model(torch.ones(2)).square().sum()
+        loss = (model(x) - 1).square().sum()
         loss.backward()
         return loss
 
     found = opt.inspect(closure)
     identical(model.state_dict(), before)
-    opt.step(closure)
-    assert found.rms["scale_by_lr"]["bias"] == pytest.approx(rms(model.bias - before["bias"]), 1e-4)
+    assert all(param.grad is None for param in model.parameters())
+    opt.step(closure)  # It must draw the same dropout.
+    assert found.rms["scale_by_lr"]["1.bias"] == pytest.approx(rms(model[1].bias), 1e-4)
 
 
 def test_what_cannot_be_inspected_is_refused():
     model = torch.nn.Linear(2, 1)
+    assert purely(gtx.sgd(), {}, {}).rms == {} and "finite" in str(purely(gtx.sgd(), {}, {}))
+    with pytest.raises(TypeError, match="needs params"):
+        gtx.sgd().inspect({}, {}, None)
+    with pytest.raises(TypeError, match="by="):
+        gtx.Optimizer(model, gtx.sgd()).inspect(gtx.by_param_group)
     with pytest.raises(RuntimeError, match="in_backward=False"):
         gtx.Optimizer(copy.deepcopy(model), gtx.sgd(), in_backward=True).inspect()
     opt = gtx.Optimizer(model, gtx.average_params(gtx.sgd()))

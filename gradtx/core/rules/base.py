@@ -84,7 +84,7 @@ class BaseRule(Tunable):
         return {}
 
     def rate_factor(self, constants: Mapping[str, float]) -> Hyper | str | None:
-        """For `describe`: what it multiplies a leaf's rate by, if it is linear in the updates."""
+        """For `describe`: what it multiplies a leaf's rate by, if a factor passes through it."""
         return None
 
     def slots(self, param: Tensor) -> Mapping[str, float | Tensor | Along]:
