@@ -7,6 +7,8 @@ import pytest
 import torch
 
 import gradtx as gtx
+from gradtx.adapter.state import flat_key
+from gradtx.core.trees.leaves import Leaves
 from tests.catalogue import ROWS, SAMPLE
 from tests.devices.common import F32, agree, start, tolerance
 from tests.ways import Adapter, case, cloned, identical
@@ -15,6 +17,15 @@ pytestmark = pytest.mark.cpu_only  # test_waits.py has it on an accelerator.
 
 
 UNBATCHED = {name: row for name, row in ROWS.items() if not row.batched}  # A scaler knows `.grad`.
+
+
+def what_steps_read(run):
+    """The weights and all the state but the metrics, which show the last step, skipped or not."""
+    stages = run.tx._routed(Leaves({})).stages
+    metrics = tuple(f"{flat_key(s.name, name)}/" for s in stages for name in s.only_reported)
+    entries, shared = run.state
+    # A metric's key may end in a label.
+    return run.params, entries, {k: shared[k] for k in shared if not f"{k}/".startswith(metrics)}
 
 
 @pytest.mark.slow
@@ -27,13 +38,24 @@ def test_a_scaled_step_is_the_plain_one_and_an_overflow_changes_nothing(row):
     for step, grads in enumerate(row.gradients(4, dtype=F32, gaps=False)):
         for path, param in run.params.items():
             param.grad = scaler.scale(grads[path] / (step != 2))
-        before = cloned((run.params, run.state))
+        before = cloned(what_steps_read(run))
         scaler.step(run.opt, **row.inputs), scaler.update()
         if step == 2:
-            identical((run.params, run.state), before)
+            identical(what_steps_read(run), before)
         else:
             agree(run.params, plain.step(grads, **row.inputs), tolerance(row))
             identical({path: param.grad for path, param in run.params.items()}, grads)
+
+
+def test_an_overflow_shows_its_own_norm_and_rate_and_the_schedule_stands_still():
+    param = torch.zeros(1, requires_grad=True)
+    tx = gtx.chain(gtx.clip_by_global_norm(9.0), gtx.sgd(gtx.linear_schedule(1.0, 5.0, 4)))
+    opt, shown = gtx.Optimizer([param], tx, fused=True), []
+    for grad in (2.0, torch.inf, 3.0):
+        stepped(opt, param, torch.tensor([grad]))
+        shown.append((opt.metrics()["grad_norm"].item(), opt.metrics()["lr"].item()))
+    assert shown == [(2.0, 1.0), (torch.inf, 2.0), (3.0, 2.0)]
+    assert param.item() == -8.0
 
 
 def stepped(opt, param, grad, scale=8.0):

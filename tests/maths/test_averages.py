@@ -40,6 +40,7 @@ STEADY = {
     "scale_by_adan": lambda d: gtx.scale_by_adan((d, d, d)),
     "scale_by_ademamix": lambda d: gtx.scale_by_ademamix((d, d, 0.9)),
     "scale_by_simplified_ademamix": lambda d: gtx.scale_by_simplified_ademamix((0.9, d)),
+    "scale_by_stable_adamw": lambda d: gtx.scale_by_stable_adamw((d, d)),
     "scale_by_adam_mini": lambda d: gtx.scale_by_adam_mini((d, d)),
     "scale_by_galore": lambda d: gtx.scale_by_galore(3, betas=(d, d)),
     "scale_by_shampoo": lambda d: gtx.scale_by_shampoo(0.1, beta2=d),

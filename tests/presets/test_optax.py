@@ -234,4 +234,5 @@ def test_dpsgd_without_noise_matches_optax():
 
 def test_the_names_that_get_a_hint_are_optaxs_and_not_ours():
     for name in spelling._NAMES:
-        assert hasattr(optax, name) and not hasattr(gtx, name), name
+        assert hasattr(optax, name) or hasattr(optax.contrib, name), name
+        assert not hasattr(gtx, name), name
