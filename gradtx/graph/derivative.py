@@ -214,11 +214,19 @@ class Cotangent(NamedTuple):
     port: int
 
 
+class Given(NamedTuple):
+    """An output that has a cotangent."""
+
+    port: int
+    #: The cotangent's. A total's may be wider than its terms.
+    dtype: torch.dtype
+
+
 @functools.lru_cache(maxsize=512)
-def derivative(graph: Graph, wanted: tuple[int, ...], given: tuple[int, ...]) -> Graph:
+def derivative(graph: Graph, wanted: tuple[int, ...], given: tuple[Given, ...]) -> Graph:
     """From the cotangents of the `given` outputs to those of the `wanted` inputs that they reach.
 
-    Both are places among the ports. It works the graph's values out again from the inputs, which
+    Those are places among the ports. It works the graph's values out again from the inputs, which
     have their places as keys. Every cotangent has an entry for each element, a scalar's too.
     """
     tracer, followed = Tracer(), varying(graph, wanted)
@@ -234,10 +242,9 @@ def derivative(graph: Graph, wanted: tuple[int, ...], given: tuple[int, ...]) ->
             values[value] = tracer.input(n, example(value.shape, value.dtype), value.kind, access)
         for node in graph.nodes:
             values[node.results[0]] = node.op(*filled(node.args, values), **node.kwargs)
-        for n in given:
-            value = graph.ports[n].value
-            stand_in = example(STAND_IN, value.dtype)
-            add(value, tracer.input(Cotangent(n), stand_in, Kind.ELEMENT, "element"))
+        for n, dtype in given:
+            d = tracer.input(Cotangent(n), example(STAND_IN, dtype), Kind.ELEMENT, "element")
+            add(graph.ports[n].value, d)
         for node in reversed(graph.nodes):
             result = node.results[0]
             for operand, formula in _formulas(node) if result in cotangents else ():

@@ -3,10 +3,12 @@
 import pytest
 import torch
 from accelerate.optimizer import move_to_device
+from torch.func import grad, vmap
 
 import gradtx as gtx
 from tests.catalogue import sampled_rows
 from tests.devices.common import BOTH, F32, WAYS, agree, on, second, start, tolerance
+from tests.functional.test_every_transform import train
 from tests.ways import Adapter, Pure, over, saved_and_loaded
 
 
@@ -21,6 +23,27 @@ def test_it_gives_the_results_of_the_cpu(row, way, accelerator):
         after = run.step(on(accelerator, grads), **row.inputs)
         agree(after, reference.step(grads, **row.inputs), tolerance(row))
     agree(run.metrics(), reference.metrics(), tolerance(row))
+
+
+@sampled_rows
+@pytest.mark.parametrize("mapped", [False, True])
+def test_and_the_derivatives_of_the_cpu(row, mapped, accelerator):
+    if {"grad", "vmap"}.intersection(row.refuses):
+        return  # test_every_transform.py has their refusals.
+
+    def loss(params, scale):
+        data = {path: p.cos() * scale for path, p in params.items()}
+        return sum([p.sin().sum() for p in train(row, 0.2, params, data, steps=2)[0].values()])
+
+    def slopes(device):
+        scales = torch.tensor([0.5, 1.0], device=device)
+        if mapped:
+            return grad(lambda p: vmap(loss, (None, 0))(p, scales).sum())(start(device))
+        return grad(loss)(start(device), scales[0])
+
+    with gtx.interpreting():
+        expected = slopes("cpu")
+    agree(slopes(accelerator), expected, 1e-3)
 
 
 def move(run, devices):
@@ -41,7 +64,7 @@ def test_the_state_follows_a_model_that_moves_and_spreads(row, way, accelerator)
     for devices, grads in zip(places, row.gradients(4, dtype=F32, gaps=False)):
         move(run, devices * 5)
         agree(run.evaluated(), reference.evaluated(), tolerance(row))
-        given = {path: grad.to(run.params[path].device) for path, grad in grads.items()}
+        given = {path: g.to(run.params[path].device) for path, g in grads.items()}
         agree(run.step(given, **row.inputs), reference.step(grads, **row.inputs), tolerance(row))
 
 

@@ -9,7 +9,7 @@ from gradtx.backends.differentiable import compiled
 from gradtx.step import direct
 from tests.backends.test_operations import OPERATIONS
 from tests.catalogue import every_row
-from tests.functional.test_every_transform import as_function
+from tests.functional.test_every_transform import as_function, train
 from tests.functional.test_shortcuts import counting
 from tests.run.test_axes import REDUCING, SHAPES, in_order, rule_of
 from tests.ways import F64, close, random_tree
@@ -84,6 +84,42 @@ def test_nested_transforms_follow_the_direct_way(row):
     with gtx.interpreting():
         expected = results()
     torch.testing.assert_close(results(), expected, rtol=1e-8, atol=1e-8)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_through_a_norm_that_is_summed_in_a_wider_dtype(dtype):
+    clipped = update_by(gtx.clip_by_global_norm(1.0, eps=0.0))
+
+    def first(g):
+        return clipped(g, g)[0].float()
+
+    members = torch.tensor([[3, 4], [0, 2]], dtype=dtype)
+    expected, tol = [[16 / 125, -12 / 125], [0.5, 0]], torch.finfo(dtype).eps
+    close(grad(first)(members[0]), expected[0], tol)
+    close(vmap(grad(first))(members), expected, tol)
+    close(grad(lambda g: vmap(first)(g).sum())(members), expected, tol)
+
+
+@every_row
+def test_float32_derivatives_on_leaves_with_long_sums_follow_the_direct_way(row):
+    if {"grad", "vmap"}.intersection(row.refuses):
+        return
+    shapes = {"visual.w": (70, 3), "visual.bias": (70,), "fusion_model.w": ()}
+    params, data = (random_tree(shapes, torch.float32, seed) for seed in (0, 1))
+
+    def loss(h, params):
+        reached = train(row, h, params, data, steps=2)[0]
+        return sum([(p * data[path]).sum() for path, p in reached.items()])
+
+    def slopes():
+        total = grad(lambda *args: vmap(loss, (0, None))(*args).sum(), (0, 1))
+        by_h, by_params = total(torch.tensor([0.1, 0.2]), params)
+        return by_h, torch.cat([slope.flatten() for slope in by_params.values()])
+
+    with gtx.interpreting():
+        expected = slopes()
+    for own, direct_way in zip(slopes(), expected):
+        assert (own - direct_way).norm() <= 1e-3 * (direct_way.norm() + 1)
 
 
 def test_a_users_rule_and_its_hyperparameter_are_on_the_kernels(kernels, monkeypatch):

@@ -80,8 +80,8 @@ class Case:
 
         return Random()
 
-    def by_hand(self):
-        params = random_tree(SHAPES)
+    def by_hand(self, start):
+        params = dict(start)
         ms = {path: torch.full_like(p, 0.5) for path, p in params.items()}
         for n, grads in enumerate(self.steps()):
             own = torch.stack([g.norm() for g in grads.values()])
@@ -109,7 +109,8 @@ class Case:
 @pytest.mark.parametrize("seed", range(300))
 def test_a_random_rule(seed):
     case = Case(seed)
-    expected, start = case.by_hand(), random_tree(SHAPES)
+    start = random_tree(SHAPES)
+    expected = case.by_hand(start)
     for name, way in WAYS.items():
         run = way(case.rule(), start)
         for grads in case.steps():
@@ -117,5 +118,11 @@ def test_a_random_rule(seed):
         close(dict(run.params), expected, 1e-9, f"{name}: {case.sources}")
     batched = vmap(case.purely)({path: p[None] for path, p in start.items()})
     close({path: p[0] for path, p in batched.items()}, expected, 1e-9, f"vmap: {case.sources}")
-    _, reached = grad(lambda p: (p["a"].sum(), case.purely(p)), has_aux=True)(start)
+
+    def total(train, params):
+        reached = train(params)
+        return sum([p.sum() for p in reached.values()]), reached
+
+    slopes, reached = grad(total, 1, has_aux=True)(case.purely, start)
     close(reached, expected, 1e-9, f"grad: {case.sources}")
+    close(slopes, grad(total, 1, True)(case.by_hand, start)[0], 1e-9, f"slopes: {case.sources}")

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+from torch.func import grad, vmap
 
 import gradtx as gtx
 from gradtx.backends.foreach import launch as foreach
@@ -140,14 +141,14 @@ def check(seed, fused, monkeypatch):
     exact = dtypes == [torch.float64]
     for _ in range(6):
         grads = {k: laid_out(rng, torch.randn_like(p)) for k, p in start.items()}
-        for path, grad in grads.items():
+        for path, g in grads.items():
             luck = rng.random()
             if luck < 0.2:
                 grads[path] = None
             elif luck < 0.3:
-                grads[path] = grad.new_full((), 0.5).expand(grad.shape)
+                grads[path] = g.new_full((), 0.5).expand(g.shape)
             elif luck < 0.35 and isinstance(tx, gtx.skip_nonfinite):
-                grad.fill_(math.nan)
+                g.fill_(math.nan)
         before = cloned(grads)
         actual, expected = run.step(grads), reference.step(grads)
         identical(grads, before)
@@ -171,3 +172,32 @@ def check(seed, fused, monkeypatch):
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_program_follows_the_direct_way(seed, fused, monkeypatch):
     check(seed, fused, monkeypatch)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("seed", [case(s, id=str(s), usual=s < 10) for s in range(200)])
+def test_so_do_its_derivatives(seed, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr(chunks, "CHUNK", rng.choice([128, 512, 1 << 17]))
+    dtypes = [torch.float32, torch.float32, torch.float64]
+    start = {
+        f"p{n}": laid_out(rng, torch.randn(rng.choice(SHAPES), dtype=rng.choice(dtypes)))
+        for n in range(rng.randint(1, 4))
+    }
+    tx = random_chain(rng, list(start))
+
+    def loss(params, scale):
+        state = tx.init(params)
+        for _ in range(3):
+            grads = {path: (p * scale).sin() + p for path, p in params.items()}
+            updates, state = tx.update(grads, state, params)
+            params = gtx.apply_updates(params, updates)
+        return sum([p.cos().sum() for p in params.values()])
+
+    def slopes():
+        mapped = grad(lambda p: vmap(loss, (None, 0))(p, torch.tensor([0.5, 1.0])).sum())
+        return grad(loss)(start, 0.5), mapped(start)
+
+    with gtx.interpreting():
+        expected = slopes()
+    torch.testing.assert_close(slopes(), expected, rtol=1e-4, atol=1e-4)

@@ -11,7 +11,7 @@ import torch
 from gradtx.backends.operations import lacks
 from gradtx.core.cache import Cache, cached_property
 from gradtx.graph import rewrites
-from gradtx.graph.derivative import Cotangent, derivative, has_derivative, varying
+from gradtx.graph.derivative import Cotangent, Given, derivative, has_derivative, varying
 from gradtx.graph.nodes import Graph, Port
 from gradtx.graph.reductions import Shape
 
@@ -124,6 +124,13 @@ class PureCall:
         gains = {_gains_by_kernel(loop.graph) for loop in self.loops}
         return None not in gains and True in gains
 
+    def dtype_at(self, loop: LeafLoop, port: int) -> torch.dtype:
+        """That of the tensor at one of a loop's ports."""
+        tensor = loop.uses[port].tensor
+        if tensor is None:
+            return loop.graph.ports[port].value.dtype
+        return (self.inputs if port < len(loop.graph.inputs) else self.outputs)[tensor].dtype
+
     def varying(self, wanted: tuple[bool, ...]) -> tuple[bool, ...]:
         """For each output, whether it has a derivative with respect to the wanted inputs."""
         return self._derived.get(("varying", wanted), self._varying, wanted)  # type: ignore[no-any-return]
@@ -144,8 +151,8 @@ class PureCall:
     def _derivative(self, wanted: tuple[bool, ...], given: tuple[bool, ...]) -> SubCall:
         sources, targets, loops = _chosen(wanted), _chosen(given), []
         for loop in self.loops:
-            places = loop.places_of(sources, False), loop.places_of(targets, True)
-            graph = derivative(loop.graph, *places)
+            outputs = [Given(n, self.dtype_at(loop, n)) for n in loop.places_of(targets, True)]
+            graph = derivative(loop.graph, loop.places_of(sources, False), tuple(outputs))
             if graph.outputs:
                 uses = [self._use_in_derivative(loop, port) for port in graph.ports]
                 loops.append(LeafLoop(graph, loop.shape, tuple(uses)))

@@ -123,6 +123,8 @@ class _Compiled:
                 totals[n] = self._outputs[use.tensor][1]
                 if self._call.outputs[use.tensor].sharing != "own":
                     shared.append(n)
+            else:  # A kernel takes the memory to be of the graph's dtype.
+                assert self._call.dtype_at(loop, n) == loop.graph.ports[n].value.dtype
         graph = _with_accesses(loop.graph, accesses)
         streams = self._streams and not totals
         return Job(graph, loop.shape, axes, places, strided, streams, totals, tuple(shared))
