@@ -19,7 +19,7 @@ pytestmark = pytest.mark.cpu_only
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-USUAL_NOTEBOOKS = ("quickstart", "hypergradient", "recipe_towers", "divergence")
+USUAL_NOTEBOOKS = ("quickstart", "hypergradient", "maml", "recipe_towers", "divergence")
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 

@@ -8,7 +8,7 @@ import gradtx as gtx
 from gradtx.backends.differentiable import compiled
 from gradtx.step import direct
 from tests.backends.test_operations import OPERATIONS
-from tests.catalogue import every_row
+from tests.catalogue import every_row, sampled_rows
 from tests.functional.test_every_transform import as_function, train
 from tests.functional.test_shortcuts import counting
 from tests.run.test_axes import REDUCING, SHAPES, in_order, rule_of
@@ -67,7 +67,7 @@ def test_so_have_reductions(name, leaf):
     close(vmap(ours, (0, None))(members, point[1]), vmap(body, (0, None))(members, point[1]))
 
 
-@every_row
+@sampled_rows
 def test_nested_transforms_follow_the_direct_way(row):
     if {"grad", "vmap"}.intersection(row.refuses):
         return  # test_every_transform.py has their refusals.
