@@ -16,7 +16,8 @@ from gradtx.adapter.names import params_in
 from gradtx.adapter.run_state import RunState, still_evaluating
 from gradtx.addons.closure import Closure, run_closure, sparing_buffers
 from gradtx.core.select import Labels
-from gradtx.inspection.measuring import NextStep, inspect, rows_for, same_random_state
+from gradtx.core.tensors.device import same_random_state
+from gradtx.inspection.measuring import NextStep, inspect, rows_for
 from gradtx.inspection.report import Inspection
 from gradtx.state.placement import placed
 from gradtx.step.arguments import check_gradients, check_inputs, refuse_freed

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from gradtx.core.select import Labels, assign, clean_labels
+from gradtx.core.tensors.device import same_random_state
 from gradtx.core.tensors.form import to_local
 from gradtx.core.trees.leaves import Leaves
 from gradtx.core.trees.nameless import refuse_nameless
@@ -142,12 +142,6 @@ def rows_for(by: Labels, leaves: Leaves, plan: p.Plan) -> dict[int, str]:
     rows = assign(clean_labels(by, "inspect: by"), leaves, members)
     refuse_nameless(leaves.wanting_names)
     return rows
-
-
-def same_random_state(params: Sequence[Tensor]) -> AbstractContextManager[None]:
-    """Puts torch's generators back afterwards, since a user's function may draw from them."""
-    devices = list({param.device for param in params if not param.is_cpu})
-    return torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu")
 
 
 class NextStep(NamedTuple):

@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from gradtx.core.deterministic import deterministic
-from gradtx.core.tensors.device import CPU
-from gradtx.core.tensors.form import compute_device
+from gradtx.core.tensors.device import same_random_state
 from gradtx.core.trees.leaves import Flat, flatten_tensors
 
 #: The input under which a stage gets an `Objective`.
@@ -100,9 +99,7 @@ class ClosureObjective(Objective):
                 "step(value_fn=...), a function from the dict of parameters to the loss"
             )
         h = eps ** (1 / 3) / 8
-        devices = {compute_device(p) for p in point.values()} - {CPU}
-        kind = next(iter(devices)).type if devices else "cuda"
-        with torch.random.fork_rng(devices, device_type=kind):  # Both must see one dropout mask.
+        with same_random_state(point.values()):  # Both must see one dropout mask.
             ahead = self.value_and_grad({k: p + h * vector[k] for k, p in point.items()})[1]
         behind = self.value_and_grad({k: p - h * vector[k] for k, p in point.items()})[1]
         return {path: (ahead[path] - behind[path]) / (2 * h) for path in point}

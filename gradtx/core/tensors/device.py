@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from gradtx.core.tensors.form import cast
+from gradtx.core.tensors.form import cast, compute_device
 from gradtx.core.torch_private import constant_when_compiled, is_transformed
 
 CPU = torch.device("cpu")
@@ -94,3 +95,9 @@ class Resident:
         if self._copy is None:
             self._copy = moved(self._tensor, self._device)
         return self._copy
+
+
+def same_random_state(params: Iterable[Tensor]) -> AbstractContextManager[None]:
+    """Afterwards puts back the generators that a forward on these parameters may draw from."""
+    devices = list({compute_device(param) for param in params} - {CPU})
+    return torch.random.fork_rng(devices, device_type=devices[0].type if devices else "cpu")
