@@ -266,6 +266,11 @@ class Adaptive(Tunable):
 Hyper: TypeAlias = float | Tensor | Schedule | ScheduleRecord | Adaptive
 
 
+def values_in(given: Any) -> list[Any]:
+    """A hyperparameter's value for each label, or the one that it has for all."""
+    return list(given.values()) if isinstance(given, dict) else [given]
+
+
 def is_scheduled(value: Any) -> bool:
     """Whether the chain itself changes this value as training goes on."""
     if isinstance(value, dict):

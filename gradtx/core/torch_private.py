@@ -272,7 +272,7 @@ def unseen_by_modes() -> Iterator[None]:
 
 def ones_unseen(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Ones on the CPU. No mode sees the call, which would make it ten times slower."""
-    with torch._C.DisableTorchFunction(), torch._C._DisableTorchDispatch():  # type: ignore[attr-defined]
+    with unseen_by_modes():
         return torch.ones(shape, dtype=dtype, device="cpu")
 
 

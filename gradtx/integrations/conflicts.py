@@ -13,7 +13,7 @@ from gradtx.adapter.groups.table import is_written
 from gradtx.adapter.names import params_in
 from gradtx.addons.scheduler import PassiveLR
 from gradtx.addons.unwrapping import chains_in, route_of
-from gradtx.core.hyper import is_scheduled
+from gradtx.core.hyper import is_scheduled, values_in
 from gradtx.routing.stage import Stage
 
 
@@ -29,8 +29,7 @@ def _has_limit(stage: Stage) -> bool:
     """A clip's first hyperparameter is its limit. A user's rule may have that in its code."""
     if not stage.hypers:
         return stage.per_example or not stage.vouched
-    given = next(iter(stage.hypers.values()))
-    limits = given.values() if isinstance(given, dict) else [given]
+    limits = values_in(next(iter(stage.hypers.values())))
     return any(limit is not None and not _is_infinite(limit) for limit in limits)
 
 

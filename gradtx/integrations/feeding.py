@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from gradtx.addons.scheduler import PassiveLR
 from gradtx.addons.unwrapping import chains_in, needs_metric, route_of
+from gradtx.core.hyper import values_in
 from gradtx.schedules.plateau import reduce_on_plateau
 
 BY_HAND = "to feed it yourself, give the trainer gradtx.PassiveLR(opt, metric_by_hand=True)"
@@ -48,7 +49,7 @@ class Feeder:
         """Whether the plateaus look for a "min" or a "max"."""
         stages = [stage for chain in self._chains for stage in route_of(chain).stages]
         given = [value for stage in stages for value in stage.hypers.values()]
-        values = [v for one in given for v in (one.values() if isinstance(one, dict) else [one])]
+        values = [value for one in given for value in values_in(one)]
         return {value.mode for value in values if isinstance(value, reduce_on_plateau)}
 
     def announce(self, is_feeding: bool) -> None:

@@ -54,7 +54,7 @@ class Run:
         earlier: HandedOn,
     ) -> None:
         self.step, self._bucket, self.handed_on = step, bucket, dict(earlier)
-        self._alarms = alarms
+        self._alarms, self._ends_step = alarms, bucket is None or bucket.is_last
         program, table = self._program, self._table = step.program, step.table
         #: For each place that has only some rows of a tensor: which, and the tensor.
         self._cut: dict[int, tuple[Touched, Tensor]] = {}
@@ -89,10 +89,10 @@ class Run:
 
     def _compile_last_scalars(self) -> None:
         """The work that is left goes with the store, unless a pass would come between the two."""
-        scalars, stores = self._table.scalars, self._bucket is None or self._bucket.is_last
-        if self._program.batches or not stores:
+        scalars = self._table.scalars
+        if self._program.batches or not self._ends_step:
             scalars.flush()
-        if stores:
+        if self._ends_step:
             scalars.compile_store()
 
     def _start_scalars(self) -> None:
@@ -173,7 +173,7 @@ class Run:
     def _write_scalars_and_changes(self) -> None:
         if self.calls is not None:
             self.calls.write_changes()
-        if self._bucket is None or self._bucket.is_last:
+        if self._ends_step:
             self.step.mark_written(self._program.stored)
             for home, table in self.step.homes:
                 home.store(table)
@@ -191,7 +191,7 @@ class Run:
             self._write_rows(last.written)
         if self._local_slots:
             self._write_local_slots()
-        if self._alarms.stages and (self._bucket is None or self._bucket.is_last):
+        if self._alarms.stages and self._ends_step:
             self._check_alarms(self.step.state)
 
     def _check_alarms(self, state: Sequence[Tensor]) -> None:

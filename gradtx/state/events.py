@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from gradtx.core.hyper import Adaptive, as_scalar
+from gradtx.core.hyper import Adaptive, as_scalar, values_in
 from gradtx.core.tensors.device import moved, scalar_device
 from gradtx.core.tensors.form import blank
 from gradtx.core.trees.leaves import listing
@@ -43,7 +43,7 @@ def heard(route: Route) -> list[str]:
     for stage in route.stages:
         events += stage.events
         for given in stage.hypers.values():
-            for value in given.values() if isinstance(given, dict) else [given]:
+            for value in values_in(given):
                 if isinstance(value, Adaptive):
                     events += list(value.events)
     return events

@@ -66,6 +66,16 @@ def gathered(model):
         return weights(model)
 
 
+def both_reach(first, resumed, path, expected):
+    """One engine runs straight through, and the other goes on from its checkpoint."""
+    fit(first, range(2))
+    first.save_checkpoint(path)
+    resumed.load_checkpoint(path)
+    for engine in (first, resumed):
+        fit(engine, range(2, STEPS))
+        close(gathered(engine.module), expected, TOLERANCE)
+
+
 def by_layer(model):
     return [
         {"params": list(layer.named_parameters(name))} for name, layer in model.named_children()
@@ -99,13 +109,8 @@ def groups_schedulers_wrap_and_resuming(folder):
         return engine_for(model, gtx.Optimizer(groups(model), tx), stage)
 
     for stage in (2, 3):
-        first, resumed = ours(stage), ours(stage)
-        fit(first, range(2))
-        first.save_checkpoint(folder / f"{dist.get_world_size()}-{stage}")
-        resumed.load_checkpoint(folder / f"{dist.get_world_size()}-{stage}")
-        for engine in (first, resumed):
-            fit(engine, range(2, STEPS))
-            close(gathered(engine.module), theirs(), TOLERANCE)
+        path = folder / f"{dist.get_world_size()}-{stage}"
+        both_reach(ours(stage), ours(stage), path, theirs())
         model = Net()
         inner = torch.optim.SGD(by_layer(model), 0.1)
         fit(engine_for(model, gtx.wrap(inner, gtx.accumulate(gtx.identity(), 2)), stage))
@@ -185,13 +190,8 @@ def offload_with_a_clip_and_a_decay_mask(folder):
         return engine_for(model, opt, stage, offload=True, gradient_clipping=0.1)
 
     for stage in (1, 2, 3):
-        first, resumed = ours(stage), ours(stage)
-        fit(first, range(2))
-        first.save_checkpoint(folder / f"offload-{dist.get_world_size()}-{stage}")
-        resumed.load_checkpoint(folder / f"offload-{dist.get_world_size()}-{stage}")
-        for engine in (first, resumed):
-            fit(engine, range(2, STEPS))
-            close(gathered(engine.module), weights(theirs), TOLERANCE)
+        path = folder / f"offload-{dist.get_world_size()}-{stage}"
+        both_reach(ours(stage), ours(stage), path, weights(theirs))
 
 
 def offload_in_bfloat16_and_under_zero_init(folder):

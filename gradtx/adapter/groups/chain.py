@@ -14,7 +14,7 @@ from gradtx.adapter.counterparts import order_flags, stages_by_leaf
 from gradtx.adapter.names import HEADER, Group, spans, title
 from gradtx.api.routing import chain
 from gradtx.api.transform import Transform
-from gradtx.core.hyper import is_scheduled, is_zero
+from gradtx.core.hyper import is_scheduled, is_zero, values_in
 from gradtx.core.record import same
 from gradtx.core.trees.leaves import Leaves
 from gradtx.presets.preset import PRESETS
@@ -121,8 +121,7 @@ def defaults_of(route: Route) -> dict[str, Any]:
     """The chain's first constant under each key that it uses."""
     defaults: dict[str, Any] = {}
     for key, stages in users(route).items():
-        given = [getattr(stage.rule, key) for stage in stages]
-        values = [v for g in given for v in (g.values() if isinstance(g, dict) else [g])]
+        values = [value for stage in stages for value in values_in(getattr(stage.rule, key))]
         constants = [as_number(value) for value in values if not is_scheduled(value)]
         if constants:
             defaults[key] = constants[0]
